@@ -1,0 +1,1 @@
+"""Vocabulary shared by every layer: errors, dtypes, sizes and tensors. Private."""

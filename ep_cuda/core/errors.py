@@ -1,0 +1,34 @@
+"""The exceptions and warnings that the package raises."""
+
+
+class Error(Exception):
+    """Base of every error raised by ep-cuda."""
+
+
+class ModelError(Error):
+    """The model cannot be loaded or is not valid ONNX."""
+
+
+class InputError(Error):
+    """An argument or a feed does not fit the model."""
+
+
+class CompileError(Error):
+    """A kernel could not be built, or a tool that builds kernels is missing."""
+
+
+class DeviceError(Error):
+    """The device is unusable or refused a call."""
+
+
+class OutOfMemoryError(DeviceError):
+    """An allocation exceeds the device's memory or the session's limit."""
+
+
+class FallbackWarning(UserWarning):
+    """Some nodes have no CUDA kernel and run on the CPU."""
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a name from a model cannot drive a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

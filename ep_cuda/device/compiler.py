@@ -1,0 +1,121 @@
+"""CUDA source to PTX and cubin, through CuPy's NVRTC binding. Needs no GPU.
+
+NVRTC is called directly because cupy.RawModule forces flush-to-zero and ignores headers in its cache key.
+"""
+
+import functools
+import json
+import os
+import re
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from ep_cuda.core.errors import CompileError
+from ep_cuda.device.cache import cache_key, read_entry, write_entry
+from ep_cuda.device.kernel import KERNEL_DIRECTORY, CompiledKernel, Kernel, Source, bundled_source
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+INSTALL_HINT = 'Install ep-cuda with its "cuda13" extra, or with "cuda12" for a driver older than 580.'
+_OPTIONS = ("--std=c++17", "--ftz=false", "--generate-line-info")
+# These headers take longer to parse than most kernels do to compile, so only their users get them.
+_TYPE_HEADERS = {"__half": "cuda_fp16.h", "__nv_bfloat16": "cuda_bf16.h"}
+_LOCAL_INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
+
+
+def import_cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        raise CompileError(
+            f"CuPy, which compiles the kernels, cannot be imported. {INSTALL_HINT}\n{error}"
+        ) from error
+    return cupy
+
+
+def nvrtc_version() -> tuple[int, int]:
+    nvrtc = import_cupy().cuda.nvrtc
+    try:
+        major, minor = nvrtc.getVersion()
+    except (RuntimeError, OSError) as error:
+        raise CompileError(f"The NVRTC library cannot be loaded. {INSTALL_HINT}\n{error}") from error
+    return major, minor
+
+
+def in_parallel(work: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
+    """Threads are enough: NVRTC and subprocesses both run without the GIL."""
+    if len(items) < 2:
+        return [work(item) for item in items]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(work, items))
+
+
+def compile_kernel(kernel: Kernel, architecture: int, *, cubin: bool) -> CompiledKernel:
+    """Build one instance, or fetch it from the disk cache."""
+    options = [*_OPTIONS, f"--gpu-architecture={'sm' if cubin else 'compute'}_{architecture}"]
+    if cubin:
+        options.append("--ptxas-options=-v")
+    if kernel.reads_parameter_block:
+        options.append("-DEP_PARAMETER_BLOCK")
+    options += [f"--pre-include={name}" for word, name in _TYPE_HEADERS.items() if word in kernel.expression]
+    headers = _included_headers(kernel.source)
+    key = cache_key("nvrtc", repr((kernel, headers, options, nvrtc_version())))
+    if (entry := read_entry(key)) is not None:
+        description, _, binary = entry.partition(b"\0")
+        return CompiledKernel(**json.loads(description), cubin=binary)
+    compiled = _run_nvrtc(kernel, headers, options, cubin)
+    fields = {name: getattr(compiled, name) for name in ("name", "symbol", "ptx", "log")}
+    write_entry(key, json.dumps(fields).encode() + b"\0" + compiled.cubin)
+    return compiled
+
+
+@functools.cache
+def _included_headers(source: Source) -> tuple[Source, ...]:
+    found: dict[str, Source] = {}
+    pending = [source]
+    while pending:
+        for name in _LOCAL_INCLUDE.findall(pending.pop().text):
+            if name not in found and (KERNEL_DIRECTORY / name).is_file():
+                found[name] = bundled_source(name)
+                pending.append(found[name])
+    return tuple(found.values())
+
+
+@functools.cache
+def _toolkit_headers() -> str:
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    directory = find_nvidia_header_directory("cudart")
+    if directory is None:
+        raise CompileError(f"The CUDA headers (cuda_fp16.h and others) were not found. {INSTALL_HINT}")
+    return str(directory)
+
+
+def _run_nvrtc(kernel: Kernel, headers: Sequence[Source], options: list[str], cubin: bool) -> CompiledKernel:
+    nvrtc = import_cupy().cuda.nvrtc
+    program = nvrtc.createProgram(
+        kernel.source.text,
+        kernel.source.name,
+        [header.text.encode() for header in headers],
+        [header.name.encode() for header in headers],
+    )
+    try:
+        nvrtc.addNameExpression(program, kernel.expression)
+        nvrtc.compileProgram(program, [*options, f"--include-path={_toolkit_headers()}"])
+        return CompiledKernel(
+            name=kernel.expression,
+            symbol=nvrtc.getLoweredName(program, kernel.expression),
+            ptx=nvrtc.getPTX(program),
+            # CuPy takes the image for a C string and drops its last byte, a zero.
+            cubin=nvrtc.getCUBIN(program) + b"\0" if cubin else b"",
+            log=nvrtc.getProgramLog(program),
+        )
+    except nvrtc.NVRTCError as error:
+        raise CompileError(
+            f"NVRTC could not compile {kernel.expression} from {kernel.source.name}: {error}\n"
+            f"{nvrtc.getProgramLog(program)}"
+        ) from error
+    finally:
+        nvrtc.destroyProgram(program)

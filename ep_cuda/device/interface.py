@@ -1,0 +1,147 @@
+"""The contract between the runtime and a device. All logic lives above it."""
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ep_cuda.device.kernel import Kernel, Parameter
+
+Dim3 = tuple[int, int, int]
+Bytes = NDArray[np.uint8]  # one-dimensional and contiguous
+
+# cudaMalloc's guarantee, kept by every device and by every buffer in the arena.
+ALIGNMENT = 256
+# A block may use more dynamic shared memory only after Function.allow_shared.
+DEFAULT_SHARED_LIMIT = 48 * 1024
+
+
+class Access(Enum):
+    READ = "read"  # never written through this argument
+    WRITE = "write"  # the launch writes every byte, and reads none before it has
+    UPDATE = "update"  # the launch may read or write any part
+
+
+@dataclass(frozen=True, slots=True)
+class Region:
+    """The memory that a launch may reach through one pointer.
+
+    In place, a READ and a WRITE region cover the same bytes.
+    """
+
+    name: str
+    start: int
+    nbytes: int
+    access: Access
+    # Where the pointer lies in the argument bytes; None if the kernel finds it in the parameter block.
+    pointer_at: int | None
+
+
+class Function(ABC):
+    """A kernel loaded on a device."""
+
+    name: str
+    signature: tuple[Parameter, ...]
+
+    @abstractmethod
+    def allow_shared(self, nbytes: int) -> None:
+        """Opt in to launches with up to `nbytes` of dynamic shared memory."""
+
+
+@dataclass(frozen=True, slots=True)
+class BoundLaunch:
+    """A launch with its addresses filled in. A GPU ignores `regions` and `undefined`."""
+
+    function: Function
+    grid: Dim3
+    block: Dim3
+    shared_bytes: int
+    arguments: bytes  # laid out as function.signature says
+    regions: tuple[Region, ...]
+    # (start, nbytes) of buffers that begin life at this launch: what an earlier tenant left there is junk.
+    undefined: tuple[tuple[int, int], ...] = ()
+
+
+class Memory:
+    """Device memory, released by `free` or when the object is collected."""
+
+    def __init__(self, address: int, nbytes: int, release: Callable[[], None]) -> None:
+        self.address = address
+        self.nbytes = nbytes
+        self._finalizer = weakref.finalize(self, release)
+        self._finalizer.atexit = False
+
+    def free(self) -> None:
+        self._finalizer()
+
+
+class Graph(ABC):
+    """Captured work, with every address and argument baked in. It keeps no memory alive."""
+
+    @abstractmethod
+    def replay(self) -> None:
+        """Enqueue the work on the stream that captured it."""
+
+
+class Stream(ABC):
+    """An ordered queue of asynchronous work, used by one thread at a time.
+
+    The caller keeps memory alive, and leaves pinned arrays alone, until `synchronize` returns.
+    """
+
+    @abstractmethod
+    def upload(self, address: int, host: Bytes) -> None:
+        """Copy to the device. Under capture `host` must be pinned."""
+
+    @abstractmethod
+    def download(self, host: Bytes, address: int) -> None:
+        """Copy from the device. Under capture `host` must be pinned."""
+
+    @abstractmethod
+    def copy(self, target: int, source: int, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def launch(self, launch: BoundLaunch) -> None: ...
+
+    @abstractmethod
+    def capture(self, enqueue: Callable[[], None]) -> Graph:
+        """Record, without running, what `enqueue` puts on this stream.
+
+        Meanwhile the calling thread may not allocate or synchronise. If `enqueue` raises, the capture
+        ends and the stream stays usable.
+        """
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for this stream alone, and raise what its work ran into."""
+
+    @abstractmethod
+    def elapsed_ms(self, enqueue: Callable[[], None]) -> float:
+        """Run what `enqueue` puts on this stream and return the device's time for it."""
+
+
+class Device(ABC):
+    """Safe to share between threads."""
+
+    name: str
+    architecture: int  # compute capability, as 90 for sm_90
+    multiprocessors: int
+
+    @abstractmethod
+    def load(self, kernels: Sequence[Kernel]) -> list[Function]:
+        """Compile what is not cached, in parallel, and load it. A kernel is loaded once per device."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Memory:
+        """At least one byte, uninitialised, aligned to ALIGNMENT."""
+
+    @abstractmethod
+    def allocate_pinned(self, nbytes: int) -> Bytes:
+        """Page-locked host memory, released when the array and all its views are collected."""
+
+    @abstractmethod
+    def create_stream(self) -> Stream: ...

@@ -1,0 +1,72 @@
+"""What identifies a kernel instance, and what compiling it yields."""
+
+import functools
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from ep_cuda.core.errors import CompileError
+
+KERNEL_DIRECTORY = Path(__file__).parent.parent / "kernels"
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """CUDA text. It may include any .cuh of the kernels directory by name."""
+
+    name: str
+    text: str
+
+
+@functools.cache
+def bundled_source(name: str) -> Source:
+    return Source(name, (KERNEL_DIRECTORY / name).read_text(encoding="utf-8"))
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel:
+    """One instance of a __global__ function, such as `map_flat<Round, float, float>`."""
+
+    source: Source
+    expression: str
+    # Compiles the accessors of arguments.cuh so that they can follow a word into the parameter block.
+    reads_parameter_block: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Parameter:
+    """One kernel parameter as the PTX declares it."""
+
+    type: str  # "u32", "f64" and so on; "struct" for anything passed as bytes
+    offset: int
+    nbytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class CompiledKernel:
+    name: str  # for people: the kernel's expression
+    symbol: str  # the entry's name in the PTX and the cubin
+    ptx: str
+    cubin: bytes = b""  # empty when only PTX was asked for
+    log: str = ""  # the compiler's remarks, with ptxas's registers and spills for a cubin
+
+
+_PARAMETER = re.compile(
+    r"\.param\s+(?:\.align\s+(?P<align>\d+)\s+)?\.(?P<type>[a-z](?P<bits>\d+))\s[^,\[]*(?:\[(?P<count>\d+)\])?"
+)
+
+
+def read_signature(compiled: CompiledKernel) -> tuple[Parameter, ...]:
+    """Lay the entry's parameters out one after another, each at its own alignment."""
+    entry = re.search(rf"\.entry\s+{re.escape(compiled.symbol)}\s*\(([^)]*)\)", compiled.ptx)
+    if entry is None:
+        raise CompileError(f"The PTX of {compiled.name} has no entry named {compiled.symbol}.")
+    parameters = []
+    end = 0
+    for match in _PARAMETER.finditer(entry[1]):
+        width = int(match["bits"]) // 8
+        offset = end + -end % int(match["align"] or width)
+        nbytes = width * int(match["count"] or 1)
+        parameters.append(Parameter("struct" if match["count"] else match["type"], offset, nbytes))
+        end = offset + nbytes
+    return tuple(parameters)
