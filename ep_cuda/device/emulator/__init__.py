@@ -1,0 +1,7 @@
+"""A device that translates PTX to C++ and runs it on the CPU. docs/emulator.md is its manual."""
+
+from ep_cuda.device.emulator.device import EmulatorDevice
+from ep_cuda.device.emulator.faults import FaultKind, KernelFault, UnsupportedPtxError
+from ep_cuda.device.emulator.profile import LaunchProfile
+
+__all__ = ["EmulatorDevice", "FaultKind", "KernelFault", "LaunchProfile", "UnsupportedPtxError"]

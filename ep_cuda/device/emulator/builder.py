@@ -1,0 +1,97 @@
+"""Native code for PTX: from this process, else from the disk cache, else translated and compiled."""
+
+import ctypes
+import dataclasses
+import functools
+import json
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ep_cuda.device.cache import cache_key, read_entry, write_entry
+from ep_cuda.device.emulator.faults import UnsupportedPtxError
+from ep_cuda.device.emulator.parser import parse
+from ep_cuda.device.emulator.toolchain import RUNTIME_DIRECTORY, Toolchain, open_library
+from ep_cuda.device.emulator.translator import Needs, translate
+from ep_cuda.device.kernel import CompiledKernel
+
+# -O2 takes twice as long for little gain: NVRTC has already optimised. Nothing is linked in, since
+# the runtime and the libm that it brings are in the process before any kernel.
+_KERNEL_FLAGS = ("-O1", "-nostdlib", "-fno-asynchronous-unwind-tables", "-s")
+_RUNTIME_FLAGS = ("-O2", "-pthread", "-fno-semantic-interposition", "-Wl,--no-as-needed", "-lm")
+_TRANSLATOR_FILES = ("op*.py", "flow.py", "layout.py", "parser.py", "ptx.py", "translator.py")
+
+
+@dataclass(frozen=True, slots=True)
+class NativeKernel:
+    compiled: CompiledKernel
+    needs: Needs
+    advance: int  # the function's address; libraries stay loaded for the life of the process
+    frame_bytes: int
+
+
+_kernels: dict[str, NativeKernel] = {}
+_runtimes: list[ctypes.CDLL] = []
+_runtime_lock = threading.Lock()
+
+
+@functools.cache
+def _digest(directory: Path, *patterns: str) -> str:
+    paths = sorted(path for pattern in patterns for path in directory.glob(pattern))
+    return cache_key("text", *(path.read_text(encoding="utf-8") for path in paths))
+
+
+def _cached(key: str, build: Callable[[], bytes]) -> bytes:
+    if (entry := read_entry(key)) is None:
+        write_entry(key, entry := build())
+    return entry
+
+
+def load_runtime(toolchain: Toolchain) -> ctypes.CDLL:
+    """The scheduler, checker and profiler, which every kernel links to."""
+    with _runtime_lock:
+        if not _runtimes:
+            # As one unit, the standard headers are parsed once.
+            source = "".join(f'#include "{path.name}"\n' for path in sorted(RUNTIME_DIRECTORY.glob("*.cpp")))
+            sources = _digest(RUNTIME_DIRECTORY, "*.h", "*.cpp")
+            key = cache_key("emulator-runtime", sources, toolchain.identity, *_RUNTIME_FLAGS)
+            image = _cached(key, lambda: toolchain.build("the runtime", source, _RUNTIME_FLAGS))
+            _runtimes.append(open_library(image, exported=True))
+        return _runtimes[0]
+
+
+def load_kernel(toolchain: Toolchain, compiled: CompiledKernel, *, instrumented: bool) -> NativeKernel:
+    key = cache_key(
+        "emulator",
+        *(
+            compiled.name,
+            compiled.symbol,
+            compiled.ptx,
+            str(instrumented),
+            toolchain.identity,
+            *_KERNEL_FLAGS,
+        ),
+        _digest(Path(__file__).parent, *_TRANSLATOR_FILES),
+        _digest(RUNTIME_DIRECTORY, "thread.h", "numerics.h"),
+    )
+    if key not in _kernels:
+        needs, _, image = _cached(key, lambda: _build(toolchain, compiled, instrumented)).partition(b"\0")
+        load_runtime(toolchain)
+        library = open_library(image)
+        advance = ctypes.cast(library.advance, ctypes.c_void_p).value or 0
+        frame_bytes = ctypes.c_uint32.in_dll(library, "frame_bytes").value
+        _kernels[key] = NativeKernel(compiled, Needs(**json.loads(needs)), advance, frame_bytes)
+    return _kernels[key]
+
+
+def _build(toolchain: Toolchain, compiled: CompiledKernel, instrumented: bool) -> bytes:
+    try:
+        source, needs = translate(parse(compiled.ptx), compiled.symbol, instrumented=instrumented)
+    except UnsupportedPtxError as error:
+        raise UnsupportedPtxError(
+            f"The emulator does not implement {error}, which {compiled.name} uses. "
+            "Run it on a GPU, or add that to ep_cuda/device/emulator."
+        ) from None
+    image = toolchain.build(compiled.name, f'#include "numerics.h"\n{source}', _KERNEL_FLAGS)
+    return json.dumps(dataclasses.asdict(needs)).encode() + b"\0" + image

@@ -1,0 +1,73 @@
+"""The emulator behind the Device interface."""
+
+import functools
+from collections.abc import Sequence
+
+from ep_cuda.device.compiler import compile_kernel, in_parallel
+from ep_cuda.device.emulator.builder import load_kernel, load_runtime
+from ep_cuda.device.emulator.function import EmulatedFunction
+from ep_cuda.device.emulator.heap import Heap
+from ep_cuda.device.emulator.launcher import PreparedLaunch, Settings
+from ep_cuda.device.emulator.pinned import allocate_pinned
+from ep_cuda.device.emulator.profile import LaunchProfile
+from ep_cuda.device.emulator.stream import EmulatedStream, Work, refuse_during_capture
+from ep_cuda.device.emulator.toolchain import Toolchain
+from ep_cuda.device.interface import BoundLaunch, Bytes, Device, Function, Memory, Stream
+from ep_cuda.device.kernel import CompiledKernel, Kernel, read_signature
+
+
+class EmulatorDevice(Device):
+    """Runs a kernel's PTX on the CPU.
+
+    With `check`, what is undefined on a GPU raises KernelFault. With `profile`, each launch that runs adds
+    its memory traffic to `profiles`. A block that takes more than `block_seconds` of processor time is
+    taken to loop for ever.
+    """
+
+    name = "emulator"
+    multiprocessors = 132  # an H100's, so that kernels get the grids they would get there
+
+    def __init__(
+        self, *, architecture: int = 90, check: bool = False, profile: bool = False, block_seconds: float = 60
+    ) -> None:
+        self.architecture = architecture
+        self.profiles: list[LaunchProfile] = []
+        self._settings = Settings(bool(check), self.profiles if profile else None, block_seconds)
+        self._instrumented = bool(check or profile)
+        self._toolchain = Toolchain()
+        self._heap = Heap(shadowed=check)
+        self._functions: dict[Kernel, Function] = {}
+
+    def load(self, kernels: Sequence[Kernel]) -> list[Function]:
+        if missing := [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._functions]:
+            # None stands for the runtime, which a cold cache builds beside the first kernels.
+            in_parallel(self._load_one, [None, *missing])
+        return [self._functions[kernel] for kernel in kernels]
+
+    def _load_one(self, kernel: Kernel | None) -> None:
+        if kernel is None:
+            load_runtime(self._toolchain)
+        else:
+            function = self.load_compiled(compile_kernel(kernel, self.architecture, cubin=False))
+            self._functions.setdefault(kernel, function)
+
+    def load_compiled(self, compiled: CompiledKernel) -> Function:
+        """Load PTX from any compiler."""
+        signature = read_signature(compiled)
+        native = load_kernel(self._toolchain, compiled, instrumented=self._instrumented)
+        return EmulatedFunction(native, signature, self._heap, self.architecture)
+
+    def allocate(self, nbytes: int) -> Memory:
+        refuse_during_capture("allocate")
+        allocation = self._heap.allocate(nbytes)
+        return Memory(allocation.start, nbytes, functools.partial(self._heap.release, allocation))
+
+    def allocate_pinned(self, nbytes: int) -> Bytes:
+        refuse_during_capture("allocate")
+        return allocate_pinned(nbytes)
+
+    def create_stream(self) -> Stream:
+        return EmulatedStream(self._heap, self._prepare)
+
+    def _prepare(self, launch: BoundLaunch) -> Work:
+        return PreparedLaunch(launch, self._heap, self._settings, load_runtime(self._toolchain)).run

@@ -1,0 +1,43 @@
+"""The memory traffic of one launch."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ep_cuda.device.emulator.native import Counts
+
+
+@dataclass(frozen=True, slots=True)
+class LaunchProfile:
+    """A request is one memory instruction executed by one warp. A sector is 32 aligned bytes."""
+
+    kernel: str
+    bytes_read: int  # global memory, summed over threads; an atomic counts as read and as written
+    bytes_written: int
+    global_requests: int
+    sectors: int  # summed over requests
+    least_sectors: int  # the same sum if each request's distinct bytes were contiguous and aligned
+    distinct_sectors: int  # over the whole launch: the traffic to DRAM under a perfect cache
+    global_widths: dict[int, int]  # accesses by threads, by their width in bytes
+    shared_requests: int
+    bank_conflicts: int  # passes over the banks beyond those that the requests' widths need
+    shared_widths: dict[int, int]
+
+
+def read_profile(kernel: str, counts: Counts) -> LaunchProfile:
+    return LaunchProfile(
+        kernel=kernel,
+        bytes_read=counts.bytes_read,
+        bytes_written=counts.bytes_written,
+        global_requests=counts.global_requests,
+        sectors=counts.sectors,
+        least_sectors=counts.least_sectors,
+        distinct_sectors=counts.distinct_sectors,
+        global_widths=_histogram(counts.global_widths),
+        shared_requests=counts.shared_requests,
+        bank_conflicts=counts.bank_conflicts,
+        shared_widths=_histogram(counts.shared_widths),
+    )
+
+
+def _histogram(by_logarithm: Iterable[int]) -> dict[int, int]:
+    return {1 << logarithm: count for logarithm, count in enumerate(by_logarithm) if count}

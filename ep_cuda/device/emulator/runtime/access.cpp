@@ -1,0 +1,137 @@
+// Memory accesses that go through the runtime: all of them when checking or profiling, and otherwise
+// atomics, generic addresses, indexed local memory and parameters, and asynchronous copies.
+#include "checker.h"
+
+namespace ep_emulator {
+namespace {
+
+template <int Width>
+void check_private(Thread* thread, u64 address, u32 size, const char* space, u32 site) {
+  if (address >= size || address + Width > size)
+    raise(thread, kOutOfBounds, site, kNone, "accesses %d bytes at byte %lld of %s, of which there are %u", Width,
+          s64(address), space, size);
+  if (address % Width) refuse_misaligned(thread, address, Width, site);
+}
+
+template <Access Kind, int Width>
+[[gnu::always_inline]] inline u8* untraced_global(Thread* thread, u64 address, u32 site) {
+  const Worker& worker = worker_of(thread);
+  if (worker.launch->check) {
+    check_global<Kind, Width>(thread, address, site);
+  } else {
+    if ((address ^ kHeapOrigin) > worker.heap_mask)
+      raise(thread, kOutOfBounds, site, kNone, "the address %#llx lies outside device memory", address);
+    if (address % Width) refuse_misaligned(thread, address, Width, site);
+  }
+  return worker.heap + (address & worker.heap_mask);
+}
+
+template <Access Kind, int Width>
+[[gnu::always_inline]] inline u8* untraced_shared(Thread* thread, u32 address, u32 site) {
+  const Worker& worker = worker_of(thread);
+  if (worker.launch->check) check_shared<Kind, Width>(thread, address, site);
+  else if (address % Width) refuse_misaligned(thread, address, Width, site);
+  return worker.shared + address % kSharedCapacity;
+}
+
+// The target counts as written twice: now, against earlier readers, and at the wait, against later ones.
+template <int Width>
+void issue_copy(Thread* thread, PendingCopy& copy, u64 source, u32 taken, u32 site) {
+  if (taken > Width) raise(thread, kAsyncCopy, site, kNone, "the source size %u exceeds the copy's %d", taken, Width);
+  Worker& worker = worker_of(thread);
+  if (taken == Width) {
+    memcpy(copy.data, reach_global<kRead, Width>(thread, source, site), Width);
+  } else if (taken) {
+    if (source % Width) refuse_misaligned(thread, source, Width, site);
+    for (u32 byte = 0; byte < taken; ++byte) copy.data[byte] = *untraced_global<kRead, 1>(thread, source + byte, site);
+    if (worker.launch->sectors_seen) trace_access(thread, false, kRead, source & worker.heap_mask, Width, site);
+  }
+  memset(reach_shared<kWrite, Width>(thread, copy.target, site), 0xff, Width);
+  if (worker.launch->check) memset(worker.shared_state + copy.target % kSharedCapacity, kOwed, Width);
+}
+
+template <int Width>
+void complete_copy(Thread* thread, const PendingCopy& copy, u32 site) {
+  Worker& worker = worker_of(thread);
+  if (worker.launch->check) memset(worker.shared_state + copy.target % kSharedCapacity, 0, Width);
+  memcpy(untraced_shared<kWrite, Width>(thread, copy.target, site), copy.data, Width);
+}
+
+AsyncCopies& copies_of(Thread* thread) {
+  Worker& worker = worker_of(thread);
+  if (worker.copies.empty()) worker.copies.resize(worker.thread_count);
+  return worker.copies[thread->rank];
+}
+
+}  // namespace
+
+template <Access Kind, int Width>
+[[gnu::noinline]] u8* reach_global(Thread* thread, u64 address, u32 site) {
+  const Worker& worker = worker_of(thread);
+  if (worker.launch->sectors_seen) trace_access(thread, false, Kind, address & worker.heap_mask, Width, site);
+  return untraced_global<Kind, Width>(thread, address, site);
+}
+
+template <Access Kind, int Width>
+[[gnu::noinline]] u8* reach_shared(Thread* thread, u64 address, u32 site) {
+  if (worker_of(thread).launch->sectors_seen) trace_access(thread, true, Kind, address % kSharedCapacity, Width, site);
+  return untraced_shared<Kind, Width>(thread, address, site);
+}
+
+template <Access Kind, int Width>
+u8* reach_local(Thread* thread, u64 address, u32 site) {
+  check_private<Width>(thread, address, worker_of(thread).launch->local_bytes, "the thread's local memory", site);
+  return (u8*)(thread + 1) + address;
+}
+
+template <Access Kind, int Width>
+u8* reach_param(Thread* thread, u64 address, u32 site) {
+  check_private<Width>(thread, address, worker_of(thread).launch->parameter_bytes, "the kernel's parameters", site);
+  if (writes(Kind)) raise(thread, kReadOnlyWrite, site, kNone, "writes a parameter of the kernel");
+  return (u8*)thread->block->parameters + address;
+}
+
+template <Access Kind, int Width>
+u8* reach_generic(Thread* thread, u64 address, u32 site) {
+  if (!in_window(address)) return reach_global<Kind, Width>(thread, address, site);
+  if (address >= kParameterWindow) return reach_param<Kind, Width>(thread, address - kParameterWindow, site);
+  if (address >= kLocalWindow) return reach_local<Kind, Width>(thread, address - kLocalWindow, site);
+  return reach_shared<Kind == kCachedRead ? kRead : Kind, Width>(thread, address - kSharedWindow, site);
+}
+
+#define REACH_WIDTHS(space, kind)                           \
+  template u8* reach_##space<kind, 1>(Thread*, u64, u32); \
+  template u8* reach_##space<kind, 2>(Thread*, u64, u32); \
+  template u8* reach_##space<kind, 4>(Thread*, u64, u32); \
+  template u8* reach_##space<kind, 8>(Thread*, u64, u32); \
+  template u8* reach_##space<kind, 16>(Thread*, u64, u32);
+#define REACH_KINDS(space) \
+  REACH_WIDTHS(space, kRead) REACH_WIDTHS(space, kStrongRead) REACH_WIDTHS(space, kWrite) \
+  REACH_WIDTHS(space, kStrongWrite) REACH_WIDTHS(space, kAtomic)
+REACH_KINDS(global)
+REACH_KINDS(shared)
+REACH_KINDS(local)
+REACH_KINDS(generic)
+REACH_WIDTHS(global, kCachedRead)
+REACH_WIDTHS(generic, kCachedRead)
+REACH_WIDTHS(param, kRead)
+
+// The data arrives as late as the ISA allows, at the wait, and junk stands in for it until then.
+void begin_copy(Thread* thread, u64 target, u64 source, u32 width, u32 taken, u32 site) {
+  AsyncCopies& copies = copies_of(thread);
+  PendingCopy copy{target, width, copies.groups_committed, {}};
+  (width == 16 ? issue_copy<16> : width == 8 ? issue_copy<8> : issue_copy<4>)(thread, copy, source, taken, site);
+  copies.pending.push_back(copy);
+}
+
+void commit_copies(Thread* thread) { ++copies_of(thread).groups_committed; }
+
+void wait_for_copies(Thread* thread, u32 groups_left, u32 site) {
+  auto& [pending, groups_committed] = copies_of(thread);
+  auto copy = pending.begin();
+  for (; copy != pending.end() && copy->group + groups_left < groups_committed; ++copy)
+    (copy->width == 16 ? complete_copy<16> : copy->width == 8 ? complete_copy<8> : complete_copy<4>)(thread, *copy, site);
+  pending.erase(pending.begin(), copy);
+}
+
+}  // namespace ep_emulator

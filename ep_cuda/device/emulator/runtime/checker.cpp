@@ -1,0 +1,201 @@
+// The checker's work around a launch, and its reports.
+#include "checker.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+namespace ep_emulator {
+namespace {
+
+pthread_mutex_t releases_lock = PTHREAD_MUTEX_INITIALIZER;
+bool any_fence;  // in this launch
+
+bool overlap(const Region& a, const Region& b) { return a.start < b.start + b.bytes && b.start < a.start + a.bytes; }
+
+const char* verb(Access access) { return access == kAtomic ? "updates" : writes(access) ? "writes" : "reads"; }
+const char* verb(u64 kinds) { return kinds == races::kReads ? "reads" : kinds == races::kWrites ? "writes" : "atomically accesses"; }
+const char* past(u64 kinds) { return kinds == races::kReads ? "read" : kinds == races::kWrites ? "wrote" : "atomically accessed"; }
+
+s64 byte_in_region(races::Visit visit) {
+  const Region& region = worker_of(visit.thread).launch->regions[visit.region];
+  return visit.offset + region.allocation_start - region.start;
+}
+
+bool was_released(u64 cell) {
+  const u64 time = races::time_of(cell);
+  pthread_mutex_lock(&releases_lock);
+  const std::vector<Release>& releases = worker_numbered(races::worker_number_of(cell)).releases;
+  u64 low = 0, high = releases.size();
+  while (low < high) {
+    const u64 middle = (low + high) / 2;
+    releases[middle].fence < time ? low = middle + 1 : high = middle;
+  }
+  const bool released = low < releases.size() && releases[low].start <= time;
+  pthread_mutex_unlock(&releases_lock);
+  return released;
+}
+
+template <class Change>
+void change_states(const Region& region, Change change) {
+  u8* const states = states_of(region);
+  const u64 count = region.bytes;
+  u64 done = 0;
+  for (; done + 8 <= count; done += 8) {
+    u64 word;
+    memcpy(&word, states + done, 8);
+    word = change(word);
+    memcpy(states + done, &word, 8);
+  }
+  for (; done < count; ++done) states[done] = change(states[done]);
+}
+
+constexpr u64 kEveryByte = ~0ull / 255;
+
+}  // namespace
+
+void begin_checks(Launch& launch) {
+  any_fence = false;
+  Region* const end = launch.regions + launch.region_count;
+  for (Region* region = launch.regions; region < end; ++region) {
+    if (region->bytes == 0) continue;
+    for (const Region* other = launch.regions; other < end; ++other)
+      region->contended |= other->mode != kReadMode && overlap(*region, *other);
+    if (region->contended) {
+      const u64 offset = region->start - region->allocation_start;
+      memset(cells_of(*region).level[0] + offset / 16, 0, (offset % 16 + region->bytes + 15) / 16 * sizeof(u64));
+    }
+    if (region->mode == kWriteMode) change_states(*region, [](u64 states) { return states | kEveryByte * kOwed; });
+  }
+}
+
+void end_checks(Launch& launch) {
+  for (u32 number = 0; number < launch.region_count; ++number) {
+    const Region& region = launch.regions[number];
+    if (region.mode != kWriteMode || region.bytes == 0) continue;
+    const u8* states = states_of(region);
+    // All are kDefined if the first is and each equals the next.
+    if (states[0] == kDefined && memcmp(states, states + 1, region.bytes - 1) == 0) continue;
+    u64 first = 0, count = 0;
+    for (u64 byte = region.bytes; byte-- > 0;)
+      if (states[byte] & kOwed) first = byte, ++count;
+    change_states(region, [](u64 states) { return states & kEveryByte * kDefined; });
+    if (count == 0 || launch.report.raised) continue;
+    launch.report = {kNoBlock, true, kUnwrittenOutput, kNoSite, kNone, number, {}};
+    snprintf(launch.report.text, sizeof launch.report.text,
+             "%llu of the %llu bytes of {} were not written, the first being byte %llu", count, region.bytes, first);
+  }
+}
+
+void prepare_worker_checks(Worker& worker) {
+  if (!worker.shared_state) {
+    worker.shared_state = new u8[kSharedCapacity];
+    worker.shared_cells = races::cells_at((u8*)new u64[2 * kSharedCapacity], kSharedCapacity);
+  }
+  memset(worker.shared_cells.level[0], 0, (worker.shared_spans[0].end + 15) / 16 * sizeof(u64));
+}
+
+void begin_block_checks(Worker& worker) {
+  worker.observed = false;
+  memset(worker.shared_state, 0, worker.shared_spans[0].end);
+}
+
+void fence(Thread* thread) {
+  __atomic_thread_fence(__ATOMIC_SEQ_CST);
+  Worker& worker = worker_of(thread);
+  if (!worker.launch->check) return;
+  pthread_mutex_lock(&releases_lock);
+  if (worker.releases.empty() || worker.releases.back().start != worker.block_start)
+    worker.releases.push_back({worker.block_start, 0});
+  worker.releases.back().fence = worker.clock++;
+  __atomic_store_n(&any_fence, true, __ATOMIC_RELAXED);
+  pthread_mutex_unlock(&releases_lock);
+}
+
+// A pointer without a tag may reach any region. Of those that hold the bytes, the most permissive counts.
+u32 find_region(Thread* thread, u64 tagged, u32 width, Access access, u32 site) {
+  const Launch& launch = *worker_of(thread).launch;
+  u32 found = kNone;
+  for (u32 number = 0; number < launch.region_count; ++number) {
+    const Region& region = launch.regions[number];
+    if (!contains(region, tagged, width)) continue;
+    if (region.mode != (writes(access) ? kReadMode : kWriteMode)) return number;
+    found = number;
+  }
+  if (found == kNone)
+    raise(thread, kOutOfBounds, site, kNone, "%s %u bytes at %#llx, which lie in no argument", verb(access), width, tagged);
+  return found;
+}
+
+void refuse_misaligned(Thread* thread, u64 address, u32 width, u32 site) {
+  raise(thread, kMisaligned, site, kNone, "an access of %u bytes starts %llu past a multiple of %u", width,
+        address % width, width);
+}
+
+void refuse_global(Thread* thread, u32 number, u64 address, u32 width, Access access, u32 site) {
+  const Region& region = worker_of(thread).launch->regions[number];
+  const s64 byte = address - region.start;
+  if (!contains(region, address, width))
+    raise(thread, kOutOfBounds, site, number, "%s %u bytes at byte %lld of {}, which has %llu", verb(access), width,
+          byte, region.bytes);
+  if (address % width) refuse_misaligned(thread, address, width, site);
+  if (writes(access) && region.mode == kReadMode)
+    raise(thread, kReadOnlyWrite, site, number, "%s byte %lld of {}, which is declared read-only", verb(access), byte);
+  raise(thread, kUninitialisedRead, site, number, "%s %u bytes at byte %lld of {}, which %s", verb(access), width, byte,
+        region.mode == kWriteMode ? "is an output that this launch has not yet written there" : "nothing has written");
+}
+
+void refuse_shared(Thread* thread, u32 address, u32 width, Access access, u32 site) {
+  const Worker& worker = worker_of(thread);
+  // Rounding to the nearest tag attributes an address just before a variable to that variable.
+  const u32 number = ((address + (1 << (kSharedTagShift - 1))) >> kSharedTagShift) - 1;
+  if (number >= worker.shared_spans.size())
+    raise(thread, kSharedOutOfBounds, site, kNone, "%s %u bytes far from any shared variable", verb(access), width);
+  const SharedSpan span = worker.shared_spans[number];
+  const s64 byte = s64(address) - ((number + 1) << kSharedTagShift) - span.start, size = span.end - span.start;
+  if (byte < 0 || byte + width > size)
+    raise(thread, kSharedOutOfBounds, site, kNone, "%s %u bytes at byte %lld of %s, which has %lld", verb(access), width,
+          byte, number ? "a shared variable" : "dynamic shared memory", size);
+  if (address % width) refuse_misaligned(thread, address, width, site);
+  if (memchr(worker.shared_state + span.start + byte, kOwed, width))
+    raise(thread, kAsyncCopy, site, kNone, "%s byte %lld of a shared variable before the wait for the cp.async that fills it",
+          verb(access), byte);
+  raise(thread, kUninitialisedSharedRead, site, kNone,
+        "%s %u bytes at byte %lld of a shared variable, which no thread has written (is a barrier missing?)", verb(access),
+        width, byte);
+}
+
+namespace races {
+
+// The pattern is: write, fence, signal with an atomic; then see the signal and read. Which signal was
+// seen is not tracked.
+void conflict_between_blocks(Visit visit, Kinds kinds, u64 old, u64 sets) {
+  const u64 others = sets >> 10 & 3;
+  if (worker_of(visit.thread).observed &&
+      (others == kAtomics ? __atomic_load_n(&any_fence, __ATOMIC_RELAXED) : was_released(old)))
+    return;
+  raise(visit.thread, kGlobalRace, visit.site, visit.region, "%s byte %lld of {}, which another block %s in this launch",
+        verb(kinds), byte_in_region(visit), past(others));
+}
+
+void conflict_in_block(Visit visit, Kinds kinds, u64 old, u64 sets) {
+  const bool in_warp = conflicts(kinds, sets >> 2 & 3);
+  const char* did = past(sets >> (in_warp ? 2 : 6) & 3);
+  char who[32] = "another thread";
+  if (rank_of(old) != visit.thread->rank && conflicts(kinds, old & kByThread))
+    snprintf(who, sizeof who, "thread %u", rank_of(old));
+  const char* remedy = in_warp ? "__syncwarp or __syncthreads" : "__syncthreads";
+  if (visit.region == kNone)
+    raise(visit.thread, kSharedRace, visit.site, kNone, "%s shared byte %llu, which %s of the block %s, with no %s between",
+          verb(kinds), visit.offset, who, did, remedy);
+  raise(visit.thread, kGlobalRace, visit.site, visit.region, "%s byte %lld of {}, which %s of the block %s, with no %s between",
+        verb(kinds), byte_in_region(visit), who, did, remedy);
+}
+
+void conflict_with_cache(Visit visit) {
+  raise(visit.thread, kReadOnlyCache, visit.site, visit.region,
+        "byte %lld of {} is both written and loaded through the read-only cache (__restrict__ or __ldg) in this launch",
+        byte_in_region(visit));
+}
+
+}  // namespace races
+}  // namespace ep_emulator

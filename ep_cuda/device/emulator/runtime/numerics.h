@@ -1,0 +1,82 @@
+// Arithmetic that C++ lacks or defines differently from PTX. What is rare or long is in rounding.cpp.
+#pragma once
+
+#include "thread.h"
+
+#define BITS(type, value) __builtin_bit_cast(type, value)
+
+namespace ep_emulator {
+
+template <class T> inline T clamp(T x, T low, T high) { return x < low ? low : x > high ? high : x; }
+
+// A GPU does not trap on a zero divisor or on overflow. The ISA leaves the first result open.
+template <class T> inline T quotient(T a, T b) { return b == 0 ? T(-1) : b < 0 && b == T(-1) ? T(-a) : T(a / b); }
+template <class T> inline T modulo(T a, T b) { return b == 0 ? T(-1) : b < 0 && b == T(-1) ? T(0) : T(a % b); }
+
+template <class T> inline T extract_field(T value, u32 start, u32 length) {
+  constexpr u32 bits = 8 * sizeof(T);
+  start &= 255, length &= 255;
+  if (length == 0) return 0;
+  if (start >= bits) return value < 0 ? -1 : 0;
+  if (length > bits - start) length = bits - start;
+  return T(value << (bits - start - length)) >> (bits - length);
+}
+
+template <class T> inline T insert_field(T field, T value, u32 start, u32 length) {
+  constexpr u32 bits = 8 * sizeof(T);
+  start &= 255, length &= 255;
+  if (start >= bits) return value;
+  T mask = (length >= bits ? ~T(0) : (T(1) << length) - 1) << start;
+  return (value & ~mask) | (field << start & mask);
+}
+
+[[gnu::const]] u64 reverse_bits(u64 value);
+[[gnu::const]] u32 permute_bytes(u32 low, u32 high, u32 selector);
+
+inline f32 flush(f32 x) { return __builtin_fabsf(x) < 0x1p-126f ? __builtin_copysignf(0, x) : x; }
+inline f64 flush(f64 x) { return __builtin_fabs(x) < 0x1p-1022 ? __builtin_copysign(0, x) : x; }
+inline u32 flush_f16(u32 x) { return x & 0x7c00 ? x : x & 0x8000; }
+inline u32 flush_bf16(u32 x) { return x & 0x7f80 ? x : x & 0x8000; }
+template <class T> inline T saturate(T x) { return x > 0 ? (x < 1 ? x : 1) : 0; }
+template <class T> inline T rectify(T x) { return x <= 0 ? 0 : x; }
+
+// Plus zero is the greater zero, and a NaN loses to a number.
+template <class T> inline T minimum(T a, T b) { return a < b || b != b || (a == b && __builtin_signbit(a)) ? a : b; }
+template <class T> inline T maximum(T a, T b) { return a > b || b != b || (a == b && __builtin_signbit(b)) ? a : b; }
+inline f32 canonical_nan() { return BITS(f32, 0x7fffffffu); }
+inline f32 minimum_or_nan(f32 a, f32 b) { return a != a || b != b ? canonical_nan() : minimum(a, b); }
+inline f32 maximum_or_nan(f32 a, f32 b) { return a != a || b != b ? canonical_nan() : maximum(a, b); }
+
+// The hardware multiplies by a reciprocal, which it flushes to zero.
+inline f32 approximate_div(f32 a, f32 b) { return __builtin_fabsf(b) > 0x1p126f ? a * flush(1 / b) : a / b; }
+inline f64 upper_word(f64 x) { return x != x ? BITS(f64, 0x7fffffffull << 32) : BITS(f64, BITS(u64, x) >> 32 << 32); }
+
+enum Rounding { kNearest, kTowardZero, kDown, kUp, kNearestAway };
+enum Format { kF16, kBF16, kTF32, kE4M3, kE5M2 };
+
+// The bits of `x` in a format narrower than float. With `finite`, overflow gives the largest number.
+[[gnu::const]] u32 narrow(f64 x, Format, Rounding, bool finite = false);
+[[gnu::const]] u32 to_f16(f32 x);
+[[gnu::const]] u32 to_bf16(f32 x);
+[[gnu::const]] f32 from_f16(u16 bits);
+[[gnu::const]] f32 from_e4m3(u8 bits);
+inline f32 from_e5m2(u8 bits) { return from_f16(bits << 8); }
+inline f32 from_bf16(u16 bits) { return BITS(f32, (u32)bits << 16); }
+
+// An inexact result gets an odd last bit, so that rounding it again equals rounding the exact one.
+[[gnu::const]] f64 to_odd(u64 x);
+inline f64 to_odd(s64 x) { return x < 0 ? -to_odd(-(u64)x) : to_odd((u64)x); }
+[[gnu::const]] f64 fma_to_odd(f32 a, f32 b, f32 c);
+
+template <class T> [[gnu::const]] T directed_add(T a, T b, Rounding);
+template <class T> inline T directed_sub(T a, T b, Rounding rounding) { return directed_add(a, -b, rounding); }
+template <class T> [[gnu::const]] T directed_mul(T a, T b, Rounding);
+template <class T> [[gnu::const]] T directed_div(T a, T b, Rounding);
+template <class T> [[gnu::const]] T directed_sqrt(T a, Rounding);
+[[gnu::const]] f32 directed_fma(f32 a, f32 b, f32 c, Rounding);
+[[gnu::const]] f64 directed_fma(f64 a, f64 b, f64 c, Rounding);
+// A long double holds any 64-bit integer exactly, on x86-64 and on Arm Linux.
+[[gnu::const]] f32 directed_to_f32(long double x, Rounding);
+[[gnu::const]] f64 directed_to_f64(long double x, Rounding);
+
+}  // namespace ep_emulator

@@ -1,0 +1,117 @@
+// Operations among the lanes of a warp.
+#include "launch.h"
+
+namespace ep_emulator {
+namespace {
+
+template <class Visit>
+void for_each_lane(u32 group, Visit visit) {
+  for (; group; group &= group - 1) visit(__builtin_ctz(group));
+}
+
+void shuffle(Worker& worker, Thread* const* lanes, u32 group, Wait mode) {
+  for_each_lane(group, [&](int lane) {
+    Thread* thread = lanes[lane];
+    const int operand = thread->posted[1] & 31, segment = thread->posted[2] >> 8 & 31;
+    const int bound = (lane & segment) | (thread->posted[2] & 31 & ~segment);
+    int source = mode == kShuffleUp     ? lane - operand
+                 : mode == kShuffleDown ? lane + operand
+                 : mode == kShuffleBfly ? lane ^ operand
+                                        : (lane & segment) | (operand & ~segment);
+    const bool in_range = mode == kShuffleUp ? source >= bound : source <= bound;
+    if (!in_range) source = lane;
+    const bool present = group >> source & 1;
+    if (!present && worker.launch->check)
+      raise(thread, kMissingLanes, thread->site, kNone, "the shuffle reads lane %d, which takes no part in it", source);
+    thread->received[0] = present ? lanes[source]->posted[0] : ~0u;
+    thread->received[1] = in_range;
+  });
+}
+
+void broadcast(Thread* const* lanes, u32 group, u32 first, u32 second) {
+  for_each_lane(group, [&](int lane) { lanes[lane]->received[0] = first, lanes[lane]->received[1] = second; });
+}
+
+void vote(Thread* const* lanes, u32 group) {
+  u32 ayes = 0;
+  for_each_lane(group, [&](int lane) { ayes |= lanes[lane]->posted[0] << lane; });
+  broadcast(lanes, group, ayes, group & ~ayes);
+}
+
+void match(Thread* const* lanes, u32 group, bool all) {
+  for_each_lane(group, [&](int lane) {
+    const u32* mine = lanes[lane]->posted;
+    u32 equal = 0;
+    for_each_lane(group, [&](int other) {
+      equal |= u32(lanes[other]->posted[0] == mine[0] && lanes[other]->posted[1] == mine[1]) << other;
+    });
+    broadcast(lanes, 1u << lane, all && equal != group ? 0 : equal, equal == group);
+  });
+}
+
+void reduce(Thread* const* lanes, u32 group, Wait kind) {
+  u32 total = kind == kReduceMin || kind == kReduceAnd ? ~0u : 0;
+  for_each_lane(group, [&](int lane) {
+    const u32 value = lanes[lane]->posted[0];
+    switch (kind) {
+      case kReduceAdd: total += value; break;
+      case kReduceMin: total = value < total ? value : total; break;
+      case kReduceMax: total = value > total ? value : total; break;
+      case kReduceAnd: total &= value; break;
+      case kReduceOr: total |= value; break;
+      default: total ^= value;
+    }
+  });
+  broadcast(lanes, group, total, 0);
+}
+
+void serve(Worker& worker, Thread* const* lanes, u32 group, Thread* leader) {
+  const Wait wait = leader->wait;
+  if (wait >= kLoadMatrix && group != ~0u)
+    raise(leader, kMissingLanes, leader->site, kNone, "a matrix instruction needs all 32 lanes, not %#010x", group);
+  if (wait >= kMmaF16K16) multiply_matrices(lanes);
+  else if (wait >= kLoadMatrix) load_matrices(lanes, wait == kLoadMatrixTransposed);
+  else if (wait >= kReduceAdd) reduce(lanes, group, wait);
+  else if (wait >= kMatchAny) match(lanes, group, wait == kMatchAll);
+  else if (wait == kVote) vote(lanes, group);
+  else if (wait >= kShuffleUp) shuffle(worker, lanes, group, wait);
+  else if (wait == kWarpBarrier) worker.warp_epoch_start = ++worker.clock;
+  else broadcast(lanes, group, group, 0);
+  for_each_lane(group, [&](int lane) { lanes[lane]->wait = kRunnable; });
+}
+
+// Since Volta, lanes may meet from different places in the code, except at .aligned instructions.
+bool waits_with(const Thread* thread, const Thread* leader) {
+  if (thread->wait != leader->wait) return false;
+  if (leader->wait == kActiveMask || leader->wait >= kLoadMatrix) return thread->site == leader->site;
+  return thread->mask == leader->mask;
+}
+
+}  // namespace
+
+bool serve_warp(Worker& worker, Thread* const* lanes, u32 count) {
+  u32 alive = 0, waiting = 0;
+  for (u32 lane = 0; lane < count; ++lane) {
+    alive |= u32(lanes[lane]->wait != kExited) << lane;
+    waiting |= u32(lanes[lane]->wait > kCountingBarrier) << lane;
+  }
+  bool served = false;
+  while (waiting) {
+    Thread* leader = lanes[__builtin_ctz(waiting)];
+    u32 group = 0;
+    for_each_lane(waiting, [&](int lane) { group |= u32(waits_with(lanes[lane], leader)) << lane; });
+    waiting &= ~group;
+    if (leader->wait != kActiveMask) {
+      if (const u32 strangers = group & ~leader->mask)
+        raise(lanes[__builtin_ctz(strangers)], kMissingLanes, leader->site, kNone,
+              "the lane is not in its own mask %#010x", leader->mask);
+      if (group != (leader->mask & alive)) continue;
+    }
+    if (group == alive && worker.launch->sectors_seen) count_traces(worker);
+    serve(worker, lanes, group, leader);
+    served = true;
+  }
+  return served;
+}
+
+}  // namespace ep_emulator
