@@ -16,12 +16,21 @@ using u64 = unsigned long long;
 
 #define DEVICE __device__ __forceinline__
 
+// Tells the compiler that an address is in global memory, which a bare cast would not.
+// (__cvta_global_to_generic says the same, but sends the optimiser of NVRTC 13.0 into an endless loop.)
+template <class T>
+DEVICE T* global_pointer(i64 address) {
+  T* pointer = reinterpret_cast<T*>(address);
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
 struct Size {
   i64 word;
 
   DEVICE i64 operator()() const {
 #ifdef EP_PARAMETER_BLOCK
-    if ((word >> 62) == 1) return *static_cast<const i64*>(__cvta_global_to_generic(word - (1LL << 62)));
+    if ((word >> 62) == 1) return *global_pointer<const i64>(word - (1LL << 62));
 #endif
     return word;
   }
@@ -31,8 +40,7 @@ template <class T>
 struct Pointer {
   Size address;
 
-  // The conversion tells the compiler that this is global memory, which a bare cast would not.
-  DEVICE T* operator()() const { return static_cast<T*>(__cvta_global_to_generic(address())); }
+  DEVICE T* operator()() const { return global_pointer<T>(address()); }
 };
 
 // Lets a kernel report bad data, such as an index out of range, instead of touching other memory.

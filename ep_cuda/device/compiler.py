@@ -19,8 +19,13 @@ _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 INSTALL_HINT = 'Install ep-cuda with its "cuda13" extra, or with "cuda12" for a driver older than 580.'
-# --no-source-include: a header in the working directory must not stand in for one of ours.
-_OPTIONS = ("--std=c++17", "--ftz=false", "--generate-line-info", "--no-source-include")
+_OPTIONS = (
+    "--std=c++17",
+    "--ftz=false",
+    "--generate-line-info",
+    "--device-as-default-execution-space",  # generic lambdas are refused otherwise
+    "--no-source-include",  # a header in the working directory must not stand in for one of ours
+)
 # These headers take longer to parse than most kernels do to compile, so only their users get them.
 _TYPE_HEADERS = {"__half": "cuda_fp16.h", "__nv_bfloat16": "cuda_bf16.h"}
 _LOCAL_INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
@@ -111,7 +116,7 @@ def _run_nvrtc(kernel: Kernel, headers: Sequence[Source], options: list[str], cu
             ptx=nvrtc.getPTX(program).decode(),
             # CuPy takes the image for a C string and drops its last byte, a zero.
             cubin=nvrtc.getCUBIN(program) + b"\0" if cubin else b"",
-            log=nvrtc.getProgramLog(program),
+            log=nvrtc.getProgramLog(program).rstrip("\0"),
         )
     except nvrtc.NVRTCError as error:
         raise CompileError(

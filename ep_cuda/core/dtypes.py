@@ -1,0 +1,69 @@
+"""Element types, as NumPy dtypes, and the types of graph values."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+
+BOOL = np.dtype(np.bool_)
+INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
+FLOAT16, BFLOAT16 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+STRING = np.dtype(object)
+
+ONNX_DTYPES: dict[int, DType] = {
+    code: np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code)) for code in onnx.helper.get_all_tensor_dtypes()
+}
+ONNX_CODES = {dtype: code for code, dtype in ONNX_DTYPES.items()}
+
+SIGNED: frozenset[DType] = frozenset(np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
+UNSIGNED: frozenset[DType] = frozenset(np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
+INTEGERS = SIGNED | UNSIGNED
+WIDE_INTEGERS = frozenset(dtype for dtype in INTEGERS if dtype.itemsize >= 4)
+INDICES: frozenset[DType] = frozenset({INT32, INT64})
+FLOATS: frozenset[DType] = frozenset({FLOAT16, BFLOAT16, FLOAT32, FLOAT64})
+NUMBERS = INTEGERS | FLOATS
+# Whatever can be moved as plain bytes. Types narrower than a byte take a byte each, as in ml_dtypes.
+STORABLE = frozenset(dtype for dtype in ONNX_CODES if dtype != STRING and dtype.kind != "c")
+
+
+@dataclass(frozen=True, slots=True)
+class ValueType:
+    """A tensor or a sequence of tensors, perhaps optional. `dtype` is None for maps and unknown types."""
+
+    dtype: DType | None
+    sequence: bool = False
+    optional: bool = False
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.dtype is not None and not self.sequence and not self.optional
+
+    @staticmethod
+    def from_proto(proto: onnx.TypeProto) -> "ValueType":
+        optional = proto.HasField("optional_type")
+        proto = proto.optional_type.elem_type if optional else proto
+        sequence = proto.HasField("sequence_type")
+        proto = proto.sequence_type.elem_type if sequence else proto
+        return ValueType(ONNX_DTYPES.get(proto.tensor_type.elem_type), sequence, optional)
+
+    def to_proto(self, shape: tuple[int, ...] | None = None) -> onnx.TypeProto:
+        if self.dtype is None:
+            return onnx.TypeProto()
+        proto = onnx.helper.make_tensor_type_proto(ONNX_CODES[self.dtype], shape)
+        proto = onnx.helper.make_sequence_type_proto(proto) if self.sequence else proto
+        return onnx.helper.make_optional_type_proto(proto) if self.optional else proto
+
+    def __str__(self) -> str:
+        """ONNX's own spelling, such as seq(tensor(float))."""
+        if self.dtype is None:
+            return "unknown"
+        text = f"tensor({onnx.TensorProto.DataType.Name(ONNX_CODES[self.dtype]).lower()})"
+        text = f"seq({text})" if self.sequence else text
+        return f"optional({text})" if self.optional else text

@@ -1,0 +1,268 @@
+"""Symbolic sizes: integer polynomials over input dimensions.
+
+A shape rule is written once, for ints and expressions alike. Comparing expressions gives a Condition,
+and branching on one that is not true or false for all sizes raises Undecided, so a rule cannot
+silently take the wrong branch. SymPy is too slow for this at thousands of nodes.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+# No dimension is larger, which lets min(size, INT64_MAX) simplify.
+_LARGEST_SIZE = 2**48
+_LONGEST_TEXT = 4000
+
+
+class Undecided(Exception):
+    """The answer depends on something that is known only while specialising."""
+
+
+@dataclass(frozen=True, order=True, slots=True)
+class _Atom:
+    """A symbol, or a function of sizes that is not a polynomial."""
+
+    text: str
+    low: int = field(compare=False)
+    high: int = field(compare=False)
+    function: Callable[..., int] | None = field(default=None, compare=False)
+    operands: tuple["Size", ...] = field(default=(), compare=False)
+
+
+_Terms = dict[tuple[_Atom, ...], int]
+Bindings = dict[str, int]  # the value of each symbol, and of each expression evaluated so far
+
+
+class Expr:
+    """A size that is not constant. Equal polynomials have equal `text`."""
+
+    __slots__ = ("terms", "text")
+
+    def __init__(self, terms: _Terms) -> None:
+        self.terms = terms
+        self.text = "+".join(
+            "*".join([str(factor)] * (factor != 1 or not atoms) + [atom.text for atom in atoms])
+            for atoms, factor in sorted(terms.items())
+        )
+        if len(self.text) > _LONGEST_TEXT:
+            raise Undecided
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def __add__(self, other: "Size") -> "Size":
+        return _collect([*self.terms.items(), *_terms(other).items()])
+
+    def __mul__(self, other: "Size") -> "Size":
+        return _collect(
+            (tuple(sorted(left + right)), a * b)
+            for left, a in self.terms.items()
+            for right, b in _terms(other).items()
+        )
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> "Size":
+        return self * -1
+
+    def __sub__(self, other: "Size") -> "Size":
+        return self + -other
+
+    def __rsub__(self, other: int) -> "Size":
+        return -self + other
+
+    def __floordiv__(self, other: "Size") -> "Size":
+        return _floor_divide(self, other)
+
+    def __rfloordiv__(self, other: int) -> "Size":
+        return _floor_divide(other, self)
+
+    def __mod__(self, other: "Size") -> "Size":
+        return self - self // other * other
+
+    def __rmod__(self, other: int) -> "Size":
+        return other - other // self * self
+
+    def __eq__(self, other: "Size") -> "Condition":  # type: ignore[override]
+        return Condition(self - other, operator.eq)
+
+    def __ne__(self, other: "Size") -> "Condition":  # type: ignore[override]
+        return Condition(self - other, operator.ne)
+
+    def __ge__(self, other: "Size") -> "Condition":
+        return Condition(self - other, operator.ge)
+
+    def __le__(self, other: "Size") -> "Condition":
+        return Condition(other - self, operator.ge)
+
+    def __gt__(self, other: "Size") -> "Condition":
+        return self >= other + 1
+
+    def __lt__(self, other: "Size") -> "Condition":
+        return self <= other - 1
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def __index__(self) -> int:
+        raise Undecided
+
+
+Size: TypeAlias = int | Expr
+Shape: TypeAlias = tuple[Size, ...]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Condition:
+    """`relation(size, 0)`."""
+
+    size: Size
+    relation: Callable[[int, int], bool]
+
+    def holds(self, bindings: Bindings) -> bool:
+        return self.relation(evaluate(self.size, bindings), 0)
+
+    def __bool__(self) -> bool:
+        low, high = _bounds(self.size)
+        answers = {self.relation(value, 0) for value in (low, high, min(max(0, low), high))}
+        if len(answers) > 1:
+            raise Undecided
+        return answers.pop()
+
+
+def provable(condition: Condition | bool) -> bool:
+    try:
+        return bool(condition)
+    except Undecided:
+        return False
+
+
+def symbol(number: int) -> Expr:
+    return Expr({(_Atom(f"s{number}", 0, _LARGEST_SIZE),): 1})
+
+
+def evaluate(size: Size, bindings: Bindings) -> int:
+    if not isinstance(size, Expr):
+        return size
+    if size.text not in bindings:
+        bindings[size.text] = sum(
+            factor * math.prod(_evaluate_atom(atom, bindings) for atom in atoms)
+            for atoms, factor in size.terms.items()
+        )
+    return bindings[size.text]
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    result: Size = 1
+    for size in sizes:
+        result = result * size
+    return result
+
+
+def minimum(a: Size, b: Size) -> Size:
+    if provable(a <= b):
+        return a
+    return b if provable(b <= a) else _extreme(min, a, b)
+
+
+def maximum(a: Size, b: Size) -> Size:
+    if provable(a >= b):
+        return a
+    return b if provable(b >= a) else _extreme(max, a, b)
+
+
+def broadcast(a: Size, b: Size) -> Size:
+    """The size that a and b broadcast to, given that they do."""
+    if not isinstance(a, Expr):
+        return b if a == 1 else a
+    if not isinstance(b, Expr):
+        return a if b == 1 else b
+    members = {repr(member): member for size in (a, b) for member in _operands(size, _other_than_one)}
+    # min(n, k) with k > 1 is 1 only when n is, so it broadcasts against n only by being n.
+    for text, member in list(members.items()):
+        bounds = _operands(member, min)
+        others = [bound for bound in bounds if not provable(bound > 1)]
+        if len(bounds) == 2 and len(others) == 1 and repr(others[0]) in members:
+            del members[text]
+    if len(members) == 1:
+        return next(iter(members.values()))
+    return _apply(_other_than_one, sorted(members.values(), key=repr), 0, _LARGEST_SIZE)
+
+
+def _other_than_one(*sizes: int) -> int:
+    return next((size for size in sizes if size != 1), 1)
+
+
+def _quotient(a: int, b: int) -> int:
+    if b == 0:
+        raise Undecided
+    return a // b
+
+
+def _terms(size: Size) -> _Terms:
+    return size.terms if isinstance(size, Expr) else {(): operator.index(size)}
+
+
+def _collect(terms: Iterable[tuple[tuple[_Atom, ...], int]]) -> Size:
+    total: _Terms = {}
+    for atoms, factor in terms:
+        total[atoms] = total.get(atoms, 0) + factor
+    total = {atoms: factor for atoms, factor in total.items() if factor}
+    return Expr(total) if any(total) else total.get((), 0)
+
+
+def _apply(function: Callable[..., int], operands: list[Size], low: int, high: int) -> Expr:
+    text = f"{function.__name__}({','.join(map(repr, operands))})"
+    return Expr({(_Atom(text, low, high, function, tuple(operands)),): 1})
+
+
+def _operands(size: Size, function: Callable[..., int]) -> tuple[Size, ...]:
+    """The operands of `size` if it is a call of `function`, and otherwise `size` alone."""
+    (atoms, factor), *rest = _terms(size).items()
+    is_call = not rest and factor == 1 and len(atoms) == 1 and atoms[0].function is function
+    return atoms[0].operands if is_call else (size,)
+
+
+def _extreme(function: Callable[..., int], a: Size, b: Size) -> Expr:
+    low, high = map(function, _bounds(a), _bounds(b))
+    return _apply(function, sorted((a, b), key=repr), low, high)
+
+
+def _floor_divide(a: Size, b: Size) -> Size:
+    (divisor_atoms, divisor), *rest = _terms(b).items()
+    if not rest and divisor:
+        exact = []
+        for atoms, factor in _terms(a).items():
+            remaining = list(atoms)
+            if any(atoms.count(atom) < divisor_atoms.count(atom) for atom in divisor_atoms):
+                break
+            # The constant term may leave a remainder: (4n + 3) // 2 is 2n + 1.
+            if atoms and factor % divisor:
+                break
+            for atom in divisor_atoms:
+                remaining.remove(atom)
+            exact.append((tuple(remaining), factor // divisor))
+        else:
+            return _collect(exact)
+    low, high = _bounds(a)
+    reach = max(-low, high)
+    return _apply(_quotient, [a, b], 0 if low >= 0 and provable(b >= 0) else -reach, reach)
+
+
+def _bounds(size: Size) -> tuple[int, int]:
+    low = high = 0
+    for atoms, factor in _terms(size).items():
+        ends = [factor]
+        for atom in atoms:
+            ends = [end * bound for end in (min(ends), max(ends)) for bound in (atom.low, atom.high)]
+        low, high = low + min(ends), high + max(ends)
+    return low, high
+
+
+def _evaluate_atom(atom: _Atom, bindings: Bindings) -> int:
+    if atom.function is None:
+        return bindings[atom.text]
+    return atom.function(*(evaluate(operand, bindings) for operand in atom.operands))

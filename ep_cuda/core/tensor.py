@@ -1,0 +1,168 @@
+"""Values as a program sees them: a buffer, an offset, a shape and strides."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from ep_cuda.core.dtypes import Array, DType
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Bytes that are written once. The planner decides where they live, and who gets the place next."""
+
+    name: str
+    nbytes: int
+    contents: Array | None = None  # flat; for weights and for values computed while specialising
+    host_index: int | None = None  # for what arrives from the host: its place among a run's host values
+    is_feed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    """A view of a buffer. The offset and strides count elements; strides may be zero or negative."""
+
+    buffer: Buffer
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @staticmethod
+    def allocate(
+        name: str, dtype: DType, shape: Sequence[int], host_index: int | None = None, is_feed: bool = False
+    ) -> "Tensor":
+        buffer = Buffer(name, math.prod(shape) * dtype.itemsize, None, host_index, is_feed)
+        return Tensor(buffer, dtype, tuple(shape), dense_strides(shape))
+
+    @staticmethod
+    def constant(name: str, array: Array) -> "Tensor":
+        contents = np.ravel(array)
+        contents.flags.writeable = False
+        return Tensor(Buffer(name, array.nbytes, contents), array.dtype, array.shape, dense_strides(array.shape))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def data(self) -> Array | None:
+        """The elements, if they are known without running anything."""
+        contents = self.buffer.contents
+        if contents is None:
+            return None
+        if self.is_dense:
+            return contents[self.offset : self.offset + self.size].reshape(self.shape)
+        itemsize = self.dtype.itemsize
+        strides = [stride * itemsize for stride in self.strides]
+        return np.ndarray(self.shape, self.dtype, contents.view(np.uint8), self.offset * itemsize, strides)
+
+    @property
+    def is_dense(self) -> bool:
+        """Row-major with no gaps, wherever in its buffer it starts."""
+        expected = 1
+        for size, stride in zip(reversed(self.shape), reversed(self.strides), strict=True):
+            if size != 1 and stride != expected:
+                return 0 in self.shape
+            expected *= size
+        return True
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """The first byte of the buffer that the view reaches, and the number of bytes to its last."""
+        if 0 in self.shape:
+            return 0, 0
+        reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        first = self.offset + sum(reach for reach in reaches if reach < 0)
+        return first * self.dtype.itemsize, (sum(map(abs, reaches)) + 1) * self.dtype.itemsize
+
+    def view(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> "Tensor":
+        offset = 0 if 0 in shape else self.offset + shift
+        return Tensor(self.buffer, self.dtype, tuple(shape), tuple(strides), offset)
+
+    def permuted(self, order: Sequence[int]) -> "Tensor":
+        return self.view([self.shape[axis] for axis in order], [self.strides[axis] for axis in order])
+
+    def sliced(self, axis: int, start: int, count: int, step: int = 1) -> "Tensor":
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis] = count
+        strides[axis] *= step if count > 1 else 1
+        return self.view(shape, strides, start * self.strides[axis])
+
+    def selected(self, axis: int, index: int) -> "Tensor":
+        """One position along `axis`, without that axis."""
+        shape, strides = list(self.shape), list(self.strides)
+        del shape[axis]
+        return self.view(shape, strides[:axis] + strides[axis + 1 :], index * strides[axis])
+
+    def broadcast_to(self, shape: Sequence[int]) -> "Tensor":
+        kept = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        return self.view(shape, [0] * (len(shape) - len(kept)) + kept)
+
+    def reshaped(self, shape: Sequence[int]) -> "Tensor | None":
+        """The same elements in the same order under another shape, or None if that takes a copy."""
+        if self.is_dense:
+            return self.view(shape, dense_strides(shape))
+        runs = collapse(self.shape, self.strides)
+        strides = []
+        left, stride = 1, 1
+        for size in reversed(shape):
+            if left == 1 and size != 1:
+                left, stride = runs.pop()
+            if left % size:
+                return None
+            strides.append(stride)
+            left, stride = left // size, stride * size
+        return self.view(shape, strides[::-1])
+
+
+@dataclass(frozen=True, slots=True)
+class TensorSequence:
+    """Sequences are immutable and share their tensors."""
+
+    dtype: DType
+    items: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class HostObject:
+    """A value that only the CPU provider understands, such as a map."""
+
+    host_index: int
+
+
+# An optional is None or the value that it holds.
+Value: TypeAlias = Tensor | TensorSequence | HostObject | None
+
+
+def tensors_in(value: Value) -> tuple[Tensor, ...]:
+    if isinstance(value, Tensor):
+        return (value,)
+    return value.items if isinstance(value, TensorSequence) else ()
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides, stride = [], 1
+    for size in reversed(shape):
+        strides.append(stride)
+        stride *= size
+    return tuple(strides[::-1])
+
+
+def collapse(shape: Sequence[int], *strides: Sequence[int]) -> list[tuple[int, ...]]:
+    """The fewest axes that walk the same elements: (size, stride, ...) each, outermost first."""
+    axes: list[tuple[int, ...]] = []
+    for size, *steps in zip(shape, *strides, strict=True):
+        if size == 1:
+            continue
+        if axes and all(outer == size * inner for outer, inner in zip(axes[-1][1:], steps, strict=True)):
+            size *= axes.pop()[0]
+        axes.append((size, *steps))
+    return axes

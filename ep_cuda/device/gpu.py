@@ -1,0 +1,256 @@
+"""An NVIDIA GPU, through CuPy's bindings of the CUDA runtime and driver.
+
+Nothing here touches CuPy's memory pools or its current stream, so a session does not disturb other users
+of CuPy in the process.
+"""
+
+import collections
+import contextlib
+import ctypes
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ep_cuda.core.errors import CompileError, DeviceError, OutOfMemoryError
+from ep_cuda.device.compiler import compile_kernel, import_cupy, in_parallel, nvrtc_version
+from ep_cuda.device.interface import BoundLaunch, Bytes, Device, Function, Graph, Memory, Stream
+from ep_cuda.device.kernel import CompiledKernel, Kernel, read_signature
+
+OLDEST_ARCHITECTURE = 75
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation and CUDA_ERROR_OUT_OF_MEMORY
+_MAX_DYNAMIC_SHARED_SIZE = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_WITHOUT_A_GPU = 'To run the same kernels without a GPU, slowly, pass provider="emulator".'
+
+
+@functools.cache
+def open_gpu(device_id: int) -> "GpuDevice":
+    """The device, or an error that says why there is none and what to do."""
+    runtime = import_cupy().cuda.runtime
+    try:
+        count = runtime.getDeviceCount()
+    except runtime.CUDARuntimeError as error:
+        raise DeviceError(f"No usable GPU: {_diagnose(runtime)} {_WITHOUT_A_GPU} ({error})") from error
+    if not 0 <= device_id < count:
+        raise DeviceError(
+            f"There is no GPU with device_id={device_id}: CUDA sees {count}. "
+            "Pass a smaller device_id, or check CUDA_VISIBLE_DEVICES."
+        )
+    return GpuDevice(device_id)
+
+
+def _diagnose(runtime: Any) -> str:
+    driver, needed = runtime.driverGetVersion() // 1000, nvrtc_version()[0]
+    if driver == 0:
+        return "no NVIDIA driver was found. Install one, or give the container access to the GPU."
+    if driver < needed:
+        return (
+            f"the NVIDIA driver supports CUDA {driver}, but CuPy is built for CUDA {needed}. "
+            'Update the driver, or install ep-cuda with its "cuda12" extra instead.'
+        )
+    return "the NVIDIA driver offers no device. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+
+
+class _Calls(threading.local):
+    """Makes calls on one device from any thread. The attributes are per thread."""
+
+    def __init__(self, device_id: int) -> None:
+        self.cuda = import_cupy().cuda
+        self.runtime = self.cuda.runtime
+        self._device_id = device_id
+        self._capturing = False
+        self._postponed: collections.deque[Callable[[], None]] = collections.deque()
+
+    @contextlib.contextmanager
+    def to(self, action: str) -> Iterator[None]:
+        """Select the device, put the caller's selection back afterwards, and translate errors."""
+        try:
+            previous = self.runtime.getDevice()
+            # Also when it is selected already: this gives a new thread the context that the driver API needs.
+            self.runtime.setDevice(self._device_id)
+            try:
+                yield
+            finally:
+                if previous != self._device_id:
+                    self.runtime.setDevice(previous)
+        except (self.runtime.CUDARuntimeError, self.cuda.driver.CUDADriverError) as error:
+            kind = OutOfMemoryError if error.status == _OUT_OF_MEMORY else DeviceError
+            raise kind(f"GPU {self._device_id} failed to {action}: {error}") from error
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[None]:
+        self._capturing = True
+        try:
+            yield
+        finally:
+            self._capturing = False
+            while self._postponed:
+                self._postponed.popleft()()
+
+    def release(self, destroy: Callable[[int], None], handle: int) -> None:
+        """For finalisers. The collector can run one in mid-capture, where a free would void the capture."""
+        if self._capturing:
+            self._postponed.append(lambda: self.release(destroy, handle))
+            return
+        # After a fatal error every call fails, and the run that met it has reported it.
+        with contextlib.suppress(DeviceError), self.to("release a resource"):
+            destroy(handle)
+
+    def release_with(self, owner: object, destroy: Callable[[int], None], handle: int) -> None:
+        weakref.finalize(owner, self.release, destroy, handle).atexit = False
+
+
+class _GpuFunction(Function):
+    def __init__(self, calls: _Calls, compiled: CompiledKernel) -> None:
+        self.name = compiled.name
+        self.signature = read_signature(compiled)
+        self._calls = calls
+        self._allowed_shared = 0
+        self._lock = threading.Lock()
+        with calls.to(f"load {self.name}"):
+            # The module is never unloaded: captured graphs point into it, and devices live as long as the process.
+            module = calls.cuda.driver.moduleLoadData(compiled.cubin)
+            self.handle: int = calls.cuda.driver.moduleGetFunction(module, compiled.symbol)
+
+    def allow_shared(self, nbytes: int) -> None:
+        with self._lock, self._calls.to(f"give {self.name} {nbytes} bytes of shared memory"):
+            if nbytes > self._allowed_shared:
+                self._calls.cuda.driver.funcSetAttribute(self.handle, _MAX_DYNAMIC_SHARED_SIZE, nbytes)
+                self._allowed_shared = nbytes
+
+
+class _GpuGraph(Graph):
+    def __init__(self, stream: "_GpuStream", executable: int) -> None:
+        self._stream = stream
+        self._executable = executable
+        stream.calls.release_with(self, stream.calls.runtime.graphExecDestroy, executable)
+
+    def replay(self) -> None:
+        calls = self._stream.calls
+        with calls.to("launch a graph"):
+            calls.runtime.graphLaunch(self._executable, self._stream.handle)
+
+
+class _GpuStream(Stream):
+    def __init__(self, calls: _Calls) -> None:
+        self.calls = calls
+        self._runtime = runtime = calls.runtime
+        with calls.to("create a stream"):
+            self.handle: int = runtime.streamCreateWithFlags(runtime.streamNonBlocking)
+        calls.release_with(self, runtime.streamDestroy, self.handle)
+
+    def upload(self, address: int, host: Bytes) -> None:
+        self._copy(address, host.ctypes.data, host.nbytes, self._runtime.memcpyHostToDevice)
+
+    def download(self, host: Bytes, address: int) -> None:
+        self._copy(host.ctypes.data, address, host.nbytes, self._runtime.memcpyDeviceToHost)
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        self._copy(target, source, nbytes, self._runtime.memcpyDeviceToDevice)
+
+    def _copy(self, target: int, source: int, nbytes: int, kind: int) -> None:
+        if nbytes:
+            with self.calls.to(f"copy {nbytes} bytes"):
+                self._runtime.memcpyAsync(target, source, nbytes, kind, self.handle)
+
+    def launch(self, launch: BoundLaunch) -> None:
+        function = launch.function
+        assert isinstance(function, _GpuFunction)
+        # The driver copies the arguments before the call returns, under capture too.
+        arguments = ctypes.create_string_buffer(launch.arguments)
+        addresses = [ctypes.addressof(arguments) + parameter.offset for parameter in function.signature]
+        table = (ctypes.c_void_p * len(addresses))(*addresses)
+        with self.calls.to(f"launch {function.name}"):
+            self.calls.cuda.driver.launchKernel(
+                function.handle,
+                *launch.grid,
+                *launch.block,
+                launch.shared_bytes,
+                self.handle,
+                ctypes.addressof(table),
+                0,
+            )
+
+    def capture(self, enqueue: Callable[[], None]) -> Graph:
+        runtime = self._runtime
+        with self.calls.to("capture a graph"), self.calls.capturing():
+            runtime.streamBeginCapture(self.handle, runtime.streamCaptureModeThreadLocal)
+            try:
+                enqueue()
+            except BaseException:
+                # Ending a voided capture fails, but it does take the stream out of capture mode.
+                with contextlib.suppress(runtime.CUDARuntimeError):
+                    runtime.graphDestroy(runtime.streamEndCapture(self.handle))
+                raise
+            recorded = runtime.streamEndCapture(self.handle)
+            try:
+                return _GpuGraph(self, runtime.graphInstantiate(recorded))
+            finally:
+                runtime.graphDestroy(recorded)
+
+    def synchronize(self) -> None:
+        with self.calls.to("finish its work"):
+            self._runtime.streamSynchronize(self.handle)
+
+    def elapsed_ms(self, enqueue: Callable[[], None]) -> float:
+        runtime = self._runtime
+        with self.calls.to("time its work"), contextlib.ExitStack() as events:
+            start, end = runtime.eventCreate(), runtime.eventCreate()
+            events.callback(runtime.eventDestroy, start)
+            events.callback(runtime.eventDestroy, end)
+            runtime.eventRecord(start, self.handle)
+            enqueue()
+            runtime.eventRecord(end, self.handle)
+            runtime.eventSynchronize(end)
+            return float(runtime.eventElapsedTime(start, end))
+
+
+class GpuDevice(Device):
+    def __init__(self, device_id: int) -> None:
+        self._calls = calls = _Calls(device_id)
+        self._functions: dict[Kernel, Function] = {}
+        self._lock = threading.Lock()
+        with calls.to("describe itself"):
+            properties = calls.runtime.getDeviceProperties(device_id)
+        self.name = properties["name"].decode()
+        self.architecture = 10 * properties["major"] + properties["minor"]
+        self.multiprocessors = properties["multiProcessorCount"]
+        if self.architecture < OLDEST_ARCHITECTURE:
+            raise DeviceError(
+                f"{self.name} is sm_{self.architecture}; the kernels need sm_{OLDEST_ARCHITECTURE} (Turing) "
+                f"or newer. {_WITHOUT_A_GPU}"
+            )
+        version = ".".join(map(str, nvrtc_version()))
+        if self.architecture not in calls.cuda.nvrtc.getSupportedArchs():
+            raise CompileError(
+                f"NVRTC {version} cannot compile for {self.name} (sm_{self.architecture}). "
+                "Upgrade the nvidia-cuda-nvrtc package."
+            )
+
+    def load(self, kernels: Sequence[Kernel]) -> list[Function]:
+        with self._lock:
+            missing = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._functions]
+            built = in_parallel(lambda kernel: compile_kernel(kernel, self.architecture, cubin=True), missing)
+            for kernel, compiled in zip(missing, built, strict=True):
+                self._functions[kernel] = _GpuFunction(self._calls, compiled)
+            return [self._functions[kernel] for kernel in kernels]
+
+    def allocate(self, nbytes: int) -> Memory:
+        calls = self._calls
+        with calls.to(f"allocate {nbytes:,} bytes"):
+            address = calls.runtime.malloc(max(nbytes, 1))
+        return Memory(address, nbytes, lambda: calls.release(calls.runtime.free, address))
+
+    def allocate_pinned(self, nbytes: int) -> Bytes:
+        calls = self._calls
+        with calls.to(f"pin {nbytes:,} bytes of host memory"):
+            address = calls.runtime.hostAlloc(max(nbytes, 1), calls.runtime.hostAllocPortable)
+        owner = (ctypes.c_uint8 * nbytes).from_address(address)
+        calls.release_with(owner, calls.runtime.freeHost, address)
+        return np.frombuffer(owner, np.uint8)
+
+    def create_stream(self) -> Stream:
+        return _GpuStream(self._calls)

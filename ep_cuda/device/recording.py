@@ -1,0 +1,82 @@
+"""A device that executes nothing and counts what it is asked, for measuring the host's share of a run."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ep_cuda.device.compiler import compile_kernel, in_parallel
+from ep_cuda.device.interface import BoundLaunch, Bytes, Device, Function, Graph, Memory, Stream
+from ep_cuda.device.kernel import CompiledKernel, Kernel, read_signature
+
+
+class RecordedFunction(Function):
+    def __init__(self, compiled: CompiledKernel) -> None:
+        self.name = compiled.name
+        self.signature = read_signature(compiled)
+
+    def allow_shared(self, nbytes: int) -> None:
+        pass
+
+
+class _RecordingStream(Stream, Graph):
+    def __init__(self, calls: Counter[str]) -> None:
+        self._calls = calls
+
+    def upload(self, address: int, host: Bytes) -> None:
+        self._calls["upload"] += 1
+
+    def download(self, host: Bytes, address: int) -> None:
+        self._calls["download"] += 1
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        self._calls["copy"] += 1
+
+    def launch(self, launch: BoundLaunch) -> None:
+        self._calls["launch"] += 1
+
+    def capture(self, enqueue: Callable[[], None]) -> Graph:
+        self._calls["capture"] += 1
+        enqueue()
+        return self
+
+    def replay(self) -> None:
+        self._calls["replay"] += 1
+
+    def synchronize(self) -> None:
+        self._calls["synchronize"] += 1
+
+    def elapsed_ms(self, enqueue: Callable[[], None]) -> float:
+        enqueue()
+        return 0.0
+
+
+class RecordingDevice(Device):
+    """Plans as for an H100. Kernels are compiled, for their signatures; outputs are all zeros."""
+
+    name = "recording device"
+    architecture = 90
+    multiprocessors = 132
+
+    def __init__(self) -> None:
+        self.calls: Counter[str] = Counter()
+        self.functions: dict[Kernel, Function] = {}
+        self._addresses = itertools.count(2**40, 2**40)
+
+    def load(self, kernels: Sequence[Kernel]) -> list[Function]:
+        missing = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self.functions]
+        built = in_parallel(lambda kernel: compile_kernel(kernel, self.architecture, cubin=False), missing)
+        self.functions.update(zip(missing, map(RecordedFunction, built), strict=True))
+        return [self.functions[kernel] for kernel in kernels]
+
+    def allocate(self, nbytes: int) -> Memory:
+        self.calls["allocate"] += 1
+        return Memory(next(self._addresses), nbytes, lambda: self.calls.update(["free"]))
+
+    def allocate_pinned(self, nbytes: int) -> Bytes:
+        self.calls["allocate_pinned"] += 1
+        return np.zeros(nbytes, np.uint8)
+
+    def create_stream(self) -> Stream:
+        return _RecordingStream(self.calls)
