@@ -16,9 +16,6 @@ from ep_cuda.device.emulator.toolchain import RUNTIME_DIRECTORY, Toolchain, open
 from ep_cuda.device.emulator.translator import Needs, translate
 from ep_cuda.device.kernel import CompiledKernel
 
-# -O2 takes twice as long for little gain: NVRTC has already optimised. Nothing is linked in, since
-# the runtime and the libm that it brings are in the process before any kernel.
-_KERNEL_FLAGS = ("-O1", "-nostdlib", "-fno-asynchronous-unwind-tables", "-s")
 _RUNTIME_FLAGS = ("-O2", "-pthread", "-fno-semantic-interposition", "-Wl,--no-as-needed", "-lm")
 _TRANSLATOR_FILES = ("op*.py", "flow.py", "layout.py", "parser.py", "ptx.py", "translator.py")
 
@@ -70,7 +67,7 @@ def load_kernel(toolchain: Toolchain, compiled: CompiledKernel, *, instrumented:
             compiled.ptx,
             str(instrumented),
             toolchain.identity,
-            *_KERNEL_FLAGS,
+            *toolchain.kernel_flags,
         ),
         _digest(Path(__file__).parent, *_TRANSLATOR_FILES),
         _digest(RUNTIME_DIRECTORY, "thread.h", "numerics.h"),
@@ -93,5 +90,5 @@ def _build(toolchain: Toolchain, compiled: CompiledKernel, instrumented: bool) -
             f"The emulator does not implement {error}, which {compiled.name} uses. "
             "Run it on a GPU, or add that to ep_cuda/device/emulator."
         ) from None
-    image = toolchain.build(compiled.name, f'#include "numerics.h"\n{source}', _KERNEL_FLAGS)
+    image = toolchain.build(compiled.name, f'#include "numerics.h"\n{source}', toolchain.kernel_flags)
     return json.dumps(dataclasses.asdict(needs)).encode() + b"\0" + image

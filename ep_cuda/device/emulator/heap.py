@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import contextlib
 import ctypes
 import mmap
 import os
@@ -20,6 +21,7 @@ JUNK = 0xFF  # NaN in every float format, and -1
 _MAP_NORESERVE = 0x4000  # on Linux; Python names it only from 3.13
 # A state byte, and 8-byte race cells for every 16, 4 and 1 bytes. Only the pages in use are ever backed.
 _SHADOW_FACTOR = 12
+_DENSE_SHADOW_FACTOR = 2  # the states and the coarsest cells
 _SMALLEST_HEAP = 1 << 26
 
 
@@ -56,6 +58,7 @@ class Heap:
     def __init__(self, *, shadowed: bool) -> None:
         self._shadowed = shadowed
         self._mapping, size = _reserve_heap()
+        _prefer_huge_pages(self._mapping, size)
         self.mask = size - 1
         self.base = host_address(self._mapping)
         self._bytes = np.frombuffer(self._mapping, np.uint8)
@@ -147,5 +150,12 @@ def _add_shadow(allocation: Allocation) -> None:
         raise OutOfMemoryError(
             f"The emulator has no room to check {allocation.nbytes:,} bytes ({error}). Run without checks."
         ) from error
+    _prefer_huge_pages(mapping, _DENSE_SHADOW_FACTOR * allocation.reserved)
     allocation.shadow = np.frombuffer(mapping, np.uint8)
     allocation.shadow_address = host_address(mapping)
+
+
+def _prefer_huge_pages(mapping: mmap.mmap, nbytes: int) -> None:
+    """First touches of small pages would take longer than most kernels."""
+    with contextlib.suppress(OSError):  # not every system has them
+        mapping.madvise(mmap.MADV_HUGEPAGE, 0, nbytes)

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -20,6 +21,13 @@ _REMEDY = "Install g++ 11 or clang 10 or newer (for example `apt install g++`), 
 _FLAGS = (
     *("-std=c++17", "-fPIC", "-shared", "-pipe", "-w", "-fno-plt", "-fno-exceptions", "-fno-stack-protector"),
     *("-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno"),
+)
+# NVRTC has already optimised, so kernels gain little from -O2 or from these passes of GCC's, which take a
+# quarter of its time. The runtime and its libm are in the process already; Arm needs libgcc for atomics.
+_KERNEL_FLAGS = ("-O1", "-nostdlib", "-lgcc", "-fno-asynchronous-unwind-tables", "-s")
+_IDLE_GCC_PASSES = (
+    *("tree-pta", "tree-dominator-opts", "tree-loop-optimize", "tree-ccp", "tree-sink", "tree-slsr"),
+    *("tree-reassoc", "ipa-modref", "ipa-pure-const", "ipa-reference", "move-loop-invariants", "dse"),
 )
 # Baseline x86-64 lacks a fused multiply-add and rounding instructions; baseline Arm has them.
 _X86_FEATURES = ("avx2", "fma", "bmi2", "popcnt")
@@ -46,6 +54,9 @@ def _processor_flags() -> tuple[str, ...]:
 class Toolchain:
     def __init__(self) -> None:
         self._command = [*_find_compiler(), *_FLAGS, *_processor_flags()]
+        self.kernel_flags = list(_KERNEL_FLAGS)
+        if re.search(r"\bg\+\+", Path(self._command[0]).resolve().name):
+            self.kernel_flags += [f"-fno-{name}" for name in _IDLE_GCC_PASSES]
         # The file's size and date stand for its version, which it would take a subprocess to ask for.
         status = os.stat(self._command[0])
         self.identity = repr((self._command, status.st_size, status.st_mtime_ns, platform.machine()))

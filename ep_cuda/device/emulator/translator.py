@@ -127,9 +127,10 @@ class _Translator:
             raise op.refuse(f"the modifier .{op.modifiers[0]}")
         pieces = op.pieces
         for piece in pieces:
-            piece.code = f"{{{piece.code}}}"
+            if piece.code.count(";") > 1:  # a scope for its temporaries; each one slows the compiler
+                piece.code = f"{{{piece.code}}}"
         if guard and len(pieces) == 1:
-            pieces[0].code = f"if ({guard}) {pieces[0].code}"
+            pieces[0].code = f"if ({guard}) {pieces[0].code or ';'}"
             pieces[0].reads += pieces[0].writes  # they keep their old values when the guard is false
             pieces[0].falls_through = True
         elif guard:

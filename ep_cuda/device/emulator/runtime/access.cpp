@@ -13,24 +13,30 @@ void check_private(Thread* thread, u64 address, u32 size, const char* space, u32
   if (address % Width) refuse_misaligned(thread, address, Width, site);
 }
 
-template <Access Kind, int Width>
-[[gnu::always_inline]] inline u8* untraced_global(Thread* thread, u64 address, u32 site) {
+// The kind of access is no template argument here, which keeps the runtime quick to build.
+template <int Width>
+[[gnu::noinline]] u8* access_global(Thread* thread, u64 address, u32 site, Access access, bool traced = true) {
   const Worker& worker = worker_of(thread);
   if (worker.launch->check) {
-    check_global<Kind, Width>(thread, address, site);
+    check_global<Width>(thread, address, site, access);
   } else {
     if ((address ^ kHeapOrigin) > worker.heap_mask)
       raise(thread, kOutOfBounds, site, kNone, "the address %#llx lies outside device memory", address);
     if (address % Width) refuse_misaligned(thread, address, Width, site);
   }
+  if (worker.launch->sectors_seen && traced)
+    trace_access(thread, false, access, address & worker.heap_mask, Width, site);
   return worker.heap + (address & worker.heap_mask);
 }
 
-template <Access Kind, int Width>
-[[gnu::always_inline]] inline u8* untraced_shared(Thread* thread, u32 address, u32 site) {
+template <int Width>
+[[gnu::noinline]] u8* access_shared(Thread* thread, u32 address, u32 site, Access access, bool traced = true) {
   const Worker& worker = worker_of(thread);
-  if (worker.launch->check) check_shared<Kind, Width>(thread, address, site);
-  else if (address % Width) refuse_misaligned(thread, address, Width, site);
+  if (worker.launch->check)
+    check_shared<Width>(thread, address, site, access);
+  else if (address % Width)
+    refuse_misaligned(thread, address, Width, site);
+  if (worker.launch->sectors_seen && traced) trace_access(thread, true, access, address % kSharedCapacity, Width, site);
   return worker.shared + address % kSharedCapacity;
 }
 
@@ -43,7 +49,8 @@ void issue_copy(Thread* thread, PendingCopy& copy, u64 source, u32 taken, u32 si
     memcpy(copy.data, reach_global<kRead, Width>(thread, source, site), Width);
   } else if (taken) {
     if (source % Width) refuse_misaligned(thread, source, Width, site);
-    for (u32 byte = 0; byte < taken; ++byte) copy.data[byte] = *untraced_global<kRead, 1>(thread, source + byte, site);
+    for (u32 byte = 0; byte < taken; ++byte)
+      copy.data[byte] = *access_global<1>(thread, source + byte, site, kRead, false);
     if (worker.launch->sectors_seen) trace_access(thread, false, kRead, source & worker.heap_mask, Width, site);
   }
   memset(reach_shared<kWrite, Width>(thread, copy.target, site), 0xff, Width);
@@ -54,7 +61,7 @@ template <int Width>
 void complete_copy(Thread* thread, const PendingCopy& copy, u32 site) {
   Worker& worker = worker_of(thread);
   if (worker.launch->check) memset(worker.shared_state + copy.target % kSharedCapacity, 0, Width);
-  memcpy(untraced_shared<kWrite, Width>(thread, copy.target, site), copy.data, Width);
+  memcpy(access_shared<Width>(thread, copy.target, site, kWrite, false), copy.data, Width);
 }
 
 AsyncCopies& copies_of(Thread* thread) {
@@ -67,25 +74,25 @@ AsyncCopies& copies_of(Thread* thread) {
 
 template <Access Kind, int Width>
 [[gnu::noinline]] u8* reach_global(Thread* thread, u64 address, u32 site) {
-  const Worker& worker = worker_of(thread);
-  if (worker.launch->sectors_seen) trace_access(thread, false, Kind, address & worker.heap_mask, Width, site);
-  return untraced_global<Kind, Width>(thread, address, site);
+  if (pass_quickly<Kind, Width>(thread, address)) return thread->block->heap + (address & thread->block->heap_mask);
+  return access_global<Width>(thread, address, site, Kind);
 }
 
 template <Access Kind, int Width>
 [[gnu::noinline]] u8* reach_shared(Thread* thread, u64 address, u32 site) {
-  if (worker_of(thread).launch->sectors_seen) trace_access(thread, true, Kind, address % kSharedCapacity, Width, site);
-  return untraced_shared<Kind, Width>(thread, address, site);
+  if (Kind == kRead && Width == 16 && pass_shared_vector_quickly(thread, address))
+    return thread->block->shared + address % kSharedCapacity;
+  return access_shared<Width>(thread, address, site, Kind);
 }
 
 template <Access Kind, int Width>
-u8* reach_local(Thread* thread, u64 address, u32 site) {
+[[gnu::noinline]] u8* reach_local(Thread* thread, u64 address, u32 site) {
   check_private<Width>(thread, address, worker_of(thread).launch->local_bytes, "the thread's local memory", site);
   return (u8*)(thread + 1) + address;
 }
 
 template <Access Kind, int Width>
-u8* reach_param(Thread* thread, u64 address, u32 site) {
+[[gnu::noinline]] u8* reach_param(Thread* thread, u64 address, u32 site) {
   check_private<Width>(thread, address, worker_of(thread).launch->parameter_bytes, "the kernel's parameters", site);
   if (writes(Kind)) raise(thread, kReadOnlyWrite, site, kNone, "writes a parameter of the kernel");
   return (u8*)thread->block->parameters + address;
@@ -99,15 +106,18 @@ u8* reach_generic(Thread* thread, u64 address, u32 site) {
   return reach_shared<Kind == kCachedRead ? kRead : Kind, Width>(thread, address - kSharedWindow, site);
 }
 
-#define REACH_WIDTHS(space, kind)                           \
+#define REACH_WIDTHS(space, kind)                         \
   template u8* reach_##space<kind, 1>(Thread*, u64, u32); \
   template u8* reach_##space<kind, 2>(Thread*, u64, u32); \
   template u8* reach_##space<kind, 4>(Thread*, u64, u32); \
   template u8* reach_##space<kind, 8>(Thread*, u64, u32); \
   template u8* reach_##space<kind, 16>(Thread*, u64, u32);
-#define REACH_KINDS(space) \
-  REACH_WIDTHS(space, kRead) REACH_WIDTHS(space, kStrongRead) REACH_WIDTHS(space, kWrite) \
-  REACH_WIDTHS(space, kStrongWrite) REACH_WIDTHS(space, kAtomic)
+#define REACH_KINDS(space)          \
+  REACH_WIDTHS(space, kRead)        \
+  REACH_WIDTHS(space, kStrongRead)  \
+  REACH_WIDTHS(space, kWrite)       \
+  REACH_WIDTHS(space, kStrongWrite) \
+  REACH_WIDTHS(space, kAtomic)
 REACH_KINDS(global)
 REACH_KINDS(shared)
 REACH_KINDS(local)
@@ -130,7 +140,9 @@ void wait_for_copies(Thread* thread, u32 groups_left, u32 site) {
   auto& [pending, groups_committed] = copies_of(thread);
   auto copy = pending.begin();
   for (; copy != pending.end() && copy->group + groups_left < groups_committed; ++copy)
-    (copy->width == 16 ? complete_copy<16> : copy->width == 8 ? complete_copy<8> : complete_copy<4>)(thread, *copy, site);
+    (copy->width == 16  ? complete_copy<16>
+     : copy->width == 8 ? complete_copy<8>
+                        : complete_copy<4>)(thread, *copy, site);
   pending.erase(pending.begin(), copy);
 }
 

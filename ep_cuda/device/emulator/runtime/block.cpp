@@ -18,8 +18,10 @@ u32 run_warp(Worker& worker, u32 first, Thread** lanes) {
   u32 waits = 0;
   for (u32 lane = 0; lane < count; ++lane, frame += stride) {
     Thread* thread = lanes[lane] = (Thread*)frame;
-    if (worker.epoch_start == worker.block_start) thread->site = kNoSite;
-    else if (thread->wait == kExited) continue;
+    if (worker.epoch_start == worker.block_start)
+      thread->site = kNoSite;
+    else if (thread->wait == kExited)
+      continue;
     advance(thread);
     waits |= thread->wait;
   }
@@ -91,6 +93,8 @@ void prepare_worker(Worker& worker) {
   worker.dynamic_shared_bytes = launch.dynamic_shared_bytes;
   worker.fuel = kIterationsBetweenLooks;
   worker.clock = worker.warp_epoch_start = 0;
+  worker.regions = launch.regions;
+  worker.quick_region_count = launch.check && !launch.sectors_seen ? launch.region_count : 0;
   worker.counts = {};
   worker.traces.clear();
   worker.live_traces.clear();

@@ -2,7 +2,9 @@
 #include "checker.h"
 
 #include <stdio.h>
-#include <stdlib.h>
+
+#include "numerics.h"
+#include "pool.h"
 
 namespace ep_emulator {
 namespace {
@@ -13,8 +15,12 @@ bool any_fence;  // in this launch
 bool overlap(const Region& a, const Region& b) { return a.start < b.start + b.bytes && b.start < a.start + a.bytes; }
 
 const char* verb(Access access) { return access == kAtomic ? "updates" : writes(access) ? "writes" : "reads"; }
-const char* verb(u64 kinds) { return kinds == races::kReads ? "reads" : kinds == races::kWrites ? "writes" : "atomically accesses"; }
-const char* past(u64 kinds) { return kinds == races::kReads ? "read" : kinds == races::kWrites ? "wrote" : "atomically accessed"; }
+const char* verb(u64 kinds) {
+  return kinds == races::kReads ? "reads" : kinds == races::kWrites ? "writes" : "atomically accesses";
+}
+const char* past(u64 kinds) {
+  return kinds == races::kReads ? "read" : kinds == races::kWrites ? "wrote" : "atomically accessed";
+}
 
 s64 byte_in_region(races::Visit visit) {
   const Region& region = worker_of(visit.thread).launch->regions[visit.region];
@@ -35,21 +41,36 @@ bool was_released(u64 cell) {
   return released;
 }
 
-template <class Change>
-void change_states(const Region& region, Change change) {
-  u8* const states = states_of(region);
-  const u64 count = region.bytes;
-  u64 done = 0;
-  for (; done + 8 <= count; done += 8) {
-    u64 word;
-    memcpy(&word, states + done, 8);
-    word = change(word);
-    memcpy(states + done, &word, 8);
-  }
-  for (; done < count; ++done) states[done] = change(states[done]);
+// Calls visit(offset in the allocation, bytes) on the workers, for parts that make up the region.
+template <class Visit>
+void for_each_part(const Launch& launch, const Region& region, Visit visit) {
+  constexpr u64 part = 1 << 18;
+  const u64 start = region.start - region.allocation_start;
+  u64 next = 0;
+  share_out(clamp<u64>(region.bytes / part, 1, launch.workers), [&](u32) {
+    for (u64 done; (done = __atomic_fetch_add(&next, part, __ATOMIC_RELAXED)) < region.bytes;)
+      visit(start + done, clamp<u64>(region.bytes - done, 0, part));
+  });
 }
 
-constexpr u64 kEveryByte = ~0ull / 255;
+void mark_owed(u8* states, u64 count) {
+  typedef u8 Many __attribute__((vector_size(32), aligned(1)));
+  u64 done = 0;
+  for (; done + sizeof(Many) <= count; done += sizeof(Many)) *(Many*)(states + done) |= kOwed;
+  for (; done < count; ++done) states[done] |= kOwed;
+}
+
+void settle_unwritten(Launch& launch, u32 number) {
+  const Region& region = launch.regions[number];
+  u8* states = states_of(region);
+  u64 first = 0, count = 0;
+  for (u64 byte = region.bytes; byte-- > 0; states[byte] &= kDefined)
+    if (states[byte] & kOwed) first = byte, ++count;
+  if (count == 0 || launch.report.raised) return;
+  launch.report = {kNoBlock, true, kUnwrittenOutput, kNoSite, kNone, number, {}};
+  snprintf(launch.report.text, sizeof launch.report.text,
+           "%llu of the %llu bytes of {} were not written, the first being byte %llu", count, region.bytes, first);
+}
 
 }  // namespace
 
@@ -57,36 +78,35 @@ void begin_checks(Launch& launch) {
   any_fence = false;
   Region* const end = launch.regions + launch.region_count;
   for (Region* region = launch.regions; region < end; ++region) {
-    if (region->bytes == 0) continue;
-    for (const Region* other = launch.regions; other < end; ++other)
+    bool cleared = false;
+    for (const Region* other = launch.regions; other < end; ++other) {
       region->contended |= other->mode != kReadMode && overlap(*region, *other);
-    if (region->contended) {
-      const u64 offset = region->start - region->allocation_start;
-      memset(cells_of(*region).level[0] + offset / 16, 0, (offset % 16 + region->bytes + 15) / 16 * sizeof(u64));
+      cleared |= other->mode != kReadMode && other->start == region->start && other->bytes == region->bytes;
     }
-    if (region->mode == kWriteMode) change_states(*region, [](u64 states) { return states | kEveryByte * kOwed; });
+    if (!region->contended || (region->mode == kReadMode && cleared)) continue;
+    for_each_part(launch, *region, [&](u64 offset, u64 bytes) {
+      memset(cells_of(*region).level[0] + offset / 16, 0, (offset % 16 + bytes + 15) / 16 * sizeof(u64));
+      if (region->mode == kWriteMode) mark_owed(region->shadow + offset, bytes);
+    });
   }
 }
 
 void end_checks(Launch& launch) {
   for (u32 number = 0; number < launch.region_count; ++number) {
     const Region& region = launch.regions[number];
-    if (region.mode != kWriteMode || region.bytes == 0) continue;
-    const u8* states = states_of(region);
-    // All are kDefined if the first is and each equals the next.
-    if (states[0] == kDefined && memcmp(states, states + 1, region.bytes - 1) == 0) continue;
-    u64 first = 0, count = 0;
-    for (u64 byte = region.bytes; byte-- > 0;)
-      if (states[byte] & kOwed) first = byte, ++count;
-    change_states(region, [](u64 states) { return states & kEveryByte * kDefined; });
-    if (count == 0 || launch.report.raised) continue;
-    launch.report = {kNoBlock, true, kUnwrittenOutput, kNoSite, kNone, number, {}};
-    snprintf(launch.report.text, sizeof launch.report.text,
-             "%llu of the %llu bytes of {} were not written, the first being byte %llu", count, region.bytes, first);
+    if (region.mode != kWriteMode) continue;
+    bool complete = true;
+    for_each_part(launch, region, [&](u64 offset, u64 bytes) {
+      const u8* states = region.shadow + offset;  // all are kDefined if the first is and each equals the next
+      if (states[0] != kDefined || memcmp(states, states + 1, bytes - 1))
+        __atomic_store_n(&complete, false, __ATOMIC_RELAXED);
+    });
+    if (!complete) settle_unwritten(launch, number);
   }
 }
 
 void prepare_worker_checks(Worker& worker) {
+  worker.releases.clear();
   if (!worker.shared_state) {
     worker.shared_state = new u8[kSharedCapacity];
     worker.shared_cells = races::cells_at((u8*)new u64[2 * kSharedCapacity], kSharedCapacity);
@@ -122,7 +142,8 @@ u32 find_region(Thread* thread, u64 tagged, u32 width, Access access, u32 site) 
     found = number;
   }
   if (found == kNone)
-    raise(thread, kOutOfBounds, site, kNone, "%s %u bytes at %#llx, which lie in no argument", verb(access), width, tagged);
+    raise(thread, kOutOfBounds, site, kNone, "%s %u bytes at %#llx, which lie in no argument", verb(access), width,
+          tagged);
   return found;
 }
 
@@ -153,31 +174,33 @@ void refuse_shared(Thread* thread, u32 address, u32 width, Access access, u32 si
   const SharedSpan span = worker.shared_spans[number];
   const s64 byte = s64(address) - ((number + 1) << kSharedTagShift) - span.start, size = span.end - span.start;
   if (byte < 0 || byte + width > size)
-    raise(thread, kSharedOutOfBounds, site, kNone, "%s %u bytes at byte %lld of %s, which has %lld", verb(access), width,
-          byte, number ? "a shared variable" : "dynamic shared memory", size);
+    raise(thread, kSharedOutOfBounds, site, kNone, "%s %u bytes at byte %lld of %s, which has %lld", verb(access),
+          width, byte, number ? "a shared variable" : "dynamic shared memory", size);
   if (address % width) refuse_misaligned(thread, address, width, site);
   if (memchr(worker.shared_state + span.start + byte, kOwed, width))
-    raise(thread, kAsyncCopy, site, kNone, "%s byte %lld of a shared variable before the wait for the cp.async that fills it",
-          verb(access), byte);
+    raise(thread, kAsyncCopy, site, kNone,
+          "%s byte %lld of a shared variable before the wait for the cp.async that fills it", verb(access), byte);
   raise(thread, kUninitialisedSharedRead, site, kNone,
-        "%s %u bytes at byte %lld of a shared variable, which no thread has written (is a barrier missing?)", verb(access),
-        width, byte);
+        "%s %u bytes at byte %lld of a shared variable, which no thread has written (is a barrier missing?)",
+        verb(access), width, byte);
 }
 
 namespace races {
 
 // The pattern is: write, fence, signal with an atomic; then see the signal and read. Which signal was
 // seen is not tracked.
-void conflict_between_blocks(Visit visit, Kinds kinds, u64 old, u64 sets) {
+void conflict_between_blocks(Visit visit, u64 old, u64 sets) {
+  const Kinds kinds = kinds_of(visit.access);
   const u64 others = sets >> 10 & 3;
   if (worker_of(visit.thread).observed &&
       (others == kAtomics ? __atomic_load_n(&any_fence, __ATOMIC_RELAXED) : was_released(old)))
     return;
-  raise(visit.thread, kGlobalRace, visit.site, visit.region, "%s byte %lld of {}, which another block %s in this launch",
-        verb(kinds), byte_in_region(visit), past(others));
+  raise(visit.thread, kGlobalRace, visit.site, visit.region,
+        "%s byte %lld of {}, which another block %s in this launch", verb(kinds), byte_in_region(visit), past(others));
 }
 
-void conflict_in_block(Visit visit, Kinds kinds, u64 old, u64 sets) {
+void conflict_in_block(Visit visit, u64 old, u64 sets) {
+  const Kinds kinds = kinds_of(visit.access);
   const bool in_warp = conflicts(kinds, sets >> 2 & 3);
   const char* did = past(sets >> (in_warp ? 2 : 6) & 3);
   char who[32] = "another thread";
@@ -185,10 +208,12 @@ void conflict_in_block(Visit visit, Kinds kinds, u64 old, u64 sets) {
     snprintf(who, sizeof who, "thread %u", rank_of(old));
   const char* remedy = in_warp ? "__syncwarp or __syncthreads" : "__syncthreads";
   if (visit.region == kNone)
-    raise(visit.thread, kSharedRace, visit.site, kNone, "%s shared byte %llu, which %s of the block %s, with no %s between",
-          verb(kinds), visit.offset, who, did, remedy);
-  raise(visit.thread, kGlobalRace, visit.site, visit.region, "%s byte %lld of {}, which %s of the block %s, with no %s between",
-        verb(kinds), byte_in_region(visit), who, did, remedy);
+    raise(visit.thread, kSharedRace, visit.site, kNone,
+          "%s shared byte %llu, which %s of the block %s, with no %s between", verb(kinds), visit.offset, who, did,
+          remedy);
+  raise(visit.thread, kGlobalRace, visit.site, visit.region,
+        "%s byte %lld of {}, which %s of the block %s, with no %s between", verb(kinds), byte_in_region(visit), who,
+        did, remedy);
 }
 
 void conflict_with_cache(Visit visit) {

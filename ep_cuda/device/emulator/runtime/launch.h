@@ -12,9 +12,21 @@ namespace ep_emulator {
 
 // In the order of FaultKind in faults.py.
 enum Fault : u32 {
-  kOutOfBounds, kSharedOutOfBounds, kMisaligned, kReadOnlyWrite, kUninitialisedRead, kUninitialisedSharedRead,
-  kUnwrittenOutput, kGlobalRace, kSharedRace, kReadOnlyCache, kDivergentBarrier, kMissingLanes, kAsyncCopy,
-  kEndlessLoop, kTrap,
+  kOutOfBounds,
+  kSharedOutOfBounds,
+  kMisaligned,
+  kReadOnlyWrite,
+  kUninitialisedRead,
+  kUninitialisedSharedRead,
+  kUnwrittenOutput,
+  kGlobalRace,
+  kSharedRace,
+  kReadOnlyCache,
+  kDivergentBarrier,
+  kMissingLanes,
+  kAsyncCopy,
+  kEndlessLoop,
+  kTrap,
 };
 
 constexpr u32 kNone = ~0u;
@@ -39,7 +51,7 @@ struct Region {
   u64 start, bytes;
   Mode mode;
   u64 allocation_start, allocation_bytes;
-  u8* shadow;    // the allocation's: a state for each byte, then its race cells
+  u8* shadow;     // the allocation's: a state for each byte, then its race cells
   u64 contended;  // some argument may write these bytes; set by the checker
 };
 
@@ -106,12 +118,14 @@ struct Worker : Block {
   u64 linear_block;
   std::vector<u128> frames;
   jmp_buf abandon;
-  f64 watched_since;  // negative until the watchdog first looks at this block
+  f64 watched_since;                // negative until the watchdog first looks at this block
   std::vector<AsyncCopies> copies;  // by thread; empty until the block issues one
 
   // The checker's clock advances at each new block, barrier, warp barrier and fence.
   u64 clock, block_start, epoch_start, warp_epoch_start;
-  bool observed;  // the block has made an atomic or strong read
+  const Region* regions;
+  u32 quick_region_count;  // those that pass_quickly may use: none unless checking and not profiling
+  bool observed;           // the block has made an atomic or strong read
   std::vector<Release> releases;
   std::vector<SharedSpan> shared_spans;
   u8* shared_state;
@@ -126,13 +140,12 @@ struct Worker : Block {
 
 inline Worker& worker_of(Thread* thread) { return *static_cast<Worker*>(thread->block); }
 
-constexpr u32 kMaxWorkers = 64;  // a race cell has six bits for the worker
-
-// pool.cpp
+// launch.cpp
 Worker& worker_numbered(u32 number);
 bool launch_has_failed();
 // Records the fault and abandons the block. Callers hold nothing that needs a destructor.
-[[noreturn, gnu::cold, gnu::format(printf, 5, 6)]] void raise(Thread*, Fault, u32 site, u32 region, const char* format, ...);
+[[noreturn, gnu::cold, gnu::format(printf, 5, 6)]] void raise(Thread*, Fault, u32 site, u32 region, const char* format,
+                                                              ...);
 
 // block.cpp
 void prepare_worker(Worker&);

@@ -7,13 +7,23 @@
 
 namespace ep_emulator {
 
-template <class T> inline T clamp(T x, T low, T high) { return x < low ? low : x > high ? high : x; }
+template <class T>
+inline T clamp(T x, T low, T high) {
+  return x < low ? low : x > high ? high : x;
+}
 
 // A GPU does not trap on a zero divisor or on overflow. The ISA leaves the first result open.
-template <class T> inline T quotient(T a, T b) { return b == 0 ? T(-1) : b < 0 && b == T(-1) ? T(-a) : T(a / b); }
-template <class T> inline T modulo(T a, T b) { return b == 0 ? T(-1) : b < 0 && b == T(-1) ? T(0) : T(a % b); }
+template <class T>
+inline T quotient(T a, T b) {
+  return b == 0 ? T(-1) : b < 0 && b == T(-1) ? T(-a) : T(a / b);
+}
+template <class T>
+inline T modulo(T a, T b) {
+  return b == 0 ? T(-1) : b < 0 && b == T(-1) ? T(0) : T(a % b);
+}
 
-template <class T> inline T extract_field(T value, u32 start, u32 length) {
+template <class T>
+inline T extract_field(T value, u32 start, u32 length) {
   constexpr u32 bits = 8 * sizeof(T);
   start &= 255, length &= 255;
   if (length == 0) return 0;
@@ -22,7 +32,8 @@ template <class T> inline T extract_field(T value, u32 start, u32 length) {
   return T(value << (bits - start - length)) >> (bits - length);
 }
 
-template <class T> inline T insert_field(T field, T value, u32 start, u32 length) {
+template <class T>
+inline T insert_field(T field, T value, u32 start, u32 length) {
   constexpr u32 bits = 8 * sizeof(T);
   start &= 255, length &= 255;
   if (start >= bits) return value;
@@ -37,12 +48,24 @@ inline f32 flush(f32 x) { return __builtin_fabsf(x) < 0x1p-126f ? __builtin_copy
 inline f64 flush(f64 x) { return __builtin_fabs(x) < 0x1p-1022 ? __builtin_copysign(0, x) : x; }
 inline u32 flush_f16(u32 x) { return x & 0x7c00 ? x : x & 0x8000; }
 inline u32 flush_bf16(u32 x) { return x & 0x7f80 ? x : x & 0x8000; }
-template <class T> inline T saturate(T x) { return x > 0 ? (x < 1 ? x : 1) : 0; }
-template <class T> inline T rectify(T x) { return x <= 0 ? 0 : x; }
+template <class T>
+inline T saturate(T x) {
+  return x > 0 ? (x < 1 ? x : 1) : 0;
+}
+template <class T>
+inline T rectify(T x) {
+  return x <= 0 ? 0 : x;
+}
 
 // Plus zero is the greater zero, and a NaN loses to a number.
-template <class T> inline T minimum(T a, T b) { return a < b || b != b || (a == b && __builtin_signbit(a)) ? a : b; }
-template <class T> inline T maximum(T a, T b) { return a > b || b != b || (a == b && __builtin_signbit(b)) ? a : b; }
+template <class T>
+inline T minimum(T a, T b) {
+  return a < b || b != b || (a == b && __builtin_signbit(a)) ? a : b;
+}
+template <class T>
+inline T maximum(T a, T b) {
+  return a > b || b != b || (a == b && __builtin_signbit(b)) ? a : b;
+}
 inline f32 canonical_nan() { return BITS(f32, 0x7fffffffu); }
 inline f32 minimum_or_nan(f32 a, f32 b) { return a != a || b != b ? canonical_nan() : minimum(a, b); }
 inline f32 maximum_or_nan(f32 a, f32 b) { return a != a || b != b ? canonical_nan() : maximum(a, b); }
@@ -68,11 +91,18 @@ inline f32 from_bf16(u16 bits) { return BITS(f32, (u32)bits << 16); }
 inline f64 to_odd(s64 x) { return x < 0 ? -to_odd(-(u64)x) : to_odd((u64)x); }
 [[gnu::const]] f64 fma_to_odd(f32 a, f32 b, f32 c);
 
-template <class T> [[gnu::const]] T directed_add(T a, T b, Rounding);
-template <class T> inline T directed_sub(T a, T b, Rounding rounding) { return directed_add(a, -b, rounding); }
-template <class T> [[gnu::const]] T directed_mul(T a, T b, Rounding);
-template <class T> [[gnu::const]] T directed_div(T a, T b, Rounding);
-template <class T> [[gnu::const]] T directed_sqrt(T a, Rounding);
+template <class T>
+[[gnu::const]] T directed_add(T a, T b, Rounding);
+template <class T>
+inline T directed_sub(T a, T b, Rounding rounding) {
+  return directed_add(a, -b, rounding);
+}
+template <class T>
+[[gnu::const]] T directed_mul(T a, T b, Rounding);
+template <class T>
+[[gnu::const]] T directed_div(T a, T b, Rounding);
+template <class T>
+[[gnu::const]] T directed_sqrt(T a, Rounding);
 [[gnu::const]] f32 directed_fma(f32 a, f32 b, f32 c, Rounding);
 [[gnu::const]] f64 directed_fma(f64 a, f64 b, f64 c, Rounding);
 // A long double holds any 64-bit integer exactly, on x86-64 and on Arm Linux.

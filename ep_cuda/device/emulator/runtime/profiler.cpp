@@ -28,7 +28,8 @@ void count_global(Worker& worker, const SiteTrace& trace, const Request& request
     const u64 address = request.address[__builtin_ctz(lanes)], sector = address / kSectorBytes;
     if (!add_distinct(addresses, address_count, address) || !add_distinct(sectors, sector_count, sector)) continue;
     const u8 bit = 1 << sector % 8;
-    counts.distinct_sectors += !(__atomic_fetch_or(worker.launch->sectors_seen + sector / 8, bit, __ATOMIC_RELAXED) & bit);
+    counts.distinct_sectors +=
+        !(__atomic_fetch_or(worker.launch->sectors_seen + sector / 8, bit, __ATOMIC_RELAXED) & bit);
   }
   const u32 accesses = __builtin_popcount(request.lanes);
   if (reads(trace.access)) counts.bytes_read += accesses * trace.width;
@@ -42,7 +43,8 @@ void count_global(Worker& worker, const SiteTrace& trace, const Request& request
 // Whether each active lane has the same address as lane ^ distance, wherever that one is active too.
 bool shared_in_pairs(const Request& request, u32 distance) {
   for (u32 lane = 0; lane < 32; ++lane)
-    if (request.lanes >> lane & request.lanes >> (lane ^ distance) & 1 && request.address[lane] != request.address[lane ^ distance])
+    if (request.lanes >> lane & request.lanes >> (lane ^ distance) & 1 &&
+        request.address[lane] != request.address[lane ^ distance])
       return false;
   return true;
 }

@@ -13,10 +13,15 @@ namespace ep_emulator::races {
 // Reads commute with reads and atomics with atomics. Any mixture conflicts with all, as a write does.
 enum Kinds : u64 { kReads = 1, kAtomics = 2, kWrites = 3 };
 
-constexpr u64 kByThread = 3, kByOtherLanes = 3 << 2;  // since the last warp barrier
+constexpr Kinds kinds_of(Access access) {
+  return access <= kCachedRead ? kReads : access == kWrite ? kWrites : kAtomics;
+}
+
+constexpr u64 kByThread = 3, kByOtherLanes = 3 << 2;     // since the last warp barrier
 constexpr u64 kByWarp = 3 << 4, kByOtherWarps = 3 << 6;  // since the last barrier
 constexpr u64 kByBlock = 3 << 8, kByOtherBlocks = 3 << 10;
-constexpr u64 kCached = 1 << 12;  // loaded through the read-only cache
+constexpr u64 kInEveryOwnSet = 0x111;  // the thread's, its warp's and its block's
+constexpr u64 kCached = 1 << 12;       // loaded through the read-only cache
 constexpr u64 kSplit = 1 << 13, kBeingSplit = kSplit | 1;
 constexpr int kRankShift = 14, kWorkerShift = 24, kTimeShift = 30;
 constexpr u32 kCellBytes[] = {16, 4, 1};
@@ -34,69 +39,117 @@ struct Visit {
   Thread* thread;
   u64 offset;  // from the first byte that the cells cover
   u32 site, region;
+  Access access;
 };
 
 // checker.cpp. The first returns if fences and atomics order the two blocks.
-[[gnu::cold]] void conflict_between_blocks(Visit, Kinds, u64 old, u64 sets);
-[[noreturn, gnu::cold]] void conflict_in_block(Visit, Kinds, u64 old, u64 sets);
+[[gnu::cold]] void conflict_between_blocks(Visit, u64 old, u64 sets);
+[[noreturn, gnu::cold]] void conflict_in_block(Visit, u64 old, u64 sets);
 [[noreturn, gnu::cold]] void conflict_with_cache(Visit);
 
 inline bool conflicts(Kinds kinds, u64 others) { return others && (others | kinds) == kWrites; }
 
-template <bool Shared, Kinds Kind, bool Cached>
+inline u64 identity(const Worker& worker, u32 rank) {
+  return worker.clock << kTimeShift | u64(worker.number) << kWorkerShift | rank << kRankShift;
+}
+
+template <bool Shared>
 [[gnu::always_inline]] inline u64 after_access(u64 old, Visit visit) {
   const Worker& worker = worker_of(visit.thread);
   const u32 rank = visit.thread->rank;
+  const Kinds kinds = kinds_of(visit.access);
+  const bool cached = visit.access == kCachedRead;
+  const u64 stamp = identity(worker, rank) | kinds * kInEveryOwnSet | (cached ? kCached : 0);
+  if (Shared ? time_of(old) < worker.epoch_start : old == 0) return stamp;
+
   u64 sets = old & (kSplit - 1);
   if (!Shared && (worker_number_of(old) != worker.number || time_of(old) < worker.block_start))
     sets = (sets & (kByOtherBlocks | kCached)) | (sets & kByBlock) << 2;
-  else if (time_of(old) < worker.epoch_start) sets &= Shared ? 0 : kByOtherBlocks | kByBlock | kCached;
-  else if (rank_of(old) / 32 != rank / 32) sets = (sets & ~(kByWarp | kByOtherLanes | kByThread)) | (sets & kByWarp) << 2;
-  else if (time_of(old) < worker.warp_epoch_start) sets &= ~(kByOtherLanes | kByThread);
-  else if (rank_of(old) != rank) sets = (sets & ~kByThread) | (sets & kByThread) << 2;
+  else if (time_of(old) < worker.epoch_start)
+    sets &= kByOtherBlocks | kByBlock | kCached;
+  else if (rank_of(old) / 32 != rank / 32)
+    sets = (sets & ~(kByWarp | kByOtherLanes | kByThread)) | (sets & kByWarp) << 2;
+  else if (time_of(old) < worker.warp_epoch_start)
+    sets &= ~(kByOtherLanes | kByThread);
+  else if (rank_of(old) != rank)
+    sets = (sets & ~kByThread) | (sets & kByThread) << 2;
 
-  if (!Shared && (Cached ? (sets | sets >> 2) >> 8 & kAtomics : Kind != kReads && sets & kCached))
+  if (!Shared && (cached ? (sets | sets >> 2) >> 8 & kAtomics : kinds != kReads && sets & kCached))
     conflict_with_cache(visit);
-  if (conflicts(Kind, (sets >> 2 | sets >> 6) & 3)) conflict_in_block(visit, Kind, old, sets);
-  if (!Shared && conflicts(Kind, sets >> 10 & 3)) {
-    conflict_between_blocks(visit, Kind, old, sets);
+  if (conflicts(kinds, (sets >> 2 | sets >> 6) & 3)) conflict_in_block(visit, old, sets);
+  if (!Shared && conflicts(kinds, sets >> 10 & 3)) {
+    conflict_between_blocks(visit, old, sets);
     sets &= ~kByOtherBlocks;
   }
-  const u64 stamp = worker.clock << kTimeShift | (Shared ? 0 : u64(worker.number) << kWorkerShift) | rank << kRankShift;
-  return stamp | sets | Kind * 0x111 | (Cached ? kCached : 0);
+  return stamp | sets;
 }
 
-// Other workers change the cells of global memory at the same time. Those of shared memory have one user.
+// Workers update the cells of global memory without a lock, which would double the cost of checking. Of
+// two accesses to a cell in the same few nanoseconds one may be forgotten: that hides a conflict at
+// worst, and never invents one. Only splitting is exclusive.
+inline u64 load(const u64* cell) { return __atomic_load_n(cell, __ATOMIC_ACQUIRE); }
+inline void store(u64* cell, u64 value) { __atomic_store_n(cell, value, __ATOMIC_RELEASE); }
+
+// The case of a cell that is untouched, or that only this thread has used since the clock last advanced.
+inline bool record_if_private(u64* cell, Thread* thread, Access access) {
+  const u64 old = load(cell), own = identity(worker_of(thread), thread->rank);
+  if (old != 0 && (old & ~(kWrites * kInEveryOwnSet)) != own) return false;
+  store(cell, old | own | kinds_of(access) * kInEveryOwnSet);
+  return true;
+}
+
+// Whether one more read of shared memory would tell nothing new: any write that would conflict with it
+// conflicts with a read by another thread that is already on record.
+inline bool read_is_redundant(u64 cell, Thread* thread) {
+  const Worker& worker = worker_of(thread);
+  if (cell & (kSplit | kAtomics * 0x555) || time_of(cell) < worker.epoch_start) return false;
+  return cell & kByOtherWarps ||
+         (cell & kByOtherLanes && rank_of(cell) / 32 == thread->rank / 32 && time_of(cell) >= worker.warp_epoch_start);
+}
+
+// A barrier orders everything in shared memory, so an older split there is forgotten too.
 template <bool Shared>
-[[gnu::always_inline]] inline bool replace(u64* cell, u64& old, u64 next) {
-  if (Shared) return *cell = next, true;
-  return __atomic_compare_exchange_n(cell, &old, next, true, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
+inline bool is_split(u64 cell, const Worker& worker) {
+  return cell & kSplit && (!Shared || time_of(cell) >= worker.epoch_start);
 }
 
-template <bool Shared, Kinds Kind, bool Cached, u32 Width, int Level = 0>
+template <bool Shared>
+[[gnu::noinline]] void ensure_split(u64* cell, u64* children, const Worker& worker) {
+  for (u64 old = load(cell); old == kBeingSplit || !is_split<Shared>(old, worker); old = load(cell)) {
+    if (old == kBeingSplit) continue;
+    if (!Shared && !__atomic_compare_exchange_n(cell, &old, kBeingSplit, true, __ATOMIC_ACQUIRE, __ATOMIC_RELAXED))
+      continue;
+    for (int i = 0; i < 4; ++i) store(children + i, old & kSplit ? 0 : old);
+    return store(cell, worker.clock << kTimeShift | kSplit);
+  }
+}
+
+template <bool Shared, u32 Width, int Level>
+[[gnu::noinline]] void record_in_parts(const Cells& cells, Visit& visit);
+
+template <bool Shared, u32 Width, int Level = 0>
 [[gnu::always_inline]] inline void record(const Cells& cells, Visit visit) {
-  constexpr u32 bytes = kCellBytes[Level];
-  const Worker& worker = worker_of(visit.thread);
-  u64* cell = cells.level[Level] + visit.offset / bytes;
-  u64 old = Shared ? *cell : __atomic_load_n(cell, __ATOMIC_ACQUIRE);
-  // A barrier orders everything in shared memory, so an older split there is forgotten too.
-  while (!(old & kSplit) || (Shared ? time_of(old) < worker.epoch_start : old == kBeingSplit)) {
-    if (!Shared && old == kBeingSplit) {
-      old = __atomic_load_n(cell, __ATOMIC_ACQUIRE);
-    } else if constexpr (Width >= bytes) {
-      if (replace<Shared>(cell, old, after_access<Shared, Kind, Cached>(old, visit))) return;
-    } else if (replace<Shared>(cell, old, kBeingSplit)) {
-      for (int i = 0; i < 4; ++i) cells.level[Level + 1][visit.offset / bytes * 4 + i] = old & kSplit ? 0 : old;
-      old = worker.clock << kTimeShift | kSplit;
-      __atomic_store_n(cell, old, __ATOMIC_RELEASE);
-    }
+  u64* cell = cells.level[Level] + visit.offset / kCellBytes[Level];
+  if constexpr (Width == kCellBytes[Level]) {
+    const u64 old = load(cell);
+    if (!is_split<Shared>(old, worker_of(visit.thread)) || Level == 2)
+      return store(cell, after_access<Shared>(old, visit));
   }
   if constexpr (Level < 2) {
-    constexpr u32 step = Width < bytes / 4 ? Width : bytes / 4;
-#pragma GCC unroll 1
-    for (u32 done = 0; done < Width; done += step, visit.offset += step)
-      record<Shared, Kind, Cached, step, Level + 1>(cells, visit);
+    Visit copy = visit;  // keeps the common path's in registers
+    record_in_parts<Shared, Width, Level>(cells, copy);
   }
+}
+
+template <bool Shared, u32 Width, int Level>
+void record_in_parts(const Cells& cells, Visit& visit) {
+  const u64 index = visit.offset / kCellBytes[Level];
+  u64* cell = cells.level[Level] + index;
+  if (const u64 old = load(cell); old == kBeingSplit || !is_split<Shared>(old, worker_of(visit.thread)))
+    ensure_split<Shared>(cell, cells.level[Level + 1] + 4 * index, worker_of(visit.thread));
+  constexpr u32 step = Width < kCellBytes[Level + 1] ? Width : kCellBytes[Level + 1];
+#pragma GCC unroll 1
+  for (u32 done = 0; done < Width; done += step, visit.offset += step) record<Shared, step, Level + 1>(cells, visit);
 }
 
 }  // namespace ep_emulator::races

@@ -81,20 +81,24 @@ f64 fma_to_odd(f32 a, f32 b, f32 c) {
   return BITS(f64, (error > 0) == (sum > 0) ? bits + 1 : bits - 1);
 }
 
-template <class T> T directed_add(volatile T a, volatile T b, Rounding rounding) {
+template <class T>
+T directed_add(volatile T a, volatile T b, Rounding rounding) {
   return with_rounding<T>(rounding, [&] { return a + b; });
 }
-template <class T> T directed_mul(volatile T a, volatile T b, Rounding rounding) {
+template <class T>
+T directed_mul(volatile T a, volatile T b, Rounding rounding) {
   return with_rounding<T>(rounding, [&] { return a * b; });
 }
-template <class T> T directed_div(volatile T a, volatile T b, Rounding rounding) {
+template <class T>
+T directed_div(volatile T a, volatile T b, Rounding rounding) {
   return with_rounding<T>(rounding, [&] { return a / b; });
 }
-template <class T> T directed_sqrt(volatile T a, Rounding rounding) {
+template <class T>
+T directed_sqrt(volatile T a, Rounding rounding) {
   return with_rounding<T>(rounding, [&] { return sizeof(T) == 4 ? __builtin_sqrtf(a) : __builtin_sqrt(a); });
 }
 
-#define INSTANTIATE_DIRECTED(T)              \
+#define INSTANTIATE_DIRECTED(T)            \
   template T directed_add(T, T, Rounding); \
   template T directed_mul(T, T, Rounding); \
   template T directed_div(T, T, Rounding); \

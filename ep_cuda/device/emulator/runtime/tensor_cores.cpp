@@ -57,7 +57,9 @@ void multiply_floats(Thread* const* lanes, Decode decode, bool half_sum = false)
 
 void multiply_integers(Thread* const* lanes) {
   const u32 flags = lanes[0]->posted[kSlotIntegerFlags];
-  const auto decoder = [](bool is_signed) { return [=](u32 word) { return is_signed ? s32(s8(word)) : s32(u8(word)); }; };
+  const auto decoder = [](bool is_signed) {
+    return [=](u32 word) { return is_signed ? s32(s8(word)) : s32(u8(word)); };
+  };
   s32 sum[16][8];
   product<s32, 32, 4>(lanes, decoder(flags & 1), decoder(flags & 2), sum);
   for (int lane = 0; lane < 32; ++lane)
@@ -86,8 +88,10 @@ void multiply_matrices(Thread* const* lanes) {
   const auto bf16 = [](u32 word) { return from_bf16(word); };
   const auto tf32 = [](u32 word) { return BITS(f32, word & ~0x1fffu); };
   switch (const Wait form = lanes[0]->wait) {
-    case kMmaF16K16: case kMmaHalfSumK16: return multiply_floats<16, 2>(lanes, f16, form == kMmaHalfSumK16);
-    case kMmaF16K8: case kMmaHalfSumK8: return multiply_floats<8, 2>(lanes, f16, form == kMmaHalfSumK8);
+    case kMmaF16K16:
+    case kMmaHalfSumK16: return multiply_floats<16, 2>(lanes, f16, form == kMmaHalfSumK16);
+    case kMmaF16K8:
+    case kMmaHalfSumK8: return multiply_floats<8, 2>(lanes, f16, form == kMmaHalfSumK8);
     case kMmaBf16K16: return multiply_floats<16, 2>(lanes, bf16);
     case kMmaBf16K8: return multiply_floats<8, 2>(lanes, bf16);
     case kMmaTf32K8: return multiply_floats<8, 1>(lanes, tf32);

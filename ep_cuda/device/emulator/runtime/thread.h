@@ -37,12 +37,29 @@ enum Wait : u32 {
   // The rest are served within a warp.
   kActiveMask,
   kWarpBarrier,
-  kShuffleUp, kShuffleDown, kShuffleBfly, kShuffleIdx,
+  kShuffleUp,
+  kShuffleDown,
+  kShuffleBfly,
+  kShuffleIdx,
   kVote,
-  kMatchAny, kMatchAll,
-  kReduceAdd, kReduceMin, kReduceMax, kReduceAnd, kReduceOr, kReduceXor,
-  kLoadMatrix, kLoadMatrixTransposed,
-  kMmaF16K16, kMmaF16K8, kMmaHalfSumK16, kMmaHalfSumK8, kMmaBf16K16, kMmaBf16K8, kMmaTf32K8, kMmaInt8K32,
+  kMatchAny,
+  kMatchAll,
+  kReduceAdd,
+  kReduceMin,
+  kReduceMax,
+  kReduceAnd,
+  kReduceOr,
+  kReduceXor,
+  kLoadMatrix,
+  kLoadMatrixTransposed,
+  kMmaF16K16,
+  kMmaF16K8,
+  kMmaHalfSumK16,
+  kMmaHalfSumK8,
+  kMmaBf16K16,
+  kMmaBf16K8,
+  kMmaTf32K8,
+  kMmaInt8K32,
 };
 
 // A strong access is volatile or has a memory order; a cached read goes through the read-only cache.
@@ -74,11 +91,16 @@ struct alignas(16) Thread {
 };
 
 // Each gives the host's pointer to the bytes of an access, or raises a fault.
-template <Access, int Width> u8* reach_global(Thread*, u64 address, u32 site);
-template <Access, int Width> u8* reach_shared(Thread*, u64 address, u32 site);
-template <Access, int Width> u8* reach_local(Thread*, u64 address, u32 site);
-template <Access, int Width> u8* reach_param(Thread*, u64 address, u32 site);
-template <Access, int Width> u8* reach_generic(Thread*, u64 address, u32 site);
+template <Access, int Width>
+u8* reach_global(Thread*, u64 address, u32 site);
+template <Access, int Width>
+u8* reach_shared(Thread*, u64 address, u32 site);
+template <Access, int Width>
+u8* reach_local(Thread*, u64 address, u32 site);
+template <Access, int Width>
+u8* reach_param(Thread*, u64 address, u32 site);
+template <Access, int Width>
+u8* reach_generic(Thread*, u64 address, u32 site);
 
 void begin_copy(Thread*, u64 target, u64 source, u32 width, u32 taken, u32 site);
 void commit_copies(Thread*);
@@ -95,12 +117,12 @@ void fence(Thread*);
 #define GLOBAL_AT(address) (stray |= (address) ^ kHeapOrigin, heap + ((address) & heap_mask))
 #define SHARED_AT(address) (shared + ((u32)(address) & (kSharedCapacity - 1)))
 
-#define ENTER_THREAD                                   \
-  Frame* __restrict frame = (Frame*)thread;            \
-  Block* const block = thread->block;                  \
+#define ENTER_THREAD                                           \
+  Frame* __restrict frame = (Frame*)thread;                    \
+  Block* const block = thread->block;                          \
   u8 *const heap = block->heap, *const shared = block->shared; \
-  const u8* const parameters = block->parameters;      \
-  const u64 heap_mask = block->heap_mask;              \
+  const u8* const parameters = block->parameters;              \
+  const u64 heap_mask = block->heap_mask;                      \
   u64 stray = 0;
 #define LEAVE_THREAD \
   leave:             \

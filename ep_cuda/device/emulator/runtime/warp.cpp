@@ -69,14 +69,22 @@ void serve(Worker& worker, Thread* const* lanes, u32 group, Thread* leader) {
   const Wait wait = leader->wait;
   if (wait >= kLoadMatrix && group != ~0u)
     raise(leader, kMissingLanes, leader->site, kNone, "a matrix instruction needs all 32 lanes, not %#010x", group);
-  if (wait >= kMmaF16K16) multiply_matrices(lanes);
-  else if (wait >= kLoadMatrix) load_matrices(lanes, wait == kLoadMatrixTransposed);
-  else if (wait >= kReduceAdd) reduce(lanes, group, wait);
-  else if (wait >= kMatchAny) match(lanes, group, wait == kMatchAll);
-  else if (wait == kVote) vote(lanes, group);
-  else if (wait >= kShuffleUp) shuffle(worker, lanes, group, wait);
-  else if (wait == kWarpBarrier) worker.warp_epoch_start = ++worker.clock;
-  else broadcast(lanes, group, group, 0);
+  if (wait >= kMmaF16K16)
+    multiply_matrices(lanes);
+  else if (wait >= kLoadMatrix)
+    load_matrices(lanes, wait == kLoadMatrixTransposed);
+  else if (wait >= kReduceAdd)
+    reduce(lanes, group, wait);
+  else if (wait >= kMatchAny)
+    match(lanes, group, wait == kMatchAll);
+  else if (wait == kVote)
+    vote(lanes, group);
+  else if (wait >= kShuffleUp)
+    shuffle(worker, lanes, group, wait);
+  else if (wait == kWarpBarrier)
+    worker.warp_epoch_start = ++worker.clock;
+  else
+    broadcast(lanes, group, group, 0);
   for_each_lane(group, [&](int lane) { lanes[lane]->wait = kRunnable; });
 }
 
