@@ -1,6 +1,11 @@
-"""An ONNX runtime for NVIDIA GPUs."""
+"""An ONNX runtime for NVIDIA GPUs.
 
-from ep_cuda.core.errors import Error
+The names below are the whole public interface. Every submodule is private.
+"""
+
+from ep_cuda.core.errors import Error, FallbackWarning
+from ep_cuda.executor.report import Report
+from ep_cuda.session import InferenceSession, ValueInfo
 
 __version__ = "0.1.0"
-__all__ = ["Error"]
+__all__ = ["Error", "FallbackWarning", "InferenceSession", "Report", "ValueInfo"]

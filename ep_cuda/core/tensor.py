@@ -42,7 +42,9 @@ class Tensor:
     def constant(name: str, array: Array) -> "Tensor":
         contents = np.ravel(array)
         contents.flags.writeable = False
-        return Tensor(Buffer(name, array.nbytes, contents), array.dtype, array.shape, dense_strides(array.shape))
+        return Tensor(
+            Buffer(name, array.nbytes, contents), array.dtype, array.shape, dense_strides(array.shape)
+        )
 
     @property
     def size(self) -> int:

@@ -1,0 +1,1 @@
+"""Turns a model into programs and runs them. Private."""

@@ -1,0 +1,211 @@
+"""Finds or builds the program for a call, and walks it."""
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from ep_cuda.core.errors import InputError
+from ep_cuda.core.sizes import Undecided
+from ep_cuda.core.tensor import Tensor
+from ep_cuda.executor import results
+from ep_cuda.executor.analysis import Analysis
+from ep_cuda.executor.context import Context, ContextPool
+from ep_cuda.executor.facts import Role, Task
+from ep_cuda.executor.feeds import admit, bind_sizes, check_names, convert_feed, describe, stand_in
+from ep_cuda.executor.program import Frontier, Route, Segment, SegmentCache
+from ep_cuda.executor.report import Report
+from ep_cuda.executor.specialise import Specialiser
+from ep_cuda.executor.storage import Allocator, Constants
+from ep_cuda.graph.model import Model
+from ep_cuda.providers.interface import DeviceProvider, HostProvider
+
+# The size of each open dimension in the dry run at load that finds the kernels to compile.
+_TRIAL_SIZE = 8
+_CACHED_ROUTES = 64
+
+
+class Executor:
+    def __init__(
+        self,
+        model: Model,
+        device_provider: DeviceProvider | None,
+        host_provider: HostProvider,
+        *,
+        inplace: bool,
+        memory_limit: int | None,
+        on_fallback: Callable[[list[Task]], None],
+    ) -> None:
+        """`on_fallback` hears once of each node that goes to the CPU, and may raise."""
+        self.model = model
+        self.device_name = device_provider.device.name if device_provider else "cpu"
+        self._device_provider, self._host_provider = device_provider, host_provider
+        self._inplace, self._on_fallback = inplace, on_fallback
+        self._defaulted = frozenset(
+            name for name, port in model.inputs.items() if port.value in model.constants
+        )
+        self._tensors: dict[ir.Value, Tensor] = {}
+        self._analyses: dict[frozenset[str], Analysis] = {}
+        self._routes: dict[tuple[Any, ...], Route] = {}
+        self._reported_fallbacks: set[object] = set()
+        self._programs = SegmentCache()
+        self._lock = threading.Lock()
+        self._pool: ContextPool | None = None
+        if device_provider:
+            allocator = Allocator(device_provider.device, memory_limit)
+            self._weights = Constants(allocator)
+            self._pool = ContextPool(allocator, self._weights)
+        self._compile_ahead(self._route(None, {}))
+
+    def run(
+        self, names: Sequence[str] | None, feeds: Mapping[str, Any], donate: Collection[str]
+    ) -> list[Any]:
+        route, segment, host = self._start(names, feeds, donate)
+        return self._walk(route, segment, host, [])
+
+    def explain(self, feeds: Mapping[str, Any], donate: Collection[str]) -> Report:
+        route, first, host = self._start(None, feeds, donate)
+        try:
+            path = list(self._foresee(route, first, list(host)))
+        except Undecided:
+            path = []
+            self._walk(route, first, host, path)
+        return Report(path, self.device_name)
+
+    def time_on_device(self, feeds: Mapping[str, Any], repeats: int) -> list[float]:
+        """For benchmarks: milliseconds for each replay, without host transfers."""
+        _, segment, host = self._start(None, feeds, ())
+        if segment.pause or self._pool is None:
+            raise InputError("Only a program that runs wholly on the device can be timed there.")
+        with self._pool.lease() as context:
+            return context.time_launches(segment, host, repeats)
+
+    def _start(
+        self, names: Sequence[str] | None, feeds: Mapping[str, Any], donate: Collection[str]
+    ) -> tuple[Route, Segment, list[Any]]:
+        route = self._route(names, feeds)
+        if donate:
+            check_names(donate, self.model.inputs, "input")
+        values = [convert_feed(port, feeds) for port in route.analysis.ports]
+        host: list[Any] = []
+        described = [
+            describe(value, keyed, host) for value, keyed in zip(values, route.keyed_inputs, strict=True)
+        ]
+        key = route, frozenset(donate), *described
+        return route, self._programs.get(key, lambda: self._specialise_first(route, values)), host
+
+    def _walk(self, route: Route, segment: Segment, host: list[Any], path: list[Segment]) -> list[Any]:
+        context: Context | None
+        with self._pool.lease() if self._pool else contextlib.nullcontext() as context:
+            while True:
+                path.append(segment)
+                if context and segment.uses_device:
+                    fetched = context.execute(segment, host)
+                else:
+                    fetched = [read(host) for read in results.readers(segment, {})]
+                if segment.pause is None:
+                    return fetched
+                segment = self._successor(
+                    route, segment, segment.pause.resume(fetched, _compute_on_host), host
+                )
+
+    def _foresee(self, route: Route, segment: Segment, host: list[Any]) -> Iterator[Segment]:
+        """The segments that a run would take. Raises Undecided where that depends on data."""
+        yield segment
+        while pause := segment.pause:
+            if any(pause.keyed):
+                raise Undecided
+            stand_ins = list(map(results.stand_in, segment.results))
+            yields = pause.resume(
+                stand_ins, lambda task, values: self._host_provider.predict(task.node, values)
+            )
+            segment = self._successor(route, segment, yields, host)
+            yield segment
+
+    def _specialise_first(self, route: Route, values: Sequence[Any]) -> Segment:
+        counter, ports = itertools.count(), route.analysis.ports
+        frontier = Frontier(0, {}, bind_sizes(route.analysis, values), True, {})
+        arrivals = {
+            port.value: admit(port.name, value, port.type, keyed, True, counter)
+            for port, value, keyed in zip(ports, values, route.keyed_inputs, strict=True)
+        }
+        return Specialiser(route, frontier, arrivals, self._device_provider, self._inplace).build()
+
+    def _successor(self, route: Route, segment: Segment, yields: Sequence[Any], host: list[Any]) -> Segment:
+        pause, counter = segment.pause, itertools.count(len(host))
+        assert pause is not None
+        key = tuple([describe(value, keyed, host) for value, keyed in zip(yields, pause.keyed, strict=True)])
+
+        def build() -> Segment:
+            arrivals = {
+                value: admit(value.name or "", found, route.analysis.facts[value].type, keyed, False, counter)
+                for value, found, keyed in zip(pause.yields, yields, pause.keyed, strict=True)
+            }
+            return Specialiser(route, pause.frontier, arrivals, self._device_provider, self._inplace).build()
+
+        return pause.successors.get(key, build)
+
+    def _route(self, names: Sequence[str] | None, feeds: Mapping[str, Any]) -> Route:
+        key = tuple(names or ()), *feeds
+        route = self._routes.get(key)
+        if route is not None:
+            return route
+        check_names(feeds, self.model.inputs, "input")
+        check_names(names or (), self.model.outputs, "output")
+        with self._lock:
+            outputs = [self.model.outputs[name].value for name in names] if names else self.model.returned
+            analysis = self._analysis(self._defaulted.intersection(feeds))
+            # Feeds in another order, or with an empty optional left out, share a route and its programs.
+            known = (
+                r for r in self._routes.values() if r.analysis is analysis and r.outputs == tuple(outputs)
+            )
+            route = next(known, None) or Route(analysis, outputs)
+            if len(self._routes) == _CACHED_ROUTES:
+                del self._routes[next(iter(self._routes))]
+            self._routes[key] = route
+        return route
+
+    def _analysis(self, overridden: frozenset[str]) -> Analysis:
+        """An input with a default is a constant unless it is fed."""
+        if overridden not in self._analyses:
+            ports = [
+                p
+                for name, p in self.model.inputs.items()
+                if name in overridden or name not in self._defaulted
+            ]
+            analysis = Analysis(self.model, ports, self._device_provider, self._host_provider, self._tensors)
+            tasks = Route(analysis, self.model.returned).tasks
+            fallbacks = [
+                t for t in tasks if t.role is Role.FALLBACK and t.node not in self._reported_fallbacks
+            ]
+            if self._pool:
+                if fallbacks:
+                    self._on_fallback(fallbacks)
+                    self._reported_fallbacks.update(task.node for task in fallbacks)
+                with self._pool.lease() as context:
+                    self._weights.add((tensor.buffer for tensor in analysis.weights()), context.stream)
+            self._analyses[overridden] = analysis
+        return self._analyses[overridden]
+
+    def _compile_ahead(self, route: Route) -> None:
+        """Compile what a dry run at made-up sizes launches, and what the entries expect of other sizes."""
+        if self._device_provider is None:
+            return
+        kernels = list(route.analysis.anticipated_kernels())
+        values = [stand_in(port, _TRIAL_SIZE) for port in route.analysis.ports]
+        # The model may refuse the made-up inputs. Whatever is missed is compiled by the first run to need it.
+        with contextlib.suppress(InputError, Undecided):
+            host: list[Any] = []
+            for value, keyed in zip(values, route.keyed_inputs, strict=True):
+                describe(value, keyed, host)
+            for segment in self._foresee(route, self._specialise_first(route, values), host):
+                kernels += [launch.kernel for launch in segment.launches]
+        self._device_provider.device.load(list(dict.fromkeys(kernels)))
+
+
+def _compute_on_host(task: Task, values: Mapping[ir.Value, Any]) -> list[Any]:
+    assert task.on_host is not None
+    return task.on_host(values)

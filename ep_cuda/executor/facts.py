@@ -1,0 +1,95 @@
+"""What loading finds out about each value and each node."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum
+
+import numpy as np
+
+from ep_cuda.core.dtypes import Array, DType, ValueType
+from ep_cuda.core.errors import Error, printable
+from ep_cuda.core.sizes import Condition, Expr, Shape
+from ep_cuda.graph.model import Node
+from ep_cuda.providers.interface import HostFunction
+from ep_cuda.registry.call import Call, RuleError
+from ep_cuda.registry.op import Op
+
+# A folded value may be this large, or as large as its inputs. Beyond that a kernel or a view is cheaper.
+_LARGEST_FOLD_BYTES = 4 << 20
+
+
+class Origin(IntEnum):
+    """What a value depends on."""
+
+    CONSTANTS = 0
+    SIZES = 1  # and anything else in a program's key
+    DATA = 2
+
+
+@dataclass(slots=True)
+class Fact:
+    type: ValueType
+    origin: Origin
+    shape: Shape | None = None
+    data: Array | None = None  # of dtype object where it holds symbolic sizes
+
+    @property
+    def dtype(self) -> DType | None:
+        return self.type.dtype
+
+
+class Role(Enum):
+    SYMBOLIC = "its result is an expression of the input sizes"
+    STATIC = "computed on the host while specialising"
+    DEVICE = "launched on the device, unless its inputs turn out to be known"
+    FALLBACK = "computed by the CPU provider on each run"
+
+
+@dataclass(eq=False)
+class Task:
+    """A node and how it is to be computed."""
+
+    node: Node
+    role: Role
+    op: Op | None
+    why_no_op: str = ""
+    shapes: Sequence[Shape] | None = None  # None if the shape rule must wait for concrete inputs
+    guards: Sequence[Condition] = field(default_factory=tuple)
+    on_host: HostFunction | None = None
+
+    @property
+    def reads_elements(self) -> bool:
+        return self.op is None or self.op.lower is not None
+
+
+def call_of(node: Node, inputs: Sequence[object]) -> Call:
+    return Call(node.op_type, node.version, node.attributes, inputs, len(node.outputs))
+
+
+@contextmanager
+def blaming(node: Node, kind: type[Error]) -> Iterator[None]:
+    """Say which node a rule complained about."""
+    try:
+        yield
+    except RuleError as error:
+        raise kind(f"At {node.label}: {printable(str(error))}.") from None
+
+
+def is_worth_folding(shape: Sequence[int], dtype: DType, inputs: Sequence[Array]) -> bool:
+    return math.prod(shape) * dtype.itemsize <= max(
+        _LARGEST_FOLD_BYTES, sum(array.nbytes for array in inputs)
+    )
+
+
+def fold(op: Op, call: Call, shape: Shape, dtype: DType) -> Array:
+    assert op.fold is not None
+    with np.errstate(all="ignore"):
+        result = op.fold(call, shape)
+    if isinstance(result, Expr):
+        return np.array(result, object)
+    result = np.asarray(result)
+    if result.dtype == object and any(isinstance(element, Expr) for element in result.flat):
+        return result
+    return result.astype(dtype, copy=False)

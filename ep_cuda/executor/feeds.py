@@ -1,0 +1,138 @@
+"""Host values on their way into a program: conversion, validation, and their part of its key."""
+
+import difflib
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ep_cuda.core.dtypes import FLOAT32, STRING, Array, DType, ValueType
+from ep_cuda.core.errors import InputError, printable
+from ep_cuda.core.sizes import Bindings, Expr
+from ep_cuda.core.tensor import HostObject, Tensor, TensorSequence, Value
+from ep_cuda.executor.analysis import Analysis
+from ep_cuda.graph.model import Port
+
+
+def check_names(given: Iterable[Any], known: Collection[str], kind: str) -> None:
+    for name in given:
+        if not isinstance(name, str) or name not in known:
+            similar = difflib.get_close_matches(str(name), known, 1)
+            hint = f"Did you mean {similar[0]!r}? " if similar else ""
+            raise InputError(f"The model has no {kind} named {name!r}. {hint}Its {kind}s are {list(known)}.")
+
+
+def convert_feed(port: Port, feeds: Mapping[str, Any]) -> Any:
+    """The feed as an array, a list of arrays or None, of the declared dtype."""
+    fed, declared = feeds.get(port.name), port.type
+    if fed is None:
+        if declared.optional:
+            return None
+        raise InputError(f"Input {port.name!r} is missing. Feed it as a {declared}.")
+    if declared.dtype is None:
+        return fed
+    if not declared.sequence:
+        return _array(port.name, fed, declared.dtype)
+    if not isinstance(fed, list | tuple):
+        raise InputError(
+            f"Input {port.name!r} is a {declared}. Pass a list of arrays, not {type(fed).__name__}."
+        )
+    return [_array(port.name, item, declared.dtype) for item in fed]
+
+
+def _array(name: str, fed: Any, dtype: DType) -> Array:
+    if type(fed) is np.ndarray and fed.dtype == dtype:
+        return fed
+    try:
+        array = np.asarray(fed)
+    # A ragged list, or another library's array that is not in host memory.
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"Input {name!r} cannot be made a NumPy array: {printable(str(error))}") from error
+    if dtype == STRING and array.dtype.kind in "SUTO":
+        return np.array(
+            [s.decode() if isinstance(s, bytes) else s for s in array.ravel().tolist()], object
+        ).reshape(array.shape)
+    if array.dtype.newbyteorder("=") == dtype:
+        return array.astype(dtype, copy=False)
+    # Python numbers have no dtype of their own: they take the input's, if they fit it.
+    if not hasattr(fed, "dtype") and array.dtype.kind in "biuf" and dtype != STRING:
+        with np.errstate(all="ignore"):
+            converted = array.astype(dtype)
+        if dtype.kind not in "biu" or np.array_equal(converted, array):
+            return converted
+    raise InputError(
+        f"Input {name!r} must have dtype {dtype}, but has {array.dtype}. Convert it with astype()."
+    )
+
+
+def bind_sizes(analysis: Analysis, values: Sequence[Any]) -> Bindings:
+    """Check the feeds' shapes against the declared ones, and give each symbol its size."""
+    bindings: Bindings = {}
+    bound_by: dict[str, str] = {}
+    for port, array in zip(analysis.ports, values, strict=True):
+        shape = analysis.facts[port.value].shape
+        if shape is None:
+            continue
+        declared = list(port.shape or ())
+        fits = len(shape) == array.ndim and all(
+            isinstance(size, Expr) or size == actual for size, actual in zip(shape, array.shape, strict=True)
+        )
+        if not fits:
+            raise InputError(
+                f"Input {port.name!r} must have shape {declared}, but has {list(array.shape)}. Reshape it to fit."
+            )
+        for size, name, actual in zip(shape, declared, array.shape, strict=True):
+            if isinstance(size, Expr):
+                first = bound_by.setdefault(size.text, port.name)
+                if bindings.setdefault(size.text, actual) != actual:
+                    raise InputError(
+                        f"Size {name!r} is {bindings[size.text]} in input {first!r} but {actual} in input "
+                        f"{port.name!r}, of shape {list(array.shape)}. Make them agree."
+                    )
+    return bindings
+
+
+def describe(value: Any, is_keyed: bool, host: list[Any]) -> Hashable:
+    """What a program assumes of a host value. Its parts are appended to the run's `host` values.
+
+    Strides and alignment are not in the key because every upload is dense and aligned.
+    """
+    if isinstance(value, np.ndarray):
+        host.append(value)
+        if not is_keyed:
+            return value.dtype, value.shape
+        return value.dtype, value.shape, tuple(value.flat) if value.dtype == STRING else value.tobytes()
+    if _is_sequence(value):
+        return tuple([describe(item, False, host) for item in value])
+    if value is None:
+        return None
+    host.append(value)
+    return "object"
+
+
+def admit(
+    name: str, value: Any, declared: ValueType, is_keyed: bool, is_feed: bool, counter: Iterator[int]
+) -> Value:
+    """The program's view of a host value. `counter` runs through the host values as `describe` does."""
+    if isinstance(value, np.ndarray):
+        index = next(counter)
+        if is_keyed:
+            return Tensor.constant(name, value.copy())
+        return Tensor.allocate(name, value.dtype, value.shape, index, is_feed)
+    if _is_sequence(value):
+        items = (Tensor.allocate(name, item.dtype, item.shape, next(counter), is_feed) for item in value)
+        return TensorSequence(FLOAT32 if declared.dtype is None else declared.dtype, tuple(items))
+    return None if value is None else HostObject(next(counter))
+
+
+def stand_in(port: Port, size: int) -> Any:
+    """A value that the input could have, with `size` for each open dimension. It takes no memory."""
+    if port.type.dtype is None:
+        return None
+    shape = [d if isinstance(d, int) else size for d in ((None,) if port.shape is None else port.shape)]
+    array = np.broadcast_to(np.ones((), port.type.dtype), shape)
+    return [array] if port.type.sequence else array
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, np.ndarray) for item in value)

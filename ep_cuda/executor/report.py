@@ -1,0 +1,51 @@
+"""What `explain` returns."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from ep_cuda.core.errors import printable
+from ep_cuda.executor.program import Segment
+
+
+class Report:
+    """The program that `run` executes for some feeds. `str(report)` is for people."""
+
+    def __init__(self, segments: Sequence[Segment], device: str) -> None:
+        self._segments = tuple(segments)
+        self._device = device
+
+    def to_dict(self) -> dict[str, Any]:
+        """The same facts, ready for JSON."""
+        segments = self._segments
+        return {
+            "launches": [
+                {"kernel": launch.kernel.expression, "nodes": [node]}
+                for segment in segments
+                for launch, node in zip(segment.launches, segment.launch_nodes, strict=True)
+            ],
+            "fallback_nodes": [task.node.name for s in segments if s.pause for task in s.pause.tasks],
+            "inplace": [dict(record) for segment in segments for record in segment.inplace],
+            "refused_inplace": [dict(record) for segment in segments for record in segment.refused_inplace],
+            "arena_bytes": max(segment.memory.arena_bytes for segment in segments),
+            "live_bytes": max(segment.memory.live_bytes for segment in segments),
+            "host_syncs": sum(segment.uses_device for segment in segments[:-1]),
+        }
+
+    def __str__(self) -> str:
+        facts = self.to_dict()
+        kernels = Counter(launch["kernel"] for launch in facts["launches"])
+        lines = [
+            f"Device: {self._device}",
+            f"Arena: {facts['arena_bytes']:,} bytes ({facts['live_bytes']:,} live at the peak)",
+            f"Waits for the device before the end: {facts['host_syncs']}",
+            f"Launches: {len(facts['launches'])}",
+            *(f"  {count:4} x {kernel}" for kernel, count in kernels.most_common()),
+            f"Nodes on the CPU: {len(facts['fallback_nodes'])}",
+            *(f"  {name}" for name in facts["fallback_nodes"]),
+            f"In place: {len(facts['inplace'])}",
+            *("  {node} ({op_type}): {output} overwrites {input}".format_map(r) for r in facts["inplace"]),
+            f"Not in place: {len(facts['refused_inplace'])}",
+            *("  {node} ({op_type}): {reason}".format_map(r) for r in facts["refused_inplace"]),
+        ]
+        return "\n".join(map(printable, lines))

@@ -1,0 +1,59 @@
+"""A session's device memory: its limit, and the constants that live in it."""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Iterable
+
+import numpy as np
+
+from ep_cuda.core.errors import OutOfMemoryError
+from ep_cuda.core.tensor import Buffer
+from ep_cuda.device.interface import Device, Memory, Stream
+from ep_cuda.memory.packing import aligned
+
+
+class Allocator:
+    """Keeps the bytes that one session holds within its limit. Memory is returned by dropping it."""
+
+    def __init__(self, device: Device, limit: int | None) -> None:
+        self.device = device
+        self.limit = limit
+        self._held: weakref.WeakSet[Memory] = weakref.WeakSet()
+        self._lock = threading.Lock()
+
+    def allocate(self, nbytes: int, purpose: str) -> Memory:
+        with self._lock:
+            held = sum(memory.nbytes for memory in self._held)
+            if self.limit is not None and held + nbytes > self.limit:
+                raise OutOfMemoryError(
+                    f"{nbytes:,} bytes are needed for {purpose}, with {held:,} in use and memory_limit="
+                    f"{self.limit:,}. Raise the limit or use smaller inputs."
+                )
+            memory = self.device.allocate(nbytes)
+            self._held.add(memory)
+            return memory
+
+
+class Constants:
+    """Read-only buffers, uploaded in batches of one allocation each."""
+
+    def __init__(self, allocator: Allocator) -> None:
+        self._allocator = allocator
+        self._memory: list[Memory] = []
+        self.addresses: dict[Buffer, int] = {}
+
+    def add(self, buffers: Iterable[Buffer], stream: Stream) -> None:
+        missing = [buffer for buffer in dict.fromkeys(buffers) if buffer not in self.addresses]
+        if not missing:
+            return
+        *offsets, nbytes = itertools.accumulate((aligned(buffer.nbytes) for buffer in missing), initial=0)
+        memory = self._allocator.allocate(nbytes, "weights and constants")
+        for buffer, offset in zip(missing, offsets, strict=True):
+            assert buffer.contents is not None
+            stream.upload(memory.address + offset, buffer.contents.view(np.uint8))
+        stream.synchronize()
+        self._memory.append(memory)
+        self.addresses |= {
+            buffer: memory.address + offset for buffer, offset in zip(missing, offsets, strict=True)
+        }

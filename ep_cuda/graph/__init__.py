@@ -1,0 +1,1 @@
+"""Loading, validation and passes over the model. Private."""

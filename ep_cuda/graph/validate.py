@@ -1,0 +1,110 @@
+"""Checks of a model's structure against the ONNX specification."""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+import onnx
+import onnx_ir as ir
+
+from ep_cuda.core.dtypes import ValueType
+from ep_cuda.core.errors import ModelError, printable
+from ep_cuda.graph.model import Model, Node
+
+_Option = onnx.defs.OpSchema.FormalParameterOption
+
+
+def check_opsets(opsets: Mapping[str, int]) -> None:
+    newest = onnx.defs.onnx_opset_version()
+    if opsets.get("", 0) > newest:
+        raise ModelError(
+            f"The model uses opset {opsets['']}, but onnx {onnx.__version__} knows opsets up to {newest}. "
+            "Upgrade onnx and ep-cuda, or export the model with an older opset."
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def _find_schema(op_type: str, opset: int, domain: str) -> onnx.defs.OpSchema | None:
+    return onnx.defs.get_schema(op_type, opset, domain) if onnx.defs.has(op_type, opset, domain) else None
+
+
+def schema_of(node: ir.Node, name: str, domain: str, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | None:
+    """The node's definition, once its inputs, outputs and attributes are seen to fit it."""
+
+    def invalid(complaint: str) -> ModelError:
+        return ModelError(printable(f"Node '{name}' ({node.op_type}) {complaint}. Export the model again."))
+
+    if domain not in opsets:
+        raise invalid(f"is in the domain '{domain}', which the model does not import")
+    schema = _find_schema(node.op_type, opsets[domain], domain)
+    if schema is None:
+        return None
+    if not schema.min_input <= len(node.inputs) <= schema.max_input:
+        raise invalid(f"cannot take {len(node.inputs)} inputs")
+    if not schema.min_output <= len(node.outputs) <= schema.max_output:
+        raise invalid(f"cannot give {len(node.outputs)} outputs")
+    for value, formal in zip(node.inputs, _formal_inputs(schema, len(node.inputs)), strict=True):
+        # Exporters leave out Resize's roi and scales even at opset 11, where they should be empty tensors.
+        if value is None and formal.option != _Option.Optional and formal.name not in ("roi", "scales"):
+            raise invalid(f"lacks its input '{formal.name}'")
+    declared = schema.attributes
+    for key, attribute in node.attributes.items():
+        if key not in declared:
+            raise invalid(f"has no attribute '{key}' in opset {opsets[domain]}")
+        if attribute.type != int(declared[key].type):
+            raise invalid(
+                f"needs its attribute '{key}' as {declared[key].type.name}, not {attribute.type.name}"
+            )
+    for key, formal_attribute in declared.items():
+        if formal_attribute.required and key not in node.attributes:
+            raise invalid(f"lacks its attribute '{key}'")
+    return schema
+
+
+def _formal_inputs(schema: onnx.defs.OpSchema, count: int) -> list[onnx.defs.OpSchema.FormalParameter]:
+    formals = list(schema.inputs)
+    return (formals + formals[-1:] * count)[:count]
+
+
+def check_definitions(model: Model) -> None:
+    for port in model.inputs.values():
+        if port.type.dtype is None and port.value not in model.constants and port.value.type is None:
+            raise ModelError(printable(f"Input '{port.name}' has no type. Export the model again."))
+    defined = {*model.constants, *(port.value for port in model.inputs.values())}
+    uses = [(node.label, node.reads, node.outputs) for node in model.nodes]
+    for user, reads, outputs in [*uses, ("the graph's output", list(model.returned), ())]:
+        for value in reads:
+            if value not in defined:
+                raise ModelError(printable(f"Nothing computes '{value.name}', which {user} needs."))
+        defined.update(outputs)
+
+
+def check_input_types(node: Node, types: Sequence[ValueType | None]) -> None:
+    """Inputs that share a type parameter must agree, and each must be the kind of value that the op takes."""
+    if node.schema is None:
+        return
+    allowed = _allowed_kinds(node.schema)
+    bound: dict[str, ValueType] = {}
+    for actual, formal in zip(types, _formal_inputs(node.schema, len(types)), strict=True):
+        if actual is None or actual.dtype is None:
+            continue
+        kinds = allowed.get(formal.type_str, {_kind(formal.type_str)})
+        if _kind(str(actual)) not in kinds:
+            raise ModelError(f"Input '{formal.name}' of {node.label} cannot be a {actual}.")
+        if (
+            formal.is_homogeneous
+            and formal.type_str in allowed
+            and bound.setdefault(formal.type_str, actual) != actual
+        ):
+            raise ModelError(
+                f"The inputs of {node.label} must have one type, but are {bound[formal.type_str]} and {actual}. "
+                "Insert a Cast."
+            )
+
+
+def _kind(type_text: str) -> str:
+    return type_text.partition("tensor(")[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def _allowed_kinds(schema: onnx.defs.OpSchema) -> dict[str, set[str]]:
+    return {rule.type_param_str: set(map(_kind, rule.allowed_type_strs)) for rule in schema.type_constraints}

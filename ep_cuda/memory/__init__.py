@@ -1,0 +1,1 @@
+"""Liveness, aliasing and arena packing: pure functions of sizes and lifetimes. Private."""

@@ -1,0 +1,34 @@
+"""Whether an output may take an input's buffer."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from ep_cuda.core.tensor import Buffer, Tensor
+from ep_cuda.device.launch import Pointer
+from ep_cuda.memory.liveness import Lifetime
+
+
+def refusal(
+    source: Tensor,
+    output: Tensor,
+    accesses: Sequence[Sequence[Pointer]],
+    lifetimes: Mapping[Buffer, Lifetime],
+    later_use: Callable[[Buffer], str],
+) -> str | None:
+    """Why `output` cannot be laid over `source`, or None if it can. `later_use` words a buffer's last use."""
+    buffer, time = source.buffer, lifetimes[output.buffer].first
+    if buffer.contents is not None:
+        return "it is a weight or a constant"
+    if buffer.nbytes != output.buffer.nbytes:
+        return f"its buffer has {buffer.nbytes:,} bytes and the output needs {output.buffer.nbytes:,}"
+    if buffer not in lifetimes:
+        return "the kernel does not read it"
+    if lifetimes[buffer].last > time:
+        return later_use(buffer)
+    # Another thread could overwrite an element before the thread that needs it has read it.
+    for pointer in accesses[time]:
+        operand = pointer.tensor
+        if operand.buffer is buffer and not (operand.is_dense and operand.nbytes == buffer.nbytes):
+            return "an operand reads its buffer broadcast, transposed or in part"
+        if operand.buffer is buffer and operand.size != output.size:
+            return "its elements differ in size from the output's"
+    return None

@@ -1,0 +1,109 @@
+"""A place for every buffer of one straight run of launches."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+from ep_cuda.core.tensor import Buffer, Tensor
+from ep_cuda.device.launch import PARAMETER_BLOCK, Pointer
+from ep_cuda.memory.aliasing import refusal
+from ep_cuda.memory.liveness import lifetimes
+from ep_cuda.memory.packing import Block, aligned, pack, peak_bytes
+
+
+class Slot(Enum):
+    INPUTS = "inputs"  # the parameter block and then the feeds, back to back, so that one copy uploads them
+    ARENA = "arena"
+
+
+Place = tuple[Slot, int]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Offer:
+    """A kernel's MayInplace declarations for one output, in order of preference."""
+
+    output: Tensor
+    sources: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    taken: int | None  # the index of the source whose buffer the output took
+    refusals: tuple[str, ...]  # for each source tried before
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    places: dict[Buffer, Place]  # constants are not planned
+    extents: dict[Slot, int]
+    live_bytes: int
+    verdicts: list[Verdict]  # for each offer
+    births: list[list[Buffer]]  # for each launch, the buffers that start life in it over junk
+
+    @property
+    def arena_bytes(self) -> int:
+        return self.extents[Slot.ARENA]
+
+
+def plan_memory(
+    accesses: Sequence[Sequence[Pointer]],
+    labels: Sequence[str],
+    offers: Sequence[Offer],
+    *,
+    inherited: Mapping[Buffer, Place],
+    uploaded: Sequence[Buffer],
+    kept: Mapping[Buffer, str],
+    inplace: bool,
+) -> MemoryPlan:
+    """`accesses` and `labels` describe each launch. `kept` says why a buffer must outlive them all."""
+    lives = lifetimes(accesses, [*inherited, *uploaded], kept)
+
+    def later_use(buffer: Buffer) -> str:
+        return kept.get(buffer) or f"its buffer is read later by {labels[lives[buffer].last]}"
+
+    first_tenant = {
+        buffer: buffer for buffer in lives if buffer.contents is None and buffer is not PARAMETER_BLOCK
+    }
+    overwritten: set[Buffer] = set()
+    verdicts = []
+    for offer in offers:
+        taken, refusals = None, []
+        for index, source in enumerate(offer.sources):
+            reason = refusal(source, offer.output, accesses, lives, later_use) if inplace else "inplace=False"
+            if reason is None and source.buffer in overwritten:
+                reason = "another output took its buffer"
+            if reason is None:
+                taken = index
+                overwritten.add(source.buffer)
+                first_tenant[offer.output.buffer] = first_tenant[source.buffer]
+                break
+            refusals.append(reason)
+        verdicts.append(Verdict(taken, tuple(refusals)))
+
+    places = {**inherited, PARAMETER_BLOCK: (Slot.INPUTS, 0)}
+    inputs_end = max(
+        offset + buffer.nbytes for buffer, (slot, offset) in places.items() if slot is Slot.INPUTS
+    )
+    for buffer in uploaded:
+        if buffer.is_feed:
+            places[buffer] = Slot.INPUTS, aligned(inputs_end)
+            inputs_end = aligned(inputs_end) + buffer.nbytes
+
+    blocks: dict[Buffer, Block] = {}
+    births: list[list[Buffer]] = [[] for _ in accesses]
+    for buffer, first in first_tenant.items():
+        slot, offset = places.get(first, (Slot.ARENA, None))
+        life = lives[buffer]
+        if slot is Slot.ARENA:
+            block = blocks.setdefault(first, Block(first.nbytes, lives[first].first, life.last, offset))
+            block.last = max(block.last, life.last)
+        if buffer is first and life.first >= 0:
+            births[life.first].append(buffer)
+    offsets = pack(list(blocks.values()))
+    places |= {first: (Slot.ARENA, offsets[block]) for first, block in blocks.items()}
+    places |= {buffer: places[first] for buffer, first in first_tenant.items()}
+
+    arena_end = max((offset + block.nbytes for block, offset in offsets.items()), default=0)
+    extents = {Slot.INPUTS: inputs_end, Slot.ARENA: arena_end}
+    return MemoryPlan(places, extents, peak_bytes(list(blocks.values())), verdicts, births)

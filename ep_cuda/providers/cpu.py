@@ -1,0 +1,118 @@
+"""The CPU provider: onnx.reference, node by node."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from ep_cuda.core.dtypes import ONNX_CODES, ValueType
+from ep_cuda.core.errors import InputError, ModelError, printable
+from ep_cuda.core.sizes import Undecided
+from ep_cuda.graph.model import Node, declared_type
+from ep_cuda.providers.interface import HostFunction, HostProvider
+
+_INFERENCE_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
+
+
+class CpuProvider(HostProvider):
+    def __init__(self, opsets: Mapping[str, int]) -> None:
+        self._opsets = dict(opsets)
+
+    def output_types(self, node: Node, types: Mapping[ir.Value, ValueType]) -> list[ValueType]:
+        inferred = [ValueType(None)] * len(node.outputs)
+        if all(types[value].dtype is not None for value in node.reads):
+            try:
+                protos = self._infer(node, {value: types[value].to_proto() for value in node.reads})
+                inferred = [ValueType.from_proto(proto) for proto in protos]
+            except onnx.checker.ValidationError as error:
+                raise ModelError(
+                    f"The types at {node.label} are not valid: {printable(str(error))}"
+                ) from error
+            except onnx.shape_inference.InferenceError:
+                pass  # some ops insist on shapes, which are not known yet
+        return [
+            found if found.dtype is not None else declared_type(value)
+            for found, value in zip(inferred, node.outputs, strict=True)
+        ]
+
+    def predict(self, node: Node, values: Mapping[ir.Value, Any]) -> list[Any]:
+        arrays = {value: values[value] for value in node.reads}
+        if node.captured or not all(
+            isinstance(a, np.ndarray) and a.dtype in ONNX_CODES for a in arrays.values()
+        ):
+            raise Undecided
+        try:
+            protos = self._infer(node, {v: ValueType(a.dtype).to_proto(a.shape) for v, a in arrays.items()})
+        except _INFERENCE_ERRORS as error:
+            raise Undecided from error
+        stand_ins = []
+        for proto in protos:
+            found, sizes = ValueType.from_proto(proto), proto.tensor_type.shape.dim
+            is_known = proto.tensor_type.HasField("shape") and all(
+                size.HasField("dim_value") for size in sizes
+            )
+            if not (found.is_tensor and is_known and all(size.dim_value >= 0 for size in sizes)):
+                raise Undecided
+            stand_ins.append(np.broadcast_to(np.zeros((), found.dtype), [size.dim_value for size in sizes]))
+        return stand_ins
+
+    def prepare(self, node: Node, types: Mapping[ir.Value, ValueType]) -> HostFunction:
+        # Imported here because it takes a while, and a model that runs wholly on the device never needs it.
+        from ep_cuda.providers.reference import Evaluator
+
+        def declare(value: ir.Value) -> onnx.ValueInfoProto:
+            return onnx.helper.make_value_info(value.name or "", types[value].to_proto())
+
+        reads, named = list(dict.fromkeys(node.reads)), [value for value in node.outputs if value.name]
+        graph = onnx.helper.make_graph(
+            [self._proto(node)], "node", list(map(declare, reads)), list(map(declare, named))
+        )
+        try:
+            evaluator = Evaluator(graph, opsets=self._opsets)
+        # onnx.reference raises what it pleases, here and below.
+        except Exception as error:
+            op = printable(f"{node.domain or 'ai.onnx'}::{node.op_type} (opset {self._opsets[node.domain]})")
+            raise ModelError(
+                f"Cannot run {node.label}: {op} has no CUDA kernel, and the CPU provider does not support it. "
+                f"Export the model with standard ONNX ops only. ({printable(str(error)[:160])})"
+            ) from error
+
+        def compute(values: Mapping[ir.Value, Any]) -> list[Any]:
+            try:
+                with np.errstate(all="ignore"):
+                    results = evaluator.run(None, {value.name or "": values[value] for value in reads})
+            except Exception as error:
+                raise InputError(
+                    f"The CPU provider failed at {node.label}: {printable(str(error))}"
+                ) from error
+            by_value = dict(zip(named, results, strict=True))
+            return [_as_declared(by_value.get(value), types[value]) for value in node.outputs]
+
+        return compute
+
+    def _proto(self, node: Node) -> onnx.NodeProto:
+        proto = ir.serde.serialize_node(node.original)
+        proto.domain = node.domain
+        return proto
+
+    def _infer(self, node: Node, types: Mapping[ir.Value, onnx.TypeProto]) -> list[onnx.TypeProto]:
+        inferred: dict[str, onnx.TypeProto] = {}
+        if node.schema is not None:
+            inferred = onnx.shape_inference.infer_node_outputs(
+                node.schema,
+                self._proto(node),
+                {value.name or "": proto for value, proto in types.items()},
+                opset_imports=[onnx.helper.make_opsetid(*opset) for opset in self._opsets.items()],
+            )
+        return [inferred.get(value.name or "", onnx.TypeProto()) for value in node.outputs]
+
+
+def _as_declared(result: Any, declared: ValueType) -> Any:
+    """The reference sometimes returns scalars, or widens a dtype."""
+    if result is None or declared.dtype is None:
+        return np.asarray(result) if isinstance(result, np.generic) else result
+    if declared.sequence:
+        return [np.asarray(item, declared.dtype) for item in result]
+    return np.asarray(result, declared.dtype)

@@ -1,0 +1,51 @@
+"""All that the executor knows about providers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from ep_cuda.core.dtypes import ValueType
+from ep_cuda.core.tensor import Tensor, Value
+from ep_cuda.device.interface import Device
+from ep_cuda.graph.model import Node
+from ep_cuda.registry.call import Call
+from ep_cuda.registry.op import Op
+from ep_cuda.registry.step import Step
+
+# Host values are arrays, lists of arrays, and None for an empty optional.
+HostFunction = Callable[[Mapping[ir.Value, Any]], list[Any]]
+
+
+class DeviceProvider(ABC):
+    """Turns nodes into launches on its device."""
+
+    device: Device
+
+    @abstractmethod
+    def claim(self, node: Node, call: Call) -> Op | str:
+        """The entry that will run the node, or else the reason why there is none."""
+
+    @abstractmethod
+    def lower(self, op: Op, step: Step) -> Sequence[Value]:
+        """Record the node's launches in the step, and return its outputs."""
+
+    @abstractmethod
+    def dense(self, step: Step, tensor: Tensor) -> Tensor:
+        """The tensor without gaps, copied if need be."""
+
+
+class HostProvider(ABC):
+    """Computes nodes on host values, one at a time."""
+
+    @abstractmethod
+    def output_types(self, node: Node, types: Mapping[ir.Value, ValueType]) -> list[ValueType]: ...
+
+    @abstractmethod
+    def predict(self, node: Node, values: Mapping[ir.Value, Any]) -> list[Any]:
+        """Stand-ins with the shapes of the outputs. Raises Undecided if those depend on elements."""
+
+    @abstractmethod
+    def prepare(self, node: Node, types: Mapping[ir.Value, ValueType]) -> HostFunction:
+        """Raises ModelError if the provider does not know the op."""

@@ -1,0 +1,132 @@
+"""onnx.reference, with the ops replaced where it departs from the specification or from our numeric rules."""
+
+import itertools
+import math
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
+from onnx.reference.ops.op_layer_normalization import LayerNormalization as ReferenceLayerNormalization
+
+from ep_cuda.core.dtypes import FLOAT32, INTEGERS, Array
+
+
+class SequenceInsert(OpRun):
+    """The reference prepends at position n, and divides by zero on an empty sequence."""
+
+    def _run(self, sequence: list[Array], tensor: Array, position: Array | None = None) -> tuple[list[Array]]:  # type: ignore[override]
+        at = len(sequence) if position is None else position.item()
+        if abs(at) > len(sequence):
+            raise ValueError(f"position {at} is out of range for a sequence of {len(sequence)}")
+        return ([*sequence[:at], tensor, *sequence[at:]],)
+
+
+class Optional(OpRun):
+    """The reference wraps the value in a list, which its other optional ops do not expect."""
+
+    def _run(self, value: Any = None, **attributes: Any) -> tuple[Any]:  # type: ignore[override]
+        return (value,)
+
+    def _check_and_fix_outputs(self, results: tuple[Any, ...]) -> tuple[Any, ...]:
+        return results  # the check refuses None
+
+
+class Identity(Optional):
+    """The reference cannot pass an empty optional on."""
+
+
+class Shrink(OpRun):
+    """The reference computes integers through floats."""
+
+    def _run(self, x: Array, bias: float, lambd: float) -> tuple[Array]:  # type: ignore[override]
+        if x.dtype not in INTEGERS:
+            wide = x.astype(np.promote_types(x.dtype, FLOAT32))
+            shrunk = np.where(wide < -lambd, wide + bias, np.where(wide > lambd, wide - bias, 0))
+            return (shrunk.astype(x.dtype),)
+        shift, edge = Fraction(float(bias)), float(lambd)
+        exact = [
+            math.trunc(n + shift if n < -edge else n - shift if n > edge else 0) for n in x.ravel().tolist()
+        ]
+        return (np.array([n % 2**64 for n in exact], np.uint64).astype(x.dtype).reshape(x.shape),)
+
+
+class LayerNormalization(ReferenceLayerNormalization):
+    """The reference ignores stash_type, so squares of float16 overflow."""
+
+    def _run(self, x: Array, *parameters: Array | None, **attributes: Any) -> tuple[Array, ...]:  # type: ignore[override]
+        wide = np.promote_types(x.dtype, FLOAT32)
+        widened = [None if array is None else array.astype(wide) for array in (x, *parameters)]
+        y, mean, inverse_deviation = super()._run(*widened, **attributes)  # type: ignore[no-untyped-call]
+        return y.astype(x.dtype), mean.astype(FLOAT32), inverse_deviation.astype(FLOAT32)
+
+
+class AveragePool(OpRun):
+    """The reference misreads uneven pads in ceil mode."""
+
+    def _run(self, x: Array, **attributes: Any) -> tuple[Array]:  # type: ignore[override]
+        mean, rank = x.astype(np.promote_types(x.dtype, FLOAT32)), x.ndim - 2
+        pads, auto_pad = attributes.get("pads") or [0] * 2 * rank, attributes.get("auto_pad") or "NOTSET"
+        strides, dilations = (attributes.get(name) or [1] * rank for name in ("strides", "dilations"))
+        # A window is a box, so its mean is a mean of means, one axis after another.
+        for axis, (size, taps) in enumerate(zip(x.shape[2:], attributes["kernel_shape"], strict=True)):
+            stride, span = strides[axis], (taps - 1) * dilations[axis] + 1
+            before, after = (pads[axis], pads[axis + rank]) if auto_pad == "NOTSET" else (0, 0)
+            if auto_pad.startswith("SAME"):
+                total = max((math.ceil(size / stride) - 1) * stride + span - size, 0)
+                before = (total + (auto_pad == "SAME_LOWER")) // 2
+                after = total - before
+            last_start = size + after - span
+            if attributes.get("ceil_mode") and auto_pad == "NOTSET":
+                last_start = max(last_start, min(last_start + stride - 1, size - 1))
+            positions = np.arange(-before, last_start + 1, stride)[:, None] + np.arange(
+                0, span, dilations[axis]
+            )
+            inside = (positions >= 0) & (positions < size)
+            counted = positions < size + after if attributes.get("count_include_pad") else inside
+            windows = np.moveaxis(mean, axis + 2, -1)[..., positions.clip(0, size - 1)]
+            mean = np.moveaxis(np.where(inside, windows, 0).sum(-1) / counted.sum(-1), -1, axis + 2)
+        return (mean.astype(x.dtype),)
+
+
+class Loop(OpRun):
+    """The reference never iterates without a condition, and joins scan outputs instead of stacking them."""
+
+    def need_context(self) -> bool:
+        return True
+
+    def _run(  # type: ignore[override]
+        self,
+        limit: Array | None,
+        condition: Array | None,
+        *carried: Any,
+        context: dict[str, Any],
+        body: Any,
+        **_: Any,
+    ) -> tuple[Any, ...]:
+        scans: list[list[Array]] = [[] for _ in body.output_names[1 + len(carried) :]]
+        proceed = np.array(True) if condition is None else condition
+        for iteration in itertools.count() if limit is None else range(limit.item()):
+            if not proceed.item() and (condition is not None or limit is None):
+                break
+            inputs = zip(body.input_names, (np.array(iteration, np.int64), proceed, *carried), strict=True)
+            proceed, *results = body.run(None, context | dict(inputs))
+            carried = tuple(results[: len(carried)])
+            for scan, result in zip(scans, results[len(carried) :], strict=True):
+                scan.append(result)
+        declared = [proto.tensor_type.shape.dim for proto in body.output_types[1 + len(carried) :]]
+        return *carried, *(
+            np.stack(scan) if scan else np.empty([0, *(size.dim_value for size in sizes)])
+            for scan, sizes in zip(scans, declared, strict=True)
+        )
+
+
+_REPLACEMENTS = [AveragePool, Identity, LayerNormalization, Loop, Optional, SequenceInsert, Shrink]
+
+
+class Evaluator(ReferenceEvaluator):
+    """Subgraphs and function bodies are given evaluators of the same class, and so the same replacements."""
+
+    def __init__(self, proto: Any, **options: Any) -> None:
+        super().__init__(proto, **options | {"new_ops": _REPLACEMENTS})

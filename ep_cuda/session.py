@@ -1,0 +1,169 @@
+"""InferenceSession, the public way to run a model."""
+
+import os
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from ep_cuda.core.errors import FallbackWarning, InputError, ModelError
+from ep_cuda.device.interface import Device
+from ep_cuda.executor.executor import Executor
+from ep_cuda.executor.facts import Task
+from ep_cuda.executor.report import Report
+from ep_cuda.graph.load import ModelSource, load_model
+from ep_cuda.graph.model import Port
+from ep_cuda.providers.cpu import CpuProvider
+from ep_cuda.providers.cuda import CudaProvider
+
+_PROVIDERS = ("cuda", "emulator", "cpu")
+_MOST_NODES_NAMED = 20
+
+
+@dataclass(frozen=True)
+class ValueInfo:
+    """A model's input or output, described as onnxruntime does."""
+
+    name: str
+    type: str  # such as "tensor(float)" or "seq(tensor(int64))"
+    shape: list[int | str | None]  # an open size is its name or None; empty if the model declares no shape
+
+
+class InferenceSession:
+    """A model, loaded and compiled for one device. Threads may share it; their runs take turns.
+
+    model: a path, the bytes of a model, or an onnx.ModelProto.
+    provider: "cuda" for a GPU, "emulator" for the same kernels on the CPU, "cpu" for onnx.reference.
+    precision: "tf32" permits TF32 in large float32 products; "fp32" forbids it.
+    inplace: lets an output overwrite an input that nothing needs any more. The results are the same.
+    fuse: permits one kernel to compute several nodes.
+    cpu_fallback: whether nodes without a kernel run on the CPU, with a warning, or are an error.
+    device_id: which GPU.
+    memory_limit: the most bytes of device memory that the session may hold.
+    """
+
+    def __init__(
+        self,
+        model: ModelSource,
+        provider: str = "cuda",
+        *,
+        precision: str = "tf32",
+        inplace: bool = True,
+        fuse: bool = True,
+        cpu_fallback: bool = True,
+        device_id: int = 0,
+        memory_limit: int | None = None,
+    ) -> None:
+        _check_options(provider, precision, device_id, memory_limit)
+        device = self._open_device(provider, int(device_id))
+        loaded = load_model(model)
+        self._executor = Executor(
+            loaded,
+            CudaProvider(device) if device else None,
+            CpuProvider(loaded.opsets),
+            inplace=inplace,
+            memory_limit=memory_limit,
+            on_fallback=_warn_of_fallback if cpu_fallback else _refuse_fallback,
+        )
+
+    @property
+    def device_name(self) -> str:
+        """The GPU's name, or "emulator", or "cpu"."""
+        return self._executor.device_name
+
+    def get_inputs(self) -> list[ValueInfo]:
+        """The inputs that have no default value."""
+        model = self._executor.model
+        return [_info(port) for port in model.inputs.values() if port.value not in model.constants]
+
+    def get_outputs(self) -> list[ValueInfo]:
+        model = self._executor.model
+        return [_info(model.outputs[value.name or ""]) for value in model.returned]
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        *,
+        donate: Collection[str] = (),
+    ) -> list[Any]:
+        """The named outputs, or all for None. A sequence is a list, and an empty optional is None.
+
+        The arrays returned are the caller's own. `donate` names inputs whose device memory the run may
+        overwrite; a host array is never written, donated or not.
+        """
+        _check_call(output_names, input_feed, donate)
+        return self._executor.run(output_names, input_feed, donate or ())
+
+    def explain(self, input_feed: Mapping[str, Any], *, donate: Collection[str] = ()) -> Report:
+        """The program that `run` executes for such feeds. Nothing runs, unless a shape depends on data."""
+        _check_call(None, input_feed, donate)
+        return self._executor.explain(input_feed, donate or ())
+
+    def _open_device(self, provider: str, device_id: int) -> Device | None:
+        # Imported on demand, so that each provider needs only its own tools.
+        if provider == "cuda":
+            from ep_cuda.device.gpu import open_gpu
+
+            return open_gpu(device_id)
+        if provider == "emulator":
+            from ep_cuda.device.emulator import EmulatorDevice
+
+            return EmulatorDevice(check=os.environ.get("EP_CUDA_EMULATOR_CHECK") == "1")
+        return None
+
+
+def _check_options(provider: str, precision: str, device_id: int, memory_limit: int | None) -> None:
+    if provider not in _PROVIDERS:
+        raise InputError(f"provider must be one of {_PROVIDERS}, not {provider!r}.")
+    if precision == "fp16":
+        raise InputError('precision="fp16" is not supported yet. Export the model in float16, or use "tf32".')
+    if precision not in ("tf32", "fp32"):
+        raise InputError(f'precision must be "tf32" or "fp32", not {precision!r}.')
+    if not isinstance(device_id, Integral) or device_id < 0:
+        raise InputError(f"device_id must be a whole number from 0, not {device_id!r}.")
+    if memory_limit is not None and (
+        not isinstance(memory_limit, int | float | Integral) or memory_limit < 0
+    ):
+        raise InputError(f"memory_limit must be a number of bytes or None, not {memory_limit!r}.")
+
+
+def _check_call(output_names: object, input_feed: object, donate: object) -> None:
+    if type(input_feed) is not dict and not isinstance(input_feed, Mapping):
+        raise InputError(
+            f"The feeds must be a dict from input names to arrays, not {type(input_feed).__name__}."
+        )
+    if output_names is not None and not (
+        isinstance(output_names, list | tuple) and all(isinstance(name, str) for name in output_names)
+    ):
+        raise InputError(f"output_names must be a list of names or None, not {output_names!r}.")
+    if donate and (isinstance(donate, str) or not isinstance(donate, Collection)):
+        raise InputError(f"donate must be a list of input names, not {donate!r}.")
+
+
+def _info(port: Port) -> ValueInfo:
+    return ValueInfo(port.name, str(port.type), list(port.shape or ()))
+
+
+def _name_fallbacks(tasks: Sequence[Task]) -> str:
+    named = [f"{task.node.label}: {task.why_no_op}" for task in tasks[:_MOST_NODES_NAMED]]
+    if rest := tasks[_MOST_NODES_NAMED:]:
+        named.append(f"and {len(rest)} more, of types {sorted({task.node.op_type for task in rest})}")
+    return "; ".join(named)
+
+
+def _warn_of_fallback(tasks: list[Task]) -> None:
+    warnings.warn(
+        f"{len(tasks)} of the model's nodes will run on the CPU, with copies around them: {_name_fallbacks(tasks)}. "
+        "explain() lists them all, and cpu_fallback=False makes this an error.",
+        FallbackWarning,
+        stacklevel=6,
+    )
+
+
+def _refuse_fallback(tasks: list[Task]) -> None:
+    raise ModelError(
+        f"{len(tasks)} of the model's nodes cannot run on the device: {_name_fallbacks(tasks)}. "
+        "Pass cpu_fallback=True to run them on the CPU."
+    )

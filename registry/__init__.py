@@ -1,0 +1,1 @@
+"""The ops that have kernels, one file for each family. Private."""

@@ -1,0 +1,84 @@
+"""The host side of the structs in kernels/views.cuh, and the naming of kernel instances."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from ep_cuda.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INTEGERS, DType
+from ep_cuda.core.tensor import Tensor, collapse
+from ep_cuda.device.kernel import Kernel, bundled_source
+from ep_cuda.device.launch import Argument, Pointer
+
+THREADS = 256
+VECTOR_BYTES = 16
+
+_CUDA_TYPES: dict[DType, str] = {
+    BOOL: "bool",
+    FLOAT16: "__half",
+    BFLOAT16: "__nv_bfloat16",
+    FLOAT32: "float",
+    FLOAT64: "double",
+} | {dtype: f"{dtype.kind}{8 * dtype.itemsize}" for dtype in INTEGERS}
+_USUAL_MAX_RANK = 6
+# Leaves room for the last block's threads to count past the end.
+_LARGEST_NARROW_INDEX = 2**31 - 2**20
+
+
+@functools.cache
+def instance(source: str, template: str, *parameters: str | int | DType) -> Kernel:
+    """`template<parameters...>` from a file in kernels/. No text from a model may be passed here."""
+    spelled = (_CUDA_TYPES[p] if isinstance(p, np.dtype) else str(p) for p in parameters)
+    return Kernel(bundled_source(source), f"{template}<{', '.join(spelled)}>")
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def next_power_of_two(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def vector_length(*dtypes: DType) -> int:
+    return VECTOR_BYTES // max(dtype.itemsize for dtype in dtypes)
+
+
+def is_aligned(tensor: Tensor) -> bool:
+    return tensor.offset * tensor.dtype.itemsize % VECTOR_BYTES == 0
+
+
+def bits_of(dtype: DType) -> DType:
+    """The unsigned type of the same width: kernels that only move data need no other instances."""
+    return np.dtype(f"uint{8 * dtype.itemsize}")
+
+
+def index_type(*tensors: Tensor) -> str:
+    largest = max(max(tensor.size, tensor.extent[1] // tensor.dtype.itemsize) for tensor in tensors)
+    return "i32" if largest <= _LARGEST_NARROW_INDEX else "i64"
+
+
+def divisor(size: int) -> Argument:
+    """A Divisor: n // size == (umulhi(n, multiplier) + n) >> shift for n below 2**31."""
+    size = max(size, 1)
+    shift = (size - 1).bit_length()
+    multiplier = (((1 << shift) - size) << 32) // size + 1
+    return size, multiplier | shift << 32
+
+
+Axes = Sequence[tuple[int, ...]]  # (size, stride) each, outermost first
+_UNUSED_AXIS = (divisor(1), 0)
+
+
+def axes_of(tensor: Tensor) -> Axes:
+    return collapse(tensor.shape, tensor.strides)
+
+
+def max_rank(*layouts: Axes) -> int:
+    return max([_USUAL_MAX_RANK, *map(len, layouts)])
+
+
+def view(pointer: Pointer, axes: Axes, rank: int) -> Argument:
+    """A View<T, rank> that walks `axes` from the pointer."""
+    packed = [(divisor(size), stride) for size, stride in reversed(axes)] or [_UNUSED_AXIS]
+    return pointer, len(packed), *packed, *[_UNUSED_AXIS] * (rank - len(packed))

@@ -1,0 +1,59 @@
+"""A registry entry: everything that an op promises."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+from ep_cuda.core.dtypes import Array, DType, ValueType
+from ep_cuda.core.sizes import Shape
+from ep_cuda.core.tensor import Value
+from ep_cuda.device.kernel import Kernel
+from ep_cuda.registry.call import Call
+from ep_cuda.registry.step import Step
+
+# The newest opset that the entries were read against. An op that ONNX redefines later is not claimed.
+NEWEST_OPSET = 29
+
+
+class Layout(Enum):
+    DENSE = "dense"  # row-major at any offset; the provider copies other inputs first
+    STRIDED = "strided"  # any view
+
+
+def same_type(call: Call) -> ValueType:
+    return ValueType(call.dtype(0))
+
+
+def same_shape(call: Call) -> list[Shape]:
+    return [call.shape(0)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Op:
+    name: str
+    domain: str = ""
+    since: int
+    until: int = NEWEST_OPSET
+    # For each input; the last set also covers any further inputs.
+    dtypes: Sequence[frozenset[DType]]
+    # For what `dtypes` cannot say, such as the target of a Cast.
+    accepts: Callable[[Call], bool] | None = None
+
+    # The type of every output.
+    result: Callable[[Call], ValueType] = same_type
+    # None if only `lower` can tell, as for a tensor taken out of a sequence.
+    shape: Callable[[Call], Sequence[Shape]] | None
+    # Adds the launches and returns the outputs. None if the op looks at no elements: `fold` then always runs.
+    lower: Callable[[Step], Sequence[Value]] | None
+    # The one output, given its shape, for inputs that are known on the host. It must agree with the kernel.
+    fold: Callable[[Call, Shape], Array] | None = None
+    # The instances that other sizes would choose, so that they are compiled at load too.
+    anticipate: Callable[[Call], Iterable[Kernel]] | None = None
+
+    reads: Layout = Layout.DENSE
+    # Inputs that the rules read on the host. Their values are part of a program's key.
+    host_inputs: tuple[int, ...] = ()
+    # (input, output): the kernel stays right if the output is laid over the input.
+    may_inplace: tuple[tuple[int, int], ...] = ()
+    # (input, output): the output is, or may be, a view of the input or hold one.
+    alias: tuple[tuple[int, int], ...] = ()

@@ -1,0 +1,5 @@
+"""Resize."""
+
+from ep_cuda.registry.op import Op
+
+OPS: list[Op] = []

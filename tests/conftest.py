@@ -1,0 +1,72 @@
+"""Which tests run, and on which devices."""
+
+import functools
+import os
+
+import pytest
+
+import ep_cuda
+from ep_cuda.device.gpu import open_gpu
+from tests import harness
+
+os.environ.setdefault("EP_CUDA_EMULATOR_CHECK", "1")
+
+DEVICES = ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--full", action="store_true", help="also run the sweeps over all dtypes, and Triton's PTX"
+    )
+    parser.addoption("--gpu", action="store_true", help="run only the GPU tests, and fail if there is no GPU")
+    parser.addoption(
+        "--cubins", action="store_true", help="only build every op test's kernels for each architecture"
+    )
+
+
+@functools.cache
+def why_no_gpu():
+    try:
+        open_gpu(0)
+    except ep_cuda.Error as error:
+        return str(error)
+    return None
+
+
+def pytest_configure(config):
+    if config.getoption("--gpu") and why_no_gpu():
+        raise pytest.UsageError(why_no_gpu())
+
+
+def pytest_report_header():
+    return (
+        f"GPU: none, so kernels run on the emulator alone. {why_no_gpu()}"
+        if why_no_gpu()
+        else f"GPU: {open_gpu(0).name}"
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "check" in metafunc.fixturenames and metafunc.config.getoption("--cubins"):
+        metafunc.parametrize("provider", ["cubins"])
+    elif "provider" in metafunc.fixturenames:
+        metafunc.parametrize("provider", DEVICES)
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_wanted(item):
+        marks = {mark.name for mark in item.iter_markers()}
+        if marks & {"full", "triton"} and not config.getoption("--full"):
+            return False
+        if config.getoption("--cubins"):
+            return "check" in item.fixturenames
+        return not why_no_gpu() if "gpu" in marks else not config.getoption("--gpu")
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+
+
+@pytest.fixture
+def check(provider):
+    """check(model, feeds, expected, ...) on each device. See harness.check."""
+    return harness.build_cubins if provider == "cubins" else functools.partial(harness.check, provider)

@@ -1,0 +1,76 @@
+"""Runs a model and compares what it gives with what it should."""
+
+import copy
+import re
+
+import numpy as np
+
+import ep_cuda
+from ep_cuda.device.compiler import compile_kernel, in_parallel
+from ep_cuda.device.recording import RecordingDevice
+
+ARCHITECTURES = (75, 80, 90, 120)
+
+
+def session_on(device, model, **options):
+    """A session on a Device object, such as a profiling emulator."""
+
+    class Session(ep_cuda.InferenceSession):
+        def _open_device(self, provider, device_id):
+            return device
+
+    return Session(model, **options)
+
+
+def assert_same(actual, expected, rtol=0.0, atol=0.0):
+    if expected is None:
+        assert actual is None
+    elif isinstance(expected, list):
+        assert isinstance(actual, list)
+        for got, wanted in zip(actual, expected, strict=True):
+            assert_same(got, wanted, rtol, atol)
+    else:
+        assert isinstance(actual, np.ndarray)
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        if actual.dtype.kind in "biuOc" and not (rtol or atol):
+            np.testing.assert_array_equal(actual, expected)
+        else:
+            np.testing.assert_allclose(actual.astype(np.float64), expected.astype(np.float64), rtol, atol)
+
+
+def as_bytes(value):
+    if isinstance(value, list):
+        return [as_bytes(item) for item in value]
+    return None if value is None else np.asarray(value).tobytes()
+
+
+def check(provider, model, feeds, expected, *, rtol=0.0, atol=0.0):
+    """The model runs as kernels alone and gives `expected`, exactly unless tolerances are passed.
+
+    A replay, and a run with inplace=False, must give the same bits, and the feeds must stay as they were.
+    """
+    before = copy.deepcopy(feeds)
+    session = ep_cuda.InferenceSession(model, provider, precision="fp32", cpu_fallback=False)
+    first = session.run(None, feeds)
+    assert_same(first, list(expected), rtol, atol)
+    assert as_bytes(session.run(None, feeds)) == as_bytes(first)
+    if session.explain(feeds).to_dict()["inplace"]:
+        apart = ep_cuda.InferenceSession(model, provider, precision="fp32", inplace=False)
+        assert as_bytes(apart.run(None, feeds)) == as_bytes(first)
+    assert as_bytes(list(feeds.values())) == as_bytes(list(before.values()))
+
+
+def local_memory_bytes(compiled):
+    """Stack frame and spills, as ptxas reports them."""
+    sizes = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", compiled.log)
+    assert sizes, compiled.log
+    return sum(map(int, sizes))
+
+
+def build_cubins(model, feeds, expected, **tolerances):
+    """Stands in for `check`: the kernels that it would launch build for every architecture."""
+    device = RecordingDevice()
+    session_on(device, model, cpu_fallback=False).run(None, feeds)
+    jobs = [(kernel, architecture) for kernel in device.functions for architecture in ARCHITECTURES]
+    for compiled in in_parallel(lambda job: compile_kernel(*job, cubin=True), jobs):
+        assert compiled.cubin.startswith(b"\x7fELF")

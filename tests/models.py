@@ -1,0 +1,76 @@
+"""Small models and their inputs."""
+
+import zlib
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+
+BF16 = np.dtype(ml_dtypes.bfloat16)
+FLOATS = ["float32", "float16", "bfloat16", "float64"]
+SIGNED = ["int8", "int16", "int32", "int64"]
+UNSIGNED = ["uint8", "uint16", "uint32", "uint64"]
+INTEGERS = SIGNED + UNSIGNED
+
+
+def dtypes(every, quick):
+    """Parameters: the `quick` dtypes always run, and the rest with --full."""
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.full) for name in every]
+
+
+def f32(values):
+    return np.array(values, np.float32)
+
+
+def i64(values):
+    return np.array(values, np.int64)
+
+
+def random(shape, dtype="float32", seed=0):
+    """Floats are normal, and integers cover their whole range."""
+    dtype = np.dtype(dtype)
+    generator = np.random.default_rng([seed, zlib.crc32(repr(shape).encode())])
+    if dtype.kind == "b":
+        return np.asarray(generator.random(shape) < 0.5)
+    if dtype.kind in "iu":
+        return generator.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+    return np.asarray(generator.standard_normal(shape)).astype(dtype)
+
+
+def declare(name, example, shape=...):
+    if isinstance(example, onnx.TypeProto):
+        return helper.make_value_info(name, example)
+    if isinstance(example, list):
+        return helper.make_tensor_sequence_value_info(
+            name, helper.np_dtype_to_tensor_dtype(example[0].dtype), None
+        )
+    code = helper.np_dtype_to_tensor_dtype(example.dtype)
+    return helper.make_tensor_value_info(name, code, example.shape if shape is ... else shape)
+
+
+def build(nodes, inputs, outputs="y", constants=None, *, shapes=None, opset=22):
+    """A model from nodes in ONNX's text syntax, or a list of NodeProtos.
+
+    `inputs` maps names to example values or TypeProtos, and `shapes` overrides their declared shapes.
+    Each node is named after its first output.
+    """
+    if isinstance(nodes, str):
+        nodes = list(onnx.parser.parse_graph(f"g () => () {{ {nodes} }}").node)
+    for node in nodes:
+        node.name = node.name or node.output[0]
+    graph = helper.make_graph(
+        nodes,
+        "test",
+        [declare(name, value, (shapes or {}).get(name, ...)) for name, value in inputs.items()],
+        [helper.make_empty_tensor_value_info(name) for name in outputs.split()],
+        [numpy_helper.from_array(np.asarray(value), name) for name, value in (constants or {}).items()],
+    )
+    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", opset)])
+
+
+def one_node(op_type, inputs, constants=None, *, outputs="y", opset=22, **attributes):
+    """The node takes `inputs` and then `constants`, in order."""
+    node = helper.make_node(op_type, [*inputs, *(constants or {})], outputs.split(), **attributes)
+    return build([node], inputs, outputs, constants, opset=opset)
