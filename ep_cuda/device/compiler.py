@@ -22,6 +22,7 @@ INSTALL_HINT = 'Install ep-cuda with its "cuda13" extra, or with "cuda12" for a 
 _OPTIONS = (
     "--std=c++17",
     "--ftz=false",
+    "--device-int128",
     "--generate-line-info",
     "--device-as-default-execution-space",  # generic lambdas are refused otherwise
     "--no-source-include",  # a header in the working directory must not stand in for one of ours

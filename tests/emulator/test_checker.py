@@ -225,7 +225,9 @@ CASES = {
     ),
     "read-only cache in place": Planted(
         FaultKind.READ_ONLY_CACHE,
-        "float x = bad ? __ldg(in + i) : in[i];\nout[i] = x + 1; //!",
+        # Not __ldg, which newer compilers merge with the plain load.
+        'float x = in[i];\nif (bad) asm volatile("ld.global.nc.f32 %0, [%1];" : "=f"(x) : "l"(in + i));\n'
+        "out[i] = x + 1; //!",
         X + 1,
         thread=0,
         in_place=True,

@@ -1,5 +1,7 @@
 """Whole kernels: control flow, calls, state spaces and warp operations."""
 
+from fractions import Fraction
+
 import numpy as np
 import pytest
 
@@ -49,6 +51,18 @@ def test_registers_and_local_arrays_survive_barriers_in_loops_and_in_calls(eithe
         total = total + value
         value = np.roll(3 * value, -2) if round_ % 2 else value
     np.testing.assert_array_equal(result.array, total)
+
+
+def test_the_compilers_own_128_bit_division(either):
+    text = """__global__ void kernel(long long* a, long long* b, long long* c, long long* out) {
+      const int i = threadIdx.x;
+      out[i] = __int128(a[i]) * b[i] / c[i];
+    }"""
+    generator = np.random.default_rng(0)
+    operands = generator.integers(-(2**63), 2**63, (3, 256)) >> generator.integers(0, 63, (3, 256)) | 1
+    result = output(256, np.uint64)
+    run(either, text, 1, 256, *map(source_of, operands), result)
+    assert result.array.tolist() == [int(Fraction(a * b, c)) % 2**64 for a, b, c in operands.T.tolist()]
 
 
 def test_a_struct_parameter_is_indexed_at_run_time(either):

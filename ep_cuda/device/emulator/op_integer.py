@@ -19,8 +19,11 @@ def _sum(op: Operation, type_: str, left: str, sign: str, right: str) -> None:
         op.result(type_, f"clamp<s64>((s64){left} {sign} {right}, -0x80000000ll, 0x7fffffff)")
     elif carries_in or carries_out:
         bits = TYPE_BITS[type_]
-        carry = op.read(_CARRY, "u32") if carries_in else "0"
-        op.emit(f"u128 sum = (u128)(u{bits}){left} {sign} (u{bits}){right} {sign} {carry};")
+        # Subtracting adds the complement, so a set flag means no borrow. The ISA words it the other way
+        # round, but NVRTC's 128-bit division reads the flag of a subc with an addc, and relies on this.
+        addend, carry = (f"~(u64){right}", "1") if sign == "-" else (right, "0")
+        carry = op.read(_CARRY, "u32") if carries_in else carry
+        op.emit(f"u128 sum = (u128)(u{bits}){left} + (u{bits}){addend} + {carry};")
         op.result(type_, "sum")
         if carries_out:
             op.write(_CARRY, "u32", f"sum >> {bits} & 1")
