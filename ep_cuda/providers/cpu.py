@@ -75,8 +75,8 @@ class CpuProvider(HostProvider):
         except Exception as error:
             op = printable(f"{node.domain or 'ai.onnx'}::{node.op_type} (opset {self._opsets[node.domain]})")
             raise ModelError(
-                f"Cannot run {node.label}: {op} has no CUDA kernel, and the CPU provider does not support it. "
-                f"Export the model with standard ONNX ops only. ({printable(str(error)[:160])})"
+                f"Cannot run {node.label}: {op} has no CUDA kernel, and the CPU provider does not "
+                f"support it. Export the model with standard ONNX ops only. ({printable(str(error)[:160])})"
             ) from error
 
         def compute(values: Mapping[ir.Value, Any]) -> list[Any]:

@@ -11,12 +11,13 @@ from onnx.reference.op_run import OpRun
 from onnx.reference.ops.op_layer_normalization import LayerNormalization as ReferenceLayerNormalization
 
 from ep_cuda.core.dtypes import FLOAT32, INTEGERS, Array
+from ep_cuda.providers.reference_resize import Resize
 
 
 class SequenceInsert(OpRun):
     """The reference prepends at position n, and divides by zero on an empty sequence."""
 
-    def _run(self, sequence: list[Array], tensor: Array, position: Array | None = None) -> tuple[list[Array]]:  # type: ignore[override]
+    def _run(self, sequence: list[Array], tensor: Array, position: Array | None = None) -> tuple[list[Array]]:
         at = len(sequence) if position is None else position.item()
         if abs(at) > len(sequence):
             raise ValueError(f"position {at} is out of range for a sequence of {len(sequence)}")
@@ -26,7 +27,7 @@ class SequenceInsert(OpRun):
 class Optional(OpRun):
     """The reference wraps the value in a list, which its other optional ops do not expect."""
 
-    def _run(self, value: Any = None, **attributes: Any) -> tuple[Any]:  # type: ignore[override]
+    def _run(self, value: Any = None, **attributes: Any) -> tuple[Any]:
         return (value,)
 
     def _check_and_fix_outputs(self, results: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -40,7 +41,7 @@ class Identity(Optional):
 class Shrink(OpRun):
     """The reference computes integers through floats."""
 
-    def _run(self, x: Array, bias: float, lambd: float) -> tuple[Array]:  # type: ignore[override]
+    def _run(self, x: Array, bias: float, lambd: float) -> tuple[Array]:
         if x.dtype not in INTEGERS:
             wide = x.astype(np.promote_types(x.dtype, FLOAT32))
             shrunk = np.where(wide < -lambd, wide + bias, np.where(wide > lambd, wide - bias, 0))
@@ -65,7 +66,7 @@ class LayerNormalization(ReferenceLayerNormalization):
 class AveragePool(OpRun):
     """The reference misreads uneven pads in ceil mode."""
 
-    def _run(self, x: Array, **attributes: Any) -> tuple[Array]:  # type: ignore[override]
+    def _run(self, x: Array, **attributes: Any) -> tuple[Array]:
         mean, rank = x.astype(np.promote_types(x.dtype, FLOAT32)), x.ndim - 2
         pads, auto_pad = attributes.get("pads") or [0] * 2 * rank, attributes.get("auto_pad") or "NOTSET"
         strides, dilations = (attributes.get(name) or [1] * rank for name in ("strides", "dilations"))
@@ -96,7 +97,7 @@ class Loop(OpRun):
     def need_context(self) -> bool:
         return True
 
-    def _run(  # type: ignore[override]
+    def _run(
         self,
         limit: Array | None,
         condition: Array | None,
@@ -122,11 +123,12 @@ class Loop(OpRun):
         )
 
 
-_REPLACEMENTS = [AveragePool, Identity, LayerNormalization, Loop, Optional, SequenceInsert, Shrink]
+_REPLACEMENTS = [AveragePool, Identity, LayerNormalization, Loop, Optional, Resize, SequenceInsert, Shrink]
 
 
 class Evaluator(ReferenceEvaluator):
     """Subgraphs and function bodies are given evaluators of the same class, and so the same replacements."""
 
     def __init__(self, proto: Any, **options: Any) -> None:
-        super().__init__(proto, **options | {"new_ops": _REPLACEMENTS})
+        options["new_ops"] = _REPLACEMENTS
+        super().__init__(proto, **options)

@@ -1,0 +1,190 @@
+"""Resize's output shape, and where each output position lies in the input. See docs/resize.md."""
+
+import math
+import operator
+from collections.abc import Collection
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from ep_cuda.core.sizes import Shape, Size, Undecided
+from ep_cuda.registry.call import Call
+
+CROP = "tf_crop_and_resize"
+HALF = Fraction(1, 2)
+_ROI, _SIZES = 1, 3
+_TRANSFORMATIONS = (
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_half_pixel_for_nn",
+    CROP,
+)
+_NEAREST_MODES = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+_POLICIES = ("stretch", "not_larger", "not_smaller")
+# A scale such as 1.25 is meant as it stands. One with a longer fraction is likely a rounded ratio.
+_LARGEST_PLAIN_DENOMINATOR = 256
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Output position i lies at the input coordinate origin + i * step."""
+
+    index: int
+    source_length: int
+    length: int
+    scale: Fraction
+    origin: Fraction
+    step: Fraction
+
+    def inside(self) -> range:
+        """The output positions whose coordinates are in [0, source_length - 1]."""
+        last = self.source_length - 1
+        if not self.step:
+            return range(self.length if 0 <= self.origin <= last else 0)
+        low, high = sorted((edge - self.origin) / self.step for edge in (0, last))
+        start = min(max(math.ceil(low), 0), self.length)
+        return range(start, min(max(math.floor(high) + 1, start), self.length))
+
+
+def _choice(call: Call, name: str, choices: Collection[str], default: str) -> str:
+    value: str = call.attributes.get(name, default)
+    call.require(value in choices, f"{name} is {value!r}, but must be one of {', '.join(choices)}")
+    return value
+
+
+def mode(call: Call) -> str:
+    modes = ("nearest", "linear") if call.version == 10 else ("nearest", "linear", "cubic")
+    return _choice(call, "mode", modes, "nearest")
+
+
+def transformation(call: Call) -> str:
+    """Opset 10 has no such attribute, and means asymmetric."""
+    return _choice(call, "coordinate_transformation_mode", _TRANSFORMATIONS, "asymmetric")
+
+
+def nearest_mode(call: Call, is_shrinking: bool = False) -> str:
+    """Opset 10 has no such attribute, and rounds up when it shrinks and down when it enlarges."""
+    return _choice(call, "nearest_mode", _NEAREST_MODES, "ceil" if is_shrinking else "floor")
+
+
+def named_axes(call: Call) -> list[int]:
+    rank = len(call.shape(0))
+    return call.axes(call.attributes.get("axes") or range(rank), rank)
+
+
+def _is_given(call: Call, index: int) -> bool:
+    """Opset 11 cannot omit an input, so an empty tensor stands for none."""
+    return call.has(index) and 0 not in call.shape(index)
+
+
+def _require_length(call: Call, index: int, name: str, length: int) -> None:
+    shape = call.shape(index)
+    complaint = f"{name} has shape {shape}, but must be a list of {length} numbers"
+    call.require(len(shape) == 1 and shape[0] == length, complaint)
+
+
+def _exact_numbers(call: Call, index: int, name: str, length: int) -> list[Fraction]:
+    _require_length(call, index, name, length)
+    numbers = call.data(index).tolist()
+    call.require(all(map(math.isfinite, numbers)), f"{name} must be finite, but holds {numbers}")
+    return list(map(Fraction, numbers))
+
+
+def _scaled(size: Size, scale: Fraction) -> tuple[Size, Fraction]:
+    if scale.denominator <= _LARGEST_PLAIN_DENOMINATOR:
+        return size * scale.numerator // scale.denominator, scale
+    size = operator.index(size)
+    length = math.floor(size * scale)
+    # 18 shrunk by float32(1/3) should be sampled at multiples of 3, and not just before them.
+    is_ratio = size and float(np.float32(length / size)) == scale
+    return length, Fraction(length, size) if is_ratio else scale
+
+
+def _targets(call: Call) -> dict[int, tuple[Size, Fraction | None]]:
+    """The length and the scale of each named axis. No scale means the ratio of the lengths."""
+    shape, axes = call.shape(0), named_axes(call)
+    if not axes:
+        return {}
+    scales_index = 1 if call.version == 10 else 2
+    has_scales = _is_given(call, scales_index)
+    call.require(has_scales != _is_given(call, _SIZES), "exactly one of scales and sizes must be given")
+    policy = _choice(call, "keep_aspect_ratio_policy", _POLICIES, "stretch")
+    if has_scales:
+        scales = _exact_numbers(call, scales_index, "scales", len(axes))
+        call.require(min(scales) > 0, f"scales must be positive, but holds {list(map(float, scales))}")
+        return {axis: _scaled(shape[axis], scale) for axis, scale in zip(axes, scales, strict=True)}
+
+    _require_length(call, _SIZES, "sizes", len(axes))
+    sizes = dict(zip(axes, call.sizes(_SIZES), strict=True))
+    for size in sizes.values():
+        call.require(size >= 0, f"sizes must not be negative, but holds {size}")
+    if policy == "stretch":
+        return {axis: (size, None) for axis, size in sizes.items()}
+    before = {axis: operator.index(shape[axis]) for axis in axes}
+    ratios = [Fraction(operator.index(sizes[axis]), before[axis]) for axis in axes if before[axis]]
+    scale = (min if policy == "not_larger" else max)(ratios or [Fraction(1)])
+    return {axis: (math.floor(scale * before[axis] + HALF), scale) for axis in axes}
+
+
+def resized_shape(call: Call) -> list[Shape]:
+    # Bad attributes are reported at load, even if the sizes are not known then.
+    for read_attribute in (mode, transformation, nearest_mode):
+        read_attribute(call)
+    coefficient = call.attributes.get("cubic_coeff_a", 0.0)
+    call.require(math.isfinite(coefficient), f"cubic_coeff_a must be finite, but is {coefficient}")
+    targets = _targets(call)
+    return [tuple(targets[axis][0] if axis in targets else size for axis, size in enumerate(call.shape(0)))]
+
+
+def likely_axes(call: Call) -> list[int]:
+    """At load: the axes that are not known to keep their lengths."""
+    try:
+        shapes = enumerate(zip(call.shape(0), resized_shape(call)[0], strict=True))
+        return [axis for axis, (before, after) in shapes if repr(before) != repr(after)]
+    except Undecided:
+        return sorted(named_axes(call))
+
+
+def _regions(call: Call) -> dict[int, tuple[Fraction, Fraction]]:
+    if transformation(call) != CROP:
+        return {}
+    axes = named_axes(call)
+    call.require(not axes or _is_given(call, _ROI), f"{CROP} needs the input roi")
+    ends = _exact_numbers(call, _ROI, "roi", 2 * len(axes)) if axes else []
+    return {axis: (ends[i], ends[len(axes) + i]) for i, axis in enumerate(axes)}
+
+
+def _origin_and_step(
+    kind: str, source_length: int, length: int, scale: Fraction, region: tuple[Fraction, Fraction]
+) -> tuple[Fraction, Fraction]:
+    zero, step = Fraction(0), 1 / scale
+    if kind == CROP:
+        start, end = (edge * (source_length - 1) for edge in region)
+        return (start, (end - start) / (length - 1)) if length > 1 else ((start + end) / 2, zero)
+    if kind == "align_corners":
+        return zero, Fraction(source_length - 1, max(length - 1, 1))
+    if kind == "asymmetric" or (kind == "pytorch_half_pixel" and length == 1):
+        return zero, step
+    if kind == "tf_half_pixel_for_nn":
+        return step / 2, step
+    margin = (source_length - length * step) / 2 if kind == "half_pixel_symmetric" else zero
+    return margin + step / 2 - HALF, step
+
+
+def changed_axes(call: Call) -> list[Axis]:
+    """In ascending order. For concrete sizes, and an output that is not empty."""
+    kind, regions, whole = transformation(call), _regions(call), (Fraction(0), Fraction(1))
+    axes = []
+    for index, (size, given_scale) in sorted(_targets(call).items()):
+        source_length, length = operator.index(call.shape(0)[index]), operator.index(size)
+        call.require(source_length > 0, f"axis {index} is empty, so it cannot be resized to {length}")
+        scale, region = given_scale or Fraction(length, source_length), regions.get(index, whole)
+        origin, step = _origin_and_step(kind, source_length, length, scale, region)
+        is_kept = source_length == 1 or (scale == 1 and region == whole)
+        if length != source_length or not is_kept:
+            axes.append(Axis(index, source_length, length, scale, origin, step))
+    return axes
