@@ -155,8 +155,8 @@ def _name_fallbacks(tasks: Sequence[Task]) -> str:
 
 def _warn_of_fallback(tasks: list[Task]) -> None:
     warnings.warn(
-        f"{len(tasks)} of the model's nodes will run on the CPU, with copies around them: {_name_fallbacks(tasks)}. "
-        "explain() lists them all, and cpu_fallback=False makes this an error.",
+        f"{len(tasks)} of the model's nodes will run on the CPU, with copies around them: "
+        f"{_name_fallbacks(tasks)}. explain() lists them all, and cpu_fallback=False makes this an error.",
         FallbackWarning,
         stacklevel=6,
     )

@@ -13,6 +13,7 @@ using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
+using i128 = __int128;
 
 #define DEVICE __device__ __forceinline__
 

@@ -3,11 +3,17 @@
 #pragma once
 #include "views.cuh"
 
+template <class T>
+DEVICE T swap_lanes(T value, int distance) {
+  if constexpr (sizeof(T) == 16) return T(swap_lanes(u64(value >> 64), distance)) << 64 | swap_lanes(u64(value), distance);
+  else return T(__shfl_xor_sync(~0u, value, distance));
+}
+
 template <class T, class Combine>
 DEVICE T combine_lanes(T value, int lanes, Combine combine) {
 #pragma unroll
   for (int distance = 16; distance > 0; distance /= 2)
-    if (distance < lanes) value = combine(value, T(__shfl_xor_sync(~0u, value, distance)));
+    if (distance < lanes) value = combine(value, swap_lanes(value, distance));
   return value;
 }
 

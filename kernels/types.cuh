@@ -21,7 +21,7 @@ constexpr bool is_signed = is_float<T> || is_same<T, i8> || is_same<T, i16> || i
 // The type that arithmetic on T is done in.
 template <class T> using Compute = Choose<is_half<T>, float, T>;
 // Signed overflow is undefined in C++, so integers are added and multiplied as unsigned, which wraps.
-template <class T> using Wrapping = Choose<is_float<T>, Compute<T>, Choose<sizeof(T) == 8, u64, u32>>;
+template <class T> using Wrapping = Choose<is_float<T>, Compute<T>, Choose<sizeof(T) == 16, T, Choose<sizeof(T) == 8, u64, u32>>>;
 
 template <class To, class From>
 DEVICE To convert(From x) {

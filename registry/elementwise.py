@@ -41,7 +41,7 @@ def _elementwise(
     result: Callable[[Call], ValueType] = same_type,
     accepts: Callable[[Call], bool] | None = None,
 ) -> Op:
-    """An op with one input for each of `dtypes`. Its functor bears its name, unless `choose` says otherwise."""
+    """An op with one input for each of `dtypes`. Its functor bears its name, unless `choose` is given."""
     functor_for = choose or (lambda call: (Functor(name), len(dtypes)))
 
     def lower(step: Step) -> list[Tensor]:

@@ -12,6 +12,8 @@ from ep_cuda.device.launch import Argument, Pointer
 
 THREADS = 256
 VECTOR_BYTES = 16
+# For scratch only: NumPy knows its size and nothing else.
+INT128: DType = np.dtype("V16")
 
 _CUDA_TYPES: dict[DType, str] = {
     BOOL: "bool",
@@ -19,6 +21,7 @@ _CUDA_TYPES: dict[DType, str] = {
     BFLOAT16: "__nv_bfloat16",
     FLOAT32: "float",
     FLOAT64: "double",
+    INT128: "i128",
 } | {dtype: f"{dtype.kind}{8 * dtype.itemsize}" for dtype in INTEGERS}
 _USUAL_MAX_RANK = 6
 # Leaves room for the last block's threads to count past the end.

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from ep_cuda.core.dtypes import BOOL, FLOAT32, FLOATS, INDICES, WIDE_INTEGERS, DType
+from ep_cuda.core.dtypes import BOOL, FLOAT32, FLOATS, INDICES, INT64, WIDE_INTEGERS, DType
 from ep_cuda.core.sizes import Shape, product, provable
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.interface import Dim3
@@ -13,6 +13,7 @@ from ep_cuda.device.kernel import Kernel
 from ep_cuda.device.launch import read, write
 from ep_cuda.registry.call import Call
 from ep_cuda.registry.launching import (
+    INT128,
     THREADS,
     ceil_div,
     divisor,
@@ -21,7 +22,7 @@ from ep_cuda.registry.launching import (
     next_power_of_two,
     vector_length,
 )
-from ep_cuda.registry.op import Op, same_shape
+from ep_cuda.registry.op import Op
 from ep_cuda.registry.step import Step
 from ep_cuda.registry.views import reshape
 
@@ -69,8 +70,9 @@ def _total_dtype(call: Call) -> DType:
     dtype = call.dtype(0)
     if dtype in FLOATS:
         return FLOAT32 if dtype.itemsize < 4 else dtype
-    # A mean of 32-bit integers fits where their sum does not.
-    return np.dtype(f"{dtype.kind}8") if call.op_type == "ReduceMean" else dtype
+    if call.op_type == "ReduceMean":  # a mean fits where the sum does not
+        return INT128 if dtype.itemsize == 8 else INT64
+    return dtype
 
 
 def _reduce_kernel(call: Call, by_rows: bool, source: DType, target: DType, index: str = "i32") -> Kernel:
@@ -157,6 +159,11 @@ def _softmax_axes(call: Call) -> slice:
     return slice(axis, axis + 1 if call.version >= 13 else len(call.shape(0)))
 
 
+def _softmax_shape(call: Call) -> list[Shape]:
+    _softmax_axes(call)  # a bad axis is reported at load
+    return [call.shape(0)]
+
+
 def _softmax_rows(dtype: DType) -> Kernel:
     return instance("softmax.cu", "softmax_rows", dtype, _IN_FLIGHT, _LARGEST_BLOCK)
 
@@ -216,7 +223,7 @@ OPS = [
         name="Softmax",
         since=1,
         dtypes=(FLOATS,),
-        shape=same_shape,
+        shape=_softmax_shape,
         lower=_lower_softmax,
         anticipate=_anticipate_softmax,
         may_inplace=((0, 0),),

@@ -132,7 +132,7 @@ def _empty_type(call: Call) -> ValueType:
 
 
 def _optional_type(call: Call) -> ValueType:
-    held = call.inputs[0].type if call.has(0) else call.attributes.get("type", ValueType(None))
+    held: ValueType = call.inputs[0].type if call.has(0) else call.attributes.get("type", ValueType(None))
     return replace(held, optional=True)
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ep_cuda.core.dtypes import DType, INT32
+from ep_cuda.core.dtypes import INT32, DType
 from ep_cuda.core.tensor import Tensor, TensorSequence
 from ep_cuda.device.interface import Dim3
 from ep_cuda.device.kernel import Kernel

@@ -111,7 +111,7 @@ class _GpuFunction(Function):
         self._allowed_shared = 0
         self._lock = threading.Lock()
         with calls.to(f"load {self.name}"):
-            # The module is never unloaded: captured graphs point into it, and devices live as long as the process.
+            # Never unloaded: captured graphs point into it, and devices live as long as the process.
             module = calls.cuda.driver.moduleLoadData(compiled.cubin)
             self.handle: int = calls.cuda.driver.moduleGetFunction(module, compiled.symbol)
 
@@ -250,7 +250,7 @@ class GpuDevice(Device):
             address = calls.runtime.hostAlloc(max(nbytes, 1), calls.runtime.hostAllocPortable)
         owner = (ctypes.c_uint8 * nbytes).from_address(address)
         calls.release_with(owner, calls.runtime.freeHost, address)
-        return np.frombuffer(owner, np.uint8)
+        return np.frombuffer(memoryview(owner), np.uint8)
 
     def create_stream(self) -> Stream:
         return _GpuStream(self._calls)

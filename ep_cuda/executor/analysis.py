@@ -130,7 +130,8 @@ class Analysis:
 
     def _origin(self, node: Node, results: Collection[ValueType]) -> Origin:
         """The schemas count control flow, as well as random ops, as not deterministic."""
-        if node.schema is None or node.schema.non_deterministic or not all(r.is_tensor for r in results):
+        may_vary = node.schema is None or node.schema.non_deterministic  # type: ignore[attr-defined]
+        if may_vary or not all(result.is_tensor for result in results):
             return Origin.DATA
         return max((self.facts[value].origin for value in node.reads), default=Origin.CONSTANTS)
 

@@ -100,7 +100,8 @@ class Context:
         uploads = sorted(segment.uploads, key=lambda buffer: not buffer.is_feed)
         sizes = [
             PARAMETER_BLOCK.nbytes,
-            *(item.nbytes for item in (*uploads, *segment.downloads)),
+            *(buffer.nbytes for buffer in uploads),
+            *(tensor.nbytes for tensor in segment.downloads),
             _ERROR_WORD_BYTES,
         ]
         self._reserve(segment, sum(map(aligned, sizes)))

@@ -79,7 +79,8 @@ def bind_sizes(analysis: Analysis, values: Sequence[Any]) -> Bindings:
         )
         if not fits:
             raise InputError(
-                f"Input {port.name!r} must have shape {declared}, but has {list(array.shape)}. Reshape it to fit."
+                f"Input {port.name!r} must have shape {declared}, but has {list(array.shape)}. "
+                "Reshape it to fit."
             )
         for size, name, actual in zip(shape, declared, array.shape, strict=True):
             if isinstance(size, Expr):

@@ -1,5 +1,6 @@
 """From a path, bytes or a ModelProto to a Model."""
 
+import copy
 import os
 from typing import Any, TypeAlias
 
@@ -21,7 +22,8 @@ _GRAPH_ATTRIBUTES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 def load_model(source: ModelSource) -> Model:
     origin = f"'{os.fspath(source)}'" if isinstance(source, str | os.PathLike) else "the model"
     try:
-        return _convert(_read(source))
+        directory = os.path.dirname(source) if isinstance(source, str | os.PathLike) else ""
+        return _convert(_read(source), directory)
     except Error:
         raise
     except OSError as error:
@@ -36,20 +38,25 @@ def load_model(source: ModelSource) -> Model:
         ) from error
 
 
-def _read(source: ModelSource) -> ir.Model:
+def _read(source: ModelSource) -> onnx.ModelProto:
     if isinstance(source, str | os.PathLike):
-        return ir.load(source, format="protobuf")
+        return onnx.load(source, format="protobuf", load_external_data=False)
     if isinstance(source, bytes | bytearray | memoryview):
-        source = onnx.load_model_from_string(bytes(source))
+        return onnx.load_model_from_string(bytes(source))
     if not isinstance(source, onnx.ModelProto):
         raise InputError(f"model must be a path, bytes or an onnx.ModelProto, not {type(source).__name__}.")
-    return ir.serde.deserialize_model(source)
+    return copy.deepcopy(source)  # onnx-ir renames tensors inside the proto that it reads
 
 
-def _convert(model: ir.Model) -> Model:
+def _convert(proto: onnx.ModelProto, directory: str) -> Model:
+    model = ir.serde.deserialize_model(proto)
     graph = model.graph
+    ir.external_data.set_base_dir(graph, os.path.abspath(directory))
     if not graph.outputs:
         raise ValueError("it has no graph with outputs")
+    for declaration in proto.graph.input:
+        if not declaration.type.WhichOneof("value") and declaration.name not in graph.initializers:
+            raise ValueError(f"its input '{declaration.name}' has no type")
     if model.functions:
         InlinePass()(model)
     graph.sort()
@@ -65,8 +72,8 @@ def _convert(model: ir.Model) -> Model:
             nodes.append(_node(original, position, opsets))
     converted = Model(
         tuple(nodes),
-        {port.name: port for port in map(_port, graph.inputs)},
-        {port.name: port for port in map(_port, graph.outputs)},
+        {port.name: port for port in map(_port, graph.inputs, proto.graph.input)},
+        {port.name: port for port in map(_port, graph.outputs, proto.graph.output)},
         tuple(graph.outputs),
         constants,
         opsets,
@@ -89,14 +96,17 @@ def _array(tensor: ir.TensorProtocol | None) -> Array:
     return tensor.numpy()
 
 
-def _port(value: ir.Value) -> Port:
+def _port(value: ir.Value, declaration: onnx.ValueInfoProto) -> Port:
+    """In onnx-ir, an output or a value_info of the same name overwrites what an input declares."""
+    declared = ir.serde.deserialize_value_info_proto(declaration, None)
+
     def size(dimension: int | ir.SymbolicDim) -> int | str | None:
         if isinstance(dimension, int):
             return dimension if dimension >= 0 else None
         return dimension.value or None
 
-    shape = None if value.shape is None else tuple(map(size, value.shape))
-    return Port(value.name or "", value, declared_type(value), shape)
+    shape = None if declared.shape is None else tuple(map(size, declared.shape))
+    return Port(declaration.name, value, declared_type(declared), shape)
 
 
 def _node(original: ir.Node, position: int, opsets: dict[str, int]) -> Node:
@@ -140,8 +150,8 @@ def _captured(subgraphs: list[ir.Graph]) -> tuple[ir.Value, ...]:
     for subgraph in subgraphs:
         for graph in (subgraph, *subgraph.subgraphs()):
             defined.update(graph.inputs, graph.initializers.values())
-            used += graph.outputs
+            used.extend(graph.outputs)
             for node in graph:
                 defined.update(node.outputs)
-                used += node.inputs
+                used.extend(node.inputs)
     return tuple(value for value in dict.fromkeys(used) if value is not None and value not in defined)

@@ -50,10 +50,9 @@ def schema_of(node: ir.Node, name: str, domain: str, opsets: Mapping[str, int]) 
     for key, attribute in node.attributes.items():
         if key not in declared:
             raise invalid(f"has no attribute '{key}' in opset {opsets[domain]}")
-        if attribute.type != int(declared[key].type):
-            raise invalid(
-                f"needs its attribute '{key}' as {declared[key].type.name}, not {attribute.type.name}"
-            )
+        wanted = ir.AttributeType(int(declared[key].type))  # type: ignore[call-overload]
+        if attribute.type != wanted:
+            raise invalid(f"needs its attribute '{key}' as {wanted.name}, not {attribute.type.name}")
     for key, formal_attribute in declared.items():
         if formal_attribute.required and key not in node.attributes:
             raise invalid(f"lacks its attribute '{key}'")
@@ -66,9 +65,6 @@ def _formal_inputs(schema: onnx.defs.OpSchema, count: int) -> list[onnx.defs.OpS
 
 
 def check_definitions(model: Model) -> None:
-    for port in model.inputs.values():
-        if port.type.dtype is None and port.value not in model.constants and port.value.type is None:
-            raise ModelError(printable(f"Input '{port.name}' has no type. Export the model again."))
     defined = {*model.constants, *(port.value for port in model.inputs.values())}
     uses = [(node.label, node.reads, node.outputs) for node in model.nodes]
     for user, reads, outputs in [*uses, ("the graph's output", list(model.returned), ())]:
@@ -96,8 +92,8 @@ def check_input_types(node: Node, types: Sequence[ValueType | None]) -> None:
             and bound.setdefault(formal.type_str, actual) != actual
         ):
             raise ModelError(
-                f"The inputs of {node.label} must have one type, but are {bound[formal.type_str]} and {actual}. "
-                "Insert a Cast."
+                f"The inputs of {node.label} must have one type, but are {bound[formal.type_str]} and "
+                f"{actual}. Insert a Cast."
             )
 
 

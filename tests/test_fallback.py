@@ -1,0 +1,154 @@
+"""The CPU provider, alone and between kernels."""
+
+import itertools
+import warnings
+
+import numpy as np
+import onnxruntime
+import pytest
+from onnx import helper
+
+import ep_cuda
+from ep_cuda.device.recording import RecordingDevice
+from tests.harness import assert_same, session_on
+from tests.models import build, f32, i64, one_node, random
+
+pytestmark = pytest.mark.filterwarnings("ignore::ep_cuda.FallbackWarning")
+
+# ai.onnx.ml never gets kernels.
+MIXED = """a = Neg(x)  b = ai.onnx.ml.Binarizer(a)  c = ai.onnx.ml.Binarizer <threshold = 0.5> (b)
+           d = Add(c, a)  y = Mul(d, x)"""
+
+
+def mixed(x):
+    model = build(MIXED, {"x": x}, shapes={"x": ["n"]})
+    model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 3))
+    return model
+
+
+def test_one_warning_names_the_nodes_and_results_are_right(provider):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        session = ep_cuda.InferenceSession(mixed(random(1)), provider)
+        for seed, count in enumerate((5, 5, 5, 900, 5)):
+            x = random(count, seed=seed)
+            assert_same(session.run(None, {"x": x}), [((x < 0) - x) * x])
+    (warning,) = caught
+    assert (warning.category, warning.filename) == (ep_cuda.FallbackWarning, __file__)
+    assert "node 'b' (Binarizer)" in str(warning.message)
+    assert "node 'c' (Binarizer)" in str(warning.message)
+
+
+def test_explain_foresees_the_fallback_without_running():
+    device = RecordingDevice()
+    session = session_on(device, mixed(random(1)))
+    device.calls.clear()
+    report = session.explain({"x": random(5)}).to_dict()
+    assert (report["fallback_nodes"], report["host_syncs"], len(report["launches"])) == (["b", "c"], 1, 3)
+    assert not device.calls
+
+
+def test_fallback_can_be_forbidden():
+    with pytest.raises(ep_cuda.Error, match=r"node 'b' \(Binarizer\).*cpu_fallback=True"):
+        ep_cuda.InferenceSession(mixed(random(1)), "emulator", cpu_fallback=False)
+
+
+def test_a_shape_that_depends_on_data(provider):
+    model = build("n = Neg(x)  at = NonZero(n)  y = Gather(n, at)", {"x": random(4)})
+    session = ep_cuda.InferenceSession(model, provider)
+    for values in ([1, 0, 2, 0], [0, 0, 0, 0], [0, 3, 0, 4], [5, 6, 7, 0]):
+        assert_same(session.run(None, {"x": f32(values)}), [f32([[-v for v in values if v]])])
+
+
+def test_a_branch_reads_an_outer_value_that_a_later_kernel_could_overwrite(provider):
+    nodes = """t = Neg(x)  r = Round(t)
+               y = If(c) <then_branch = a () => (float[2] p) { p = Add(t, r) },
+                          else_branch = b () => (float[2] q) { q = Identity(t) }>"""
+    feeds = {"x": f32([0.25, 1.75]), "c": np.array(True)}
+    session = ep_cuda.InferenceSession(build(nodes, feeds), provider)
+    assert_same(session.run(None, feeds), [f32([-0.25, -3.75])])
+    assert_same(session.run(None, feeds | {"c": np.array(False)}), [-feeds["x"]])
+
+
+def test_strings_and_complex_numbers_pass_through(provider):
+    feeds = {"s": np.array(["añb", "c"], object), "z": np.array([1 + 2j], "complex64")}
+    model = build(
+        "a = Identity(s)  b = Identity(z)  n = Shape(s)  k = Identity(w)", feeds, "a b n k", {"w": feeds["s"]}
+    )
+    session = ep_cuda.InferenceSession(model, provider)
+    expected = [feeds["s"], feeds["z"], i64([2]), feeds["s"]]
+    assert_same(session.run(None, feeds), expected)
+    assert_same(session.run(None, feeds | {"s": np.array(["añb", "c"])}), expected)
+
+
+def test_random_ops_are_not_folded(provider):
+    session = ep_cuda.InferenceSession(build("r = RandomUniform <shape = [50]> ()  y = Neg(r)", {}), provider)
+    assert len({session.run(None, {})[0].tobytes() for _ in range(3)}) == 3
+
+
+def on_cpu(model, feeds):
+    return ep_cuda.InferenceSession(model, "cpu").run(None, feeds)
+
+
+def on_onnxruntime(model, feeds):
+    return onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"]).run(
+        None, feeds
+    )
+
+
+@pytest.mark.parametrize("position", range(-2, 3))
+def test_cpu_sequence_insert(position):
+    feeds = {"s": [f32([1]), f32([2])], "t": f32([9]), "at": i64(position)}
+    expected = list(feeds["s"])
+    expected.insert(position, feeds["t"])
+    assert_same(on_cpu(one_node("SequenceInsert", feeds), feeds), [expected])
+
+
+def test_cpu_integers_are_exact():
+    feeds = {"x": i64([2**53 + 3, -(2**53) - 3, 3])}
+    assert_same(
+        on_cpu(one_node("Shrink", feeds, lambd=3.0, bias=2.0), feeds), [i64([2**53 + 1, -(2**53) - 1, 0])]
+    )
+
+
+def test_cpu_layer_normalization_of_float16_works_in_float32():
+    signs = np.array([[1, -1, -1, 1]], "float16")
+    feeds = {"x": signs * 3000}
+    assert_same(
+        on_cpu(one_node("LayerNormalization", feeds, {"scale": np.ones(4, "float16")}), feeds), [signs]
+    )
+
+
+@pytest.mark.parametrize(("count", "condition"), [(3, "go"), (3, ""), (0, "go")])
+def test_cpu_loop(count, condition):
+    nodes = f"""total, counts, trace = Loop(n, {condition}, x) <body = b (int64 i, bool c, float[2] u)
+                    => (bool again, float[2] v, int64 j, float[2] old) {{
+                    again = Identity(c)  v = Add(u, x)  j = Identity(i)  old = Identity(u) }}>"""
+    feeds = {"n": i64(count), "go": np.array(True), "x": f32([1, 10])}
+    trace = f32(np.arange(1, count + 1)[:, None] * [1, 10])
+    assert_same(
+        on_cpu(build(nodes, feeds, "total counts trace"), feeds),
+        [feeds["x"] * (count + 1), np.arange(count), trace],
+    )
+
+
+def test_cpu_average_pool_matches_onnxruntime():
+    feeds = {"x": random((1, 2, 7, 8))}
+    paddings = [
+        {"pads": [2, 0, 0, 1]},
+        {"pads": [0, 1, 1, 1]},
+        {"auto_pad": "SAME_LOWER"},
+        {"auto_pad": "VALID"},
+    ]
+    for padding, ceil_mode, include in itertools.product(paddings, (0, 1), (0, 1)):
+        rounding = {"ceil_mode": ceil_mode} if "pads" in padding else {}
+        model = one_node(
+            "AveragePool",
+            feeds,
+            kernel_shape=[3, 2],
+            strides=[3, 2],
+            count_include_pad=include,
+            **padding,
+            **rounding,
+        )
+        assert_same(on_cpu(model, feeds), on_onnxruntime(model, feeds), atol=1e-6)
