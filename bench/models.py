@@ -147,7 +147,8 @@ def encoder(config: Config) -> onnx.ModelProto:
     graph.nodes[-1].output[0] = "last_hidden_state"
 
     tokens = ["batch_size", "sequence_length"]
-    constants = {**encoder_weights(config), "position_ids": np.arange(config.positions, dtype=np.int64)[None]}
+    constants: dict[str, NDArray[Any]] = dict(encoder_weights(config))
+    constants["position_ids"] = np.arange(config.positions, dtype=np.int64)[None]
     proto = helper.make_graph(
         graph.nodes,
         config.name,

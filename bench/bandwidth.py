@@ -1,0 +1,165 @@
+"""Group `bandwidth`: ops that memory limits, each against a device copy with the same traffic."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from bench.checks import in_slabs
+from bench.record import Row, Timing
+from bench.rig import Rig, SessionOn, one_node
+from ep_cuda.core.dtypes import Array
+
+TARGETS = {"elementwise": 0.9, "other": 0.8}
+_DTYPES = {"fp32": "float32", "fp16": "float16", "int8": "int8"}
+_TOLERANCES = {"float32": 1e-5, "float16": 2e-3, "int8": 0}
+_FLOATS = ("fp32", "fp16")
+
+
+@dataclass(frozen=True)
+class _Problem:
+    op_type: str
+    feeds: dict[str, Array]
+    expected: Array
+    attributes: dict[str, Any] = field(default_factory=dict)
+    constants: dict[str, Array] = field(default_factory=dict)
+
+
+@functools.cache
+def _random(shape: tuple[int, int], precision: str) -> Array:
+    generator, dtype = np.random.default_rng(0), np.dtype(_DTYPES[precision])
+    if dtype.kind == "i":
+        return generator.integers(-128, 128, shape, np.int8)
+    return generator.standard_normal(shape, np.float32).astype(dtype)
+
+
+def _by_rows(function: Callable[..., Array], *arrays: Array) -> Array:
+    """Apply a function that keeps rows apart, in 64 bits, and round its result once."""
+    dtype = arrays[0].dtype
+    wide = np.int64 if dtype.kind == "i" else np.float64
+    return np.concatenate(
+        in_slabs(lambda rows: function(*(a[rows].astype(wide) for a in arrays)).astype(dtype), arrays[0])
+    )
+
+
+def _shrink(x: Array) -> _Problem:
+    expected = _by_rows(lambda v: np.where(np.abs(v) > 0.5, v - np.sign(v), 0), x)
+    return _Problem("Shrink", {"x": x}, expected, {"lambd": 0.5, "bias": 1.0})
+
+
+def _round(x: Array) -> _Problem:
+    return _Problem("Round", {"x": x}, _by_rows(np.rint, x))
+
+
+def _thresholded_relu(x: Array) -> _Problem:
+    return _Problem("ThresholdedRelu", {"x": x}, _by_rows(lambda v: v * (v > 0.5), x), {"alpha": 0.5})
+
+
+def _add(x: Array) -> _Problem:
+    other = np.roll(x, 1)
+    return _Problem("Add", {"x": x, "other": other}, _by_rows(np.add, x, other))
+
+
+def _add_row(x: Array) -> _Problem:
+    return _Problem("Add", {"x": x, "row": x[0]}, _by_rows(lambda v: v + x[0], x))
+
+
+def _erf(x: Array) -> _Problem:
+    # NumPy has no erf. Lines between these points stay within 1e-7 of it.
+    points = np.linspace(-6, 6, 2**14)
+    values = np.array([math.erf(point) for point in points])
+    return _Problem("Erf", {"x": x}, _by_rows(lambda v: np.interp(v, points, values), x))
+
+
+def _cast_to_half(x: Array) -> _Problem:
+    return _Problem("Cast", {"x": x}, x.astype(np.float16), {"to": TensorProto.FLOAT16})
+
+
+def _softmax(x: Array) -> _Problem:
+    return _Problem("Softmax", {"x": x}, _by_rows(lambda v: np.exp(v) / np.exp(v).sum(1, keepdims=True), x))
+
+
+def _sum(axis: int, x: Array) -> _Problem:
+    expected = x.sum(axis, np.float64, keepdims=True).astype(x.dtype)
+    return _Problem("ReduceSum", {"x": x}, expected, constants={"axes": np.array([axis])})
+
+
+def _transpose(x: Array) -> _Problem:
+    return _Problem("Transpose", {"x": x}, x.T)
+
+
+def _gather(x: Array) -> _Problem:
+    """Each row once, so that no read can come from the cache."""
+    indices = np.random.default_rng(0).permutation(len(x))
+    return _Problem("Gather", {"x": x, "indices": indices}, x[indices])
+
+
+def _doubled_linearly(images: Array) -> Array:
+    for axis in (2, 3):
+        size = images.shape[axis]
+        own = np.arange(2 * size) // 2
+        neighbour = np.clip(own + np.tile([-1, 1], size), 0, size - 1)
+        images = 0.75 * images.take(own, axis) + 0.25 * images.take(neighbour, axis)
+    return images
+
+
+def _resize(mode: str, x: Array) -> _Problem:
+    """Doubles both sides of square images, so that the output is as large as `x`."""
+    side = x.shape[1] // 16
+    images = x[: len(x) // 4].reshape(-1, 4, side, side)
+    expected = _by_rows(_doubled_linearly, images) if mode == "linear" else images.repeat(2, 2).repeat(2, 3)
+    constants: dict[str, Array] = {"": np.empty(0), "scales": np.array([1, 1, 2, 2], np.float32)}
+    return _Problem("Resize", {"x": images}, expected, {"mode": mode}, constants)
+
+
+_CASES: list[tuple[str, str, Callable[[Array], _Problem], tuple[str, ...]]] = [
+    ("elementwise", "Shrink", _shrink, (*_FLOATS, "int8")),
+    ("elementwise", "Round", _round, _FLOATS),
+    ("elementwise", "ThresholdedRelu", _thresholded_relu, _FLOATS),
+    ("elementwise", "Add", _add, (*_FLOATS, "int8")),
+    ("elementwise", "Add, broadcast row", _add_row, _FLOATS),
+    ("elementwise", "Erf", _erf, _FLOATS),
+    ("elementwise", "Cast to fp16", _cast_to_half, ("fp32", "int8")),
+    ("other", "Softmax", _softmax, _FLOATS),
+    ("other", "ReduceSum, rows", functools.partial(_sum, 1), ("fp32",)),
+    ("other", "ReduceSum, columns", functools.partial(_sum, 0), ("fp32",)),
+    ("other", "Transpose", _transpose, _FLOATS),
+    ("other", "Gather", _gather, ("fp32",)),
+    ("other", "Resize, nearest", functools.partial(_resize, "nearest"), ("fp32",)),
+    ("other", "Resize, linear", functools.partial(_resize, "linear"), ("fp32",)),
+]
+
+
+def _time_copy(rig: Rig, nbytes: int, filler: Array) -> float:
+    source, target = rig.device.allocate(nbytes), rig.device.allocate(nbytes)
+    # Zeros can move faster than real data.
+    contents = np.resize(filler.reshape(-1).view(np.uint8), nbytes)
+    rig.stream.upload(source.address, contents)
+    return rig.time_work(lambda: rig.stream.copy(target.address, source.address, nbytes))
+
+
+def _measure(rig: Rig, kind: str, pose: Callable[[Array], _Problem], precision: str) -> Timing:
+    nbytes, columns = (2**14, 64) if rig.rehearsal else (2**28, 4096)
+    x = _random((nbytes // np.dtype(_DTYPES[precision]).itemsize // columns, columns), precision)
+    problem = pose(x)
+    model = one_node(problem.op_type, problem.feeds, problem.constants, **problem.attributes)
+    tolerance = _TOLERANCES[problem.expected.dtype.name]
+    ours = rig.time_ours(SessionOn(rig.device, model), problem.feeds, problem.expected, tolerance)
+
+    traffic = sum(array.nbytes for array in (*problem.feeds.values(), problem.expected))
+    copy = _time_copy(rig, traffic // 2, x)
+    verdict = "meets" if copy / ours >= TARGETS[kind] else "MISSES"
+    rate = f"{traffic / ours / 1e6:.0f} GB/s, {copy / ours:.1%} of a copy, {verdict} {TARGETS[kind]:.0%}"
+    return Timing(ours, {"copy": copy}, rate)
+
+
+def rows(rig: Rig) -> Iterator[Row]:
+    for kind, name, pose, precisions in _CASES:
+        for precision in precisions:
+            measure = functools.partial(_measure, rig, kind, pose, precision)
+            yield Row("bandwidth", name, precision, measure, {"kind": kind})
+    _random.cache_clear()

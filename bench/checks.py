@@ -1,0 +1,48 @@
+"""A time counts only if the result was right."""
+
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+import onnx
+
+from ep_cuda.core.dtypes import Array
+
+_Result = TypeVar("_Result")
+_SLAB_ELEMENTS = 2**20
+
+
+class CheckError(Exception):
+    """What was about to be timed is not what it should be."""
+
+
+def in_slabs(work: Callable[[slice], _Result], array: Array) -> list[_Result]:
+    """Call `work` on ranges of the array's first axis, on all cores, so that float64 copies stay small."""
+    rows = max(len(array) * _SLAB_ELEMENTS // array.size, 1)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(work, (slice(start, start + rows) for start in range(0, len(array), rows))))
+
+
+def require_close(actual: Array, expected: Array, tolerance: float) -> None:
+    """No element may be off by more than `tolerance` times the largest expected one. NaN never passes."""
+    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+        raise CheckError(f"got {actual.dtype}{actual.shape}, expected {expected.dtype}{expected.shape}")
+
+    def extremes(rows: slice) -> tuple[float, float]:
+        wanted = expected[rows].astype(np.float64)
+        return np.abs(actual[rows] - wanted).max(), np.abs(wanted).max()
+
+    error, scale = np.max(in_slabs(extremes, expected), axis=0)
+    if not error <= tolerance * scale:
+        raise CheckError(f"an element is off by {error:.3g}, and {tolerance * scale:.3g} is allowed")
+
+
+def oracle(model: onnx.ModelProto | str) -> Callable[[Mapping[str, Array]], Array]:
+    """The model's first output, as onnxruntime computes it on the CPU."""
+    import onnxruntime
+
+    source = model if isinstance(model, str) else model.SerializeToString()
+    session = onnxruntime.InferenceSession(source, providers=["CPUExecutionProvider"])
+    return lambda feeds: session.run(None, dict(feeds))[0]

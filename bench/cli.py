@@ -1,0 +1,91 @@
+"""The command line: which groups run, what is printed, and the exit status."""
+
+import argparse
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import ep_cuda
+from bench import bandwidth, gemm, host, inference
+from bench.record import ResultsFile, Row, Timing, results_path
+from bench.rig import Rig
+
+_GPU_GROUPS: dict[str, Callable[[Rig], Iterable[Row]]] = {
+    "bandwidth": bandwidth.rows,
+    "gemm": gemm.rows,
+    "model": inference.rows,
+}
+_REHEARSAL_NOTICE = (
+    "Rehearsal at tiny sizes, on the emulator and with the peers on the CPU.\n"
+    "Results are checked, but the times and verdicts are not GPU figures, and nothing is saved."
+)
+
+
+def _print_row(row: Row, timing: Timing) -> None:
+    peers = "".join(f"; {name} {ms:.3f} ms" for name, ms in timing.peers_ms.items())
+    print(f"{row.label}{timing.ours_ms:9.3f} ms  {timing.rate}{peers}", flush=True)
+    for name, reason in timing.absent_peers.items():
+        print(f"    {name} {reason}", flush=True)
+
+
+def measure_rows(rows: Iterable[Row], results: ResultsFile | None) -> list[str]:
+    """Measure, print and record each row. Returns the labels of those that failed."""
+    failed = []
+    for row in rows:
+        try:
+            timing = row.measure()
+        except Exception as error:  # time on a GPU is scarce, so the other rows still get their turn
+            print(f"{row.label}FAILED: {type(error).__name__}: {error}", flush=True)
+            failed.append(" ".join(row.label.split()))
+            continue
+        _print_row(row, timing)
+        if results:
+            results.add(row, timing)
+    return failed
+
+
+def _run_on_device(groups: Sequence[str], rehearsal: bool, out: Path | None) -> list[str]:
+    rig = Rig(rehearsal=rehearsal)
+    results = None if rehearsal else ResultsFile(results_path(out, rig.device.name), rig.device.name)
+    if results:
+        print(f"{rig.device.name}; saving to {results.path}", flush=True)
+    return [label for group in groups for label in measure_rows(_GPU_GROUPS[group](rig), results)]
+
+
+def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m bench", description="Check results, then time them.")
+    known = [*_GPU_GROUPS, "host"]
+    parser.add_argument(
+        "groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(known)} (default: all but host)"
+    )
+    parser.add_argument(
+        "--out", type=Path, help="the results file, or a directory for <card>.json (default: bench/results)"
+    )
+    parser.add_argument("--rehearse", action="store_true", help="tiny sizes on the emulator; saves nothing")
+    options = parser.parse_intermixed_args(arguments)
+    if unknown := [group for group in options.groups if group not in known]:
+        parser.error(f"there is no group {unknown[0]!r}; choose from {', '.join(known)}")
+    options.groups = list(dict.fromkeys(options.groups or _GPU_GROUPS))
+    return options
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parse(arguments)
+    if options.rehearse:
+        print(_REHEARSAL_NOTICE)
+    failed = []
+    if on_device := [group for group in options.groups if group != "host"]:
+        try:
+            failed += _run_on_device(on_device, options.rehearse, options.out)
+        except ep_cuda.Error as error:
+            print(f"{error}\nOnly the group host and --rehearse work without a GPU.", file=sys.stderr)
+            return 1
+    if "host" in options.groups:
+        try:
+            host.report(rehearsal=options.rehearse)
+        except Exception as error:
+            print(f"host FAILED: {type(error).__name__}: {error}")
+            failed.append("host")
+    if failed:
+        print(f"\n{len(failed)} failed: {'; '.join(failed)}", file=sys.stderr)
+    return 1 if failed else 0

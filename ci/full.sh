@@ -1,0 +1,75 @@
+#!/usr/bin/env bash
+# The slow checks that need no GPU. Every stage runs, whatever became of the one before.
+# usage: ci/full.sh [STAGE ...] [-- PYTEST_ARGUMENT ...]
+source "$(dirname "$0")/common.sh"
+
+STAGES=(workflows sweeps cubins nvrtc12 oldest package)
+
+stage_workflows() {
+    local tools=$VENV-tools
+    PATH=$PATH:$tools/bin
+    if ! command -v actionlint >/dev/null || ! command -v shellcheck >/dev/null; then
+        command -v micromamba >/dev/null || die "Put actionlint and shellcheck, or micromamba, on PATH."
+        micromamba create --quiet --yes --prefix "$tools" --channel conda-forge actionlint shellcheck
+    fi
+    actionlint .github/workflows/*.yml
+    shellcheck --external-sources --source-path=ci .ci/run ci/*.sh ci/gpu/*.sh
+}
+
+stage_sweeps() {
+    EP_CUDA_VENV=$VENV ci/install.sh test,triton
+    pytest_on_all_cores "$VENV" --full "$@"
+}
+
+stage_cubins() {
+    EP_CUDA_VENV=$VENV ci/test.sh --full --cubins "$@"
+}
+
+stage_nvrtc12() {
+    export EP_CUDA_EXTRA=cuda12 EP_CUDA_VENV=$VENV-cuda12
+    ci/test.sh --full --cubins "$@"
+    ci/test.sh "$@"
+}
+
+stage_oldest() {
+    local cuda venv
+    for cuda in cuda12 cuda13; do
+        venv=$VENV-oldest-$cuda
+        make_venv "$venv"
+        "$venv/bin/python" ci/floors.py pyproject.toml >"$venv/floors.txt"
+        EP_CUDA_EXTRA=$cuda EP_CUDA_VENV=$venv ci/install.sh test --constraint "$venv/floors.txt"
+        pytest_on_all_cores "$venv" "$@"
+    done
+}
+
+stage_package() {
+    ci/package.sh "$@"
+}
+
+chosen=()
+while (($#)) && [[ $1 != -- ]]; do
+    [[ " ${STAGES[*]} " == *" $1 "* ]] || die "usage: ci/full.sh [STAGE ...] [-- PYTEST_ARGUMENT ...]; stages: ${STAGES[*]}"
+    chosen+=("$1")
+    shift
+done
+(($# == 0)) || shift
+((${#chosen[@]})) || chosen=("${STAGES[@]}")
+
+summary=() status=0
+for stage in "${chosen[@]}"; do
+    echo "== $stage"
+    started=$SECONDS
+    # Not `stage || ...`: under a condition, bash would ignore failures inside the function.
+    set +e
+    (
+        set -e
+        "stage_$stage" "$@"
+    )
+    code=$?
+    set -e
+    verdict=passed
+    ((code == 0)) || verdict=FAILED status=1
+    summary+=("$stage: $verdict ($((SECONDS - started)) s)")
+done
+printf '%s\n' "" "${summary[@]}"
+exit "$status"
