@@ -6,17 +6,19 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import onnx
 
 import ep_cuda
 from bench.checks import CheckError, oracle, require_close
 from bench.models import MINILM, TINY, encoder, encoder_feeds
 from bench.record import ROOT
-from bench.rig import SessionOn
+from bench.rig import SessionOn, one_node
+from ep_cuda.core.dtypes import Array
 from ep_cuda.device.emulator import EmulatorDevice
 from ep_cuda.device.recording import RecordingDevice
 from ep_cuda.examples.embed import REPOSITORY, download
@@ -59,17 +61,20 @@ class _Subject:
         onnx.save(encoder(self._config), self._path)
 
     def on_emulator(self) -> Iterator[_Figure]:
-        expected = oracle(self._path)(self._feeds)
-
-        def median_seconds(check: bool) -> float:
-            session = SessionOn(EmulatorDevice(check=check), self._path)
-            run = functools.partial(session.run, None, self._feeds)
-            require_close(run()[0], expected, 1e-4)
-            return statistics.median(_seconds(run) for _ in range(self._repeats))
-
-        unchecked = median_seconds(check=False)
+        unchecked, checked = self._time_on_emulator(self._path, self._feeds)
         yield _Figure(f"A run at 1 x {_TOKENS} tokens on the emulator", unchecked, "s", 3)
-        yield _Figure("The same run with the emulator's checks", median_seconds(True) / unchecked, "times", 6)
+        yield _Figure("The same run with the emulator's checks", checked / unchecked, "times", 6)
+        # Checks cost most where a kernel does little besides moving memory.
+        feeds = {"x": np.linspace(-1, 1, 2**24, dtype=np.float32)}
+        unchecked, checked = self._time_on_emulator(one_node("Relu", feeds, {}), feeds)
+        yield _Figure("Relu of 64 MiB in place, checked against unchecked", checked / unchecked, "times", 6)
+
+    def _time_on_emulator(self, model: onnx.ModelProto | str, feeds: Mapping[str, Array]) -> Iterator[float]:
+        """Median seconds for the launches, without checks and then with."""
+        for check in (False, True):
+            session = SessionOn(EmulatorDevice(check=check), model)
+            require_close(session.run(None, feeds)[0], oracle(model)(feeds), 1e-4)
+            yield statistics.median(session.time_on_device(feeds, self._repeats)) / 1000
 
     def on_recording_device(self) -> Iterator[_Figure]:
         device = RecordingDevice()

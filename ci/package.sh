@@ -26,7 +26,7 @@ try_installed() (
     # With the sources gone, the tests can import only what was installed.
     rm -rf ep_cuda kernels registry build ./*.egg-info
     "$venv/bin/python" -m ep_cuda.examples.embed
-    pytest_on_all_cores "$venv" "${@:3}"
+    pytest_on_all_cores "$venv" -m "not checkout" "${@:3}"
 )
 
 make_venv "$scratch/wheel-venv"

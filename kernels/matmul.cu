@@ -43,8 +43,9 @@ struct Fetcher {
   }
 
   // What lies beyond the matrix counts as zero.
-  DEVICE void fetch(i64 depth_left) {
-    const int deep = int(min(depth_left, i64(SLAB))) - depth;
+  template <class Index>
+  DEVICE void fetch(Index depth_left) {
+    const int deep = int(min(depth_left, Index(SLAB))) - depth;
     const int valid = min(deep, lines_left) <= 0 ? 0 : along_depth ? deep : lines_left;
     fetched = load_some<4>(next, valid, convert<T>(0));
     next += slab_stride;
@@ -60,7 +61,7 @@ struct Fetcher {
   }
 };
 
-template <class T, int TILE, int PATCH, int MaxRank>
+template <class T, int TILE, int PATCH, int MaxRank, class Index>
 __global__ void __launch_bounds__(256, sizeof(T) == 8 ? 1 : 2)
     matmul(Pointer<T> out, const __grid_constant__ Operand<T, MaxRank> a, const __grid_constant__ Operand<T, MaxRank> b,
            Size depth, Divisor row_tiles, Divisor column_tiles) {
@@ -83,12 +84,13 @@ __global__ void __launch_bounds__(256, sizeof(T) == 8 ? 1 : 2)
   const u32 column = threadIdx.x % SIDE * 4, row = threadIdx.x / SIDE % SIDE * 4, team = threadIdx.x / (SIDE * SIDE);
 
   Fetch from_a(a, matrix, first_row), from_b(b, matrix, first_column);
-  from_a.fetch(depth());
-  from_b.fetch(depth());
+  from_a.fetch(Index(depth()));
+  from_b.fetch(Index(depth()));
 
   Sum sums[PATCH][PATCH] = {};
   int stage = 0;
-  for (i64 left = depth(); left > 0; left -= Fetch::SLAB, stage ^= 1) {
+#pragma unroll 1
+  for (Index left = depth(); left > 0; left -= Fetch::SLAB, stage ^= 1) {
     from_a.deposit(shared.slabs[stage][0]);
     from_b.deposit(shared.slabs[stage][1]);
     __syncthreads();

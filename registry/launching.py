@@ -56,9 +56,12 @@ def bits_of(dtype: DType) -> DType:
     return np.dtype(f"uint{8 * dtype.itemsize}")
 
 
-def index_type(*tensors: Tensor) -> str:
-    largest = max(max(tensor.size, tensor.extent[1] // tensor.dtype.itemsize) for tensor in tensors)
+def index_for(largest: int) -> str:
     return "i32" if largest <= _LARGEST_NARROW_INDEX else "i64"
+
+
+def index_type(*tensors: Tensor) -> str:
+    return index_for(max(max(tensor.size, tensor.extent[1] // tensor.dtype.itemsize) for tensor in tensors))
 
 
 def divisor(size: int) -> Argument:

@@ -8,7 +8,7 @@ from ep_cuda.core.tensor import Tensor, collapse
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.device.launch import Argument, read, write
 from ep_cuda.registry.call import Call
-from ep_cuda.registry.launching import THREADS, Axes, ceil_div, divisor, instance, max_rank, view
+from ep_cuda.registry.launching import THREADS, Axes, ceil_div, divisor, index_for, instance, max_rank, view
 from ep_cuda.registry.mapping import dense
 from ep_cuda.registry.op import Layout, Op
 from ep_cuda.registry.step import Step
@@ -23,8 +23,8 @@ def _tile_sides(dtype: DType) -> list[int]:
     return [side for side, (patch, _) in _TILES.items() if patch * dtype.itemsize <= 32]
 
 
-def _kernel(dtype: DType, side: int, rank: int) -> Kernel:
-    return instance("matmul.cu", "matmul", dtype, side, _TILES[side][0], rank)
+def _kernel(dtype: DType, side: int, rank: int, index: str = "i32") -> Kernel:
+    return instance("matmul.cu", "matmul", dtype, side, _TILES[side][0], rank, index)
 
 
 def _matmul_shape(call: Call) -> list[Shape]:
@@ -82,7 +82,7 @@ def _lower_matmul(step: Step) -> list[Tensor]:
 
     side, rank = min(_tile_sides(out.dtype), key=time), max_rank(_batch_axes(a), _batch_axes(b))
     step.launch(
-        _kernel(out.dtype, side, rank),
+        _kernel(out.dtype, side, rank, index_for(depth)),
         blocks(side),
         THREADS,
         write(out),

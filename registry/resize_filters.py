@@ -42,14 +42,14 @@ def nearest_indices(call: Call, axis: Axis) -> Array:
     indices, fraction = _coordinates(axis, shift)
     if rule in ("round_prefer_floor", "ceil"):
         indices += fraction > 0
-    return indices.clip(0, axis.source_length - 1)  # type: ignore[no-any-return]
+    return indices.clip(0, axis.source_length - 1)
 
 
 def _cubic(distance: Array, a: float) -> Array:
     """Keys' kernel, factored so that it is exactly zero at the distances 1 and 2."""
     near = (distance - 1) * (((a + 2) * distance - 1) * distance - 1)
     far = a * (distance - 1) * (distance - 2) ** 2
-    return np.select([distance <= 1, distance < 2], [near, far])
+    return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
 
 
 def interpolation_filter(call: Call, axis: Axis) -> Filter:

@@ -1,7 +1,6 @@
 """Runs a model and compares what it gives with what it should."""
 
 import copy
-import re
 
 import numpy as np
 
@@ -60,11 +59,12 @@ def check(provider, model, feeds, expected, *, rtol=0.0, atol=0.0):
     assert as_bytes(list(feeds.values())) == as_bytes(list(before.values()))
 
 
-def local_memory_bytes(compiled):
-    """Stack frame and spills, as ptxas reports them."""
-    sizes = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", compiled.log)
-    assert sizes, compiled.log
-    return sum(map(int, sizes))
+def launched_kernels(model, feeds):
+    device = RecordingDevice()
+    session = session_on(device, model, cpu_fallback=False)
+    device.functions.clear()  # loading compiles more, for other sizes
+    session.run(None, feeds)
+    return list(device.functions)
 
 
 def build_cubins(model, feeds, expected, **tolerances):

@@ -1,6 +1,7 @@
 """Small models and their inputs."""
 
 import zlib
+from dataclasses import dataclass, field
 
 import ml_dtypes
 import numpy as np
@@ -68,6 +69,31 @@ def build(nodes, inputs, outputs="y", constants=None, *, shapes=None, opset=22):
         [numpy_helper.from_array(np.asarray(value), name) for name, value in (constants or {}).items()],
     )
     return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", opset)])
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A model that stands for the kernels it launches. tests/test_compile_gate.py and test_traffic.py use it.
+
+    An input is an array, or a shape that is tried in each of `dtypes`.
+    """
+
+    nodes: str
+    inputs: dict
+    constants: dict = field(default_factory=dict)
+    outputs: str = "y"
+    dtypes: tuple = ("float32", "float16")
+    opset: int = 22
+    # The most sectors that its requests may touch, as a multiple of the fewest possible.
+    sectors: float = 1.0
+    # The least share of its global bytes that must move in 16-byte accesses.
+    wide: float = 0.9
+    # The most bank conflicts for each shared-memory request.
+    conflicts: float = 0.0
+
+    def build(self, dtype):
+        feeds = {name: random(x, dtype) if isinstance(x, tuple) else x for name, x in self.inputs.items()}
+        return build(self.nodes, feeds, self.outputs, self.constants, opset=self.opset), feeds
 
 
 def one_node(op_type, inputs, constants=None, *, outputs="y", opset=22, **attributes):

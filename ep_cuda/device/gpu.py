@@ -4,7 +4,6 @@ Nothing here touches CuPy's memory pools or its current stream, so a session doe
 of CuPy in the process.
 """
 
-import collections
 import contextlib
 import ctypes
 import functools
@@ -54,46 +53,53 @@ def _diagnose(runtime: Any) -> str:
     return "the NVIDIA driver offers no device. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
 
 
-class _Calls(threading.local):
-    """Makes calls on one device from any thread. The attributes are per thread."""
+class _Capture(threading.local):
+    """The garbage collector can run a finaliser in mid-capture, where a free on any device would void it."""
+
+    postponed: list[Callable[[], None]] | None = None  # None unless this thread is capturing
+
+    @contextlib.contextmanager
+    def postponing_releases(self) -> Iterator[None]:
+        postponed: list[Callable[[], None]] = []
+        self.postponed = postponed
+        try:
+            yield
+        finally:
+            self.postponed = None
+            for release in postponed:
+                release()
+
+
+_capture = _Capture()
+
+
+class _Calls:
+    """Makes calls on one device from any thread."""
 
     def __init__(self, device_id: int) -> None:
         self.cuda = import_cupy().cuda
         self.runtime = self.cuda.runtime
         self._device_id = device_id
-        self._capturing = False
-        self._postponed: collections.deque[Callable[[], None]] = collections.deque()
 
     @contextlib.contextmanager
     def to(self, action: str) -> Iterator[None]:
-        """Select the device, put the caller's selection back afterwards, and translate errors."""
+        """Select the device, put the caller's context back afterwards, and translate errors."""
         try:
-            previous = self.runtime.getDevice()
-            # Also when it is selected already: this gives a new thread the context that the driver API needs.
+            previous = self.cuda.driver.ctxGetCurrent()
             self.runtime.setDevice(self._device_id)
             try:
                 yield
             finally:
-                if previous != self._device_id:
-                    self.runtime.setDevice(previous)
+                # A thread that had none stays here: selecting device 0 again would create a context on it.
+                if previous:
+                    self.cuda.driver.ctxSetCurrent(previous)
         except (self.runtime.CUDARuntimeError, self.cuda.driver.CUDADriverError) as error:
             kind = OutOfMemoryError if error.status == _OUT_OF_MEMORY else DeviceError
             raise kind(f"GPU {self._device_id} failed to {action}: {error}") from error
 
-    @contextlib.contextmanager
-    def capturing(self) -> Iterator[None]:
-        self._capturing = True
-        try:
-            yield
-        finally:
-            self._capturing = False
-            while self._postponed:
-                self._postponed.popleft()()
-
     def release(self, destroy: Callable[[int], None], handle: int) -> None:
-        """For finalisers. The collector can run one in mid-capture, where a free would void the capture."""
-        if self._capturing:
-            self._postponed.append(lambda: self.release(destroy, handle))
+        if _capture.postponed is not None:
+            _capture.postponed.append(lambda: self.release(destroy, handle))
             return
         # After a fatal error every call fails, and the run that met it has reported it.
         with contextlib.suppress(DeviceError), self.to("release a resource"):
@@ -176,7 +182,7 @@ class _GpuStream(Stream):
 
     def capture(self, enqueue: Callable[[], None]) -> Graph:
         runtime = self._runtime
-        with self.calls.to("capture a graph"), self.calls.capturing():
+        with self.calls.to("capture a graph"), _capture.postponing_releases():
             runtime.streamBeginCapture(self.handle, runtime.streamCaptureModeThreadLocal)
             try:
                 enqueue()

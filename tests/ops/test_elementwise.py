@@ -4,7 +4,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from tests.models import FLOATS, INTEGERS, SIGNED, build, dtypes, f32, i64, one_node, random
+from tests.models import FLOATS, INTEGERS, SIGNED, Sample, build, dtypes, f32, i64, one_node, random
 
 INF, NAN = np.inf, np.nan
 # Past one block of any dtype, and off every vector width.
@@ -221,3 +221,11 @@ def test_operands_that_are_misaligned_or_strided(check, view):
     constants = {"starts": starts, "ends": np.where(ends < 0, -1000, ends), "steps": steps}
     model = build("v = Slice(x, starts, ends, , steps)  y = Add(v, v)", {"x": x}, "y", constants)
     check(model, {"x": x}, [x[view] * 2])
+
+
+SAMPLES = [
+    Sample("y = Shrink(x)", {"x": (64, 1024)}, dtypes=("float32", "bfloat16", "int8", "int64"), wide=1),
+    Sample("y = Erf(x)", {"x": (64, 1024)}, wide=1),
+    Sample("y = Add(x, row)", {"x": (64, 1024), "row": (1024,)}, wide=1),
+    Sample("y = Div(x, column)", {"x": (64, 1024), "column": (64, 1)}, wide=0.85),
+]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ep_cuda
-from tests.models import build, dtypes, f32, i64, one_node, random
+from tests.models import Sample, build, dtypes, f32, i64, one_node, random
 
 WIDTHS = ["uint8", "float16", "float32", "int64"]
 
@@ -143,3 +143,11 @@ def test_identity_launches_nothing(provider, dtype):
     assert (y.dtype, y.shape, y.tobytes()) == (feeds["x"].dtype, (2, 3), feeds["x"].tobytes())
     assert not np.shares_memory(y, feeds["x"])
     assert session.explain(feeds).to_dict()["launches"] == []
+
+
+SAMPLES = [
+    Sample("y = Transpose(x)", {"x": (256, 384)}, dtypes=WIDTHS, wide=1),
+    Sample("y = Transpose <perm = [0, 2, 1, 3]> (x)", {"x": (2, 64, 12, 32)}, wide=1),
+    Sample("y = Concat <axis = 1> (a, b)", {"a": (64, 256), "b": (64, 128)}, wide=1),
+    Sample("y = Gather(x, i)", {"x": (50, 384), "i": np.arange(-50, 50)}, wide=0.75),
+]

@@ -3,7 +3,7 @@ import pytest
 
 import ep_cuda
 from ep_cuda.registry import products
-from tests.models import FLOATS, build, dtypes, f32, i64, one_node, random
+from tests.models import FLOATS, Sample, build, dtypes, f32, i64, one_node, random
 
 EVERY = [*FLOATS, "int32", "int64", "uint32", "uint64"]
 
@@ -87,3 +87,12 @@ def test_attention_reads_its_transposes_as_strides(provider):
     expected = np.einsum("bihd,bjhd->bhij", *(x.astype(float) for x in feeds.values()))
     np.testing.assert_allclose(session.run(None, feeds)[0], expected, atol=2e-5)
     assert len(session.explain(feeds).to_dict()["launches"]) == 1
+
+
+# One for each tile.
+SAMPLES = [
+    Sample("y = MatMul(a, b)", {"a": (1408, 32), "b": (32, 1536)}, dtypes=("float32",), wide=1),
+    Sample("y = MatMul(a, b)", {"a": (704, 32), "b": (32, 768)}, dtypes=("float32",), wide=1),
+    Sample("y = MatMul(a, b)", {"a": (128, 64), "b": (64, 384)}, dtypes=("float32",), wide=1),
+    Sample("y = MatMul(a, b)", {"a": (1408, 32), "b": (32, 1536)}, dtypes=("float16",), wide=0, sectors=1.17),
+]

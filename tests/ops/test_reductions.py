@@ -3,7 +3,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from tests.models import FLOATS, build, dtypes, f32, i64, one_node, random
+from tests.models import FLOATS, Sample, build, dtypes, f32, i64, one_node, random
 
 INF, NAN = np.inf, np.nan
 WIDE = ["int32", "int64", "uint32", "uint64"]
@@ -162,3 +162,13 @@ def test_misaligned_and_empty_inputs(check):
     model = build(nodes, {"x": x}, "y m e", {"one": i64([1]), "end": i64([129]), "to": i64([2, 64])})
     r = x[1:].reshape(2, 64)
     check(model, {"x": x}, [softmax(r, 1), r.max(1, keepdims=True), r[:0]], rtol=4e-6)
+
+
+SAMPLES = [
+    Sample("y = ReduceMean(x, axes)", {"x": (1024, 384)}, {"axes": i64([1])}),
+    Sample("y = ReduceSum(x, axes)", {"x": (512, 1024)}, {"axes": i64([0])}),
+    Sample("y = ReduceMax(x)", {"x": (512, 1024)}),
+    Sample("y = Softmax(x)", {"x": (1536, 128)}, wide=1),
+    Sample("y = Softmax(x)", {"x": (2, 65536)}, wide=1),
+    Sample("y = Softmax <axis = 0> (x)", {"x": (128, 1024)}, wide=1),
+]

@@ -7,7 +7,7 @@ import onnxruntime
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from tests.models import FLOATS, INTEGERS, build, dtypes, f32, i64, random
+from tests.models import FLOATS, INTEGERS, Sample, build, dtypes, f32, i64, random
 from tests.ops import resize_oracle
 from tests.ops.resize_models import CROP, TOLERANCES, check_against_oracle, resize_model
 
@@ -260,3 +260,26 @@ def test_images_large_enough_for_strips_of_several_rows(check, sizes, mode):
     x = random((sizes[0], 37, 45))
     down, across = (resize_oracle.matrix(x.shape[axis], sizes[axis], mode=mode) for axis in (1, 2))
     check(*resize_model(x, sizes, mode=mode), [f32(down @ x @ across.T)], **TOLERANCES["float32"])
+
+
+DOUBLE = {"scales": f32([1, 1, 2, 2])}
+# Enlarging gathers single elements, which neighbouring requests share through the cache.
+SAMPLES = [
+    Sample("y = Resize(x, , scales)", {"x": (1, 16, 256, 256)}, DOUBLE, sectors=3.8, wide=0.38),
+    Sample(
+        'y = Resize <mode = "linear"> (x, , scales)', {"x": (1, 16, 256, 256)}, DOUBLE, sectors=4.9, wide=0.17
+    ),
+    Sample(
+        'y = Resize <mode = "cubic", antialias = 1> (x, , scales)',
+        {"x": (1, 64, 64, 32)},
+        {"scales": f32([1, 0.25, 0.25, 1])},
+        sectors=1.35,
+        wide=0.8,
+    ),
+    Sample(
+        'y = Resize <coordinate_transformation_mode = "tf_crop_and_resize"> (x, roi, , sizes)',
+        {"x": (32, 32, 32)},
+        {"roi": f32([0, 0, 0, 2, 1, 1]), "sizes": i64([64, 32, 32])},
+        wide=0.66,
+    ),
+]

@@ -1,0 +1,224 @@
+"""CuPy's runtime and driver bindings over the emulator, so that the GPU device runs where there is no GPU.
+
+Names, constants and error classes are the real CuPy's. Without a GPU each call also goes to the real
+binding, which converts its arguments before it finds that there is no driver. The rules for contexts and
+captures are those of CUDA's documentation.
+"""
+
+import contextlib
+import ctypes
+import itertools
+import threading
+from types import SimpleNamespace
+
+import cupy
+import numpy as np
+
+from ep_cuda.device.emulator import EmulatorDevice
+from ep_cuda.device.interface import Access, BoundLaunch, Region
+
+INVALID_VALUE, OUT_OF_MEMORY, NO_CONTEXT, BAD_HANDLE = 1, 2, 201, 400
+CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED = 900, 901
+RUNTIME, DRIVER = cupy.cuda.runtime, cupy.cuda.driver
+
+
+class Binding:
+    def __init__(self, real, cuda):
+        self._real, self._cuda = real, cuda
+
+    def __getattr__(self, name):
+        real = getattr(self._real, name)
+        if not callable(real) or isinstance(real, type):
+            return real
+
+        def call(*arguments):
+            if not self._cuda.has_real_gpu:
+                with contextlib.suppress(RuntimeError):
+                    real(*arguments)
+            if status := self._cuda.failures.pop(name, None):
+                raise RUNTIME.CUDARuntimeError(status)
+            return getattr(self._cuda, name)(*arguments)
+
+        return call
+
+
+def require(condition, status):
+    if not condition:
+        raise RUNTIME.CUDARuntimeError(status)
+
+
+class MockCuda:
+    """Two GPUs. The context of GPU n is n + 1."""
+
+    def __init__(self):
+        self.has_real_gpu = cupy.cuda.is_available()
+        self.module = SimpleNamespace(
+            cuda=SimpleNamespace(
+                runtime=Binding(RUNTIME, self), driver=Binding(DRIVER, self), nvrtc=cupy.cuda.nvrtc
+            )
+        )
+        self.failures = {}  # the status with which a function's next call fails
+        self.contexts = set()
+        self.cubins = {}  # the CompiledKernel of each image
+        self.live = {}  # (kind, context, object) by handle
+        self.architecture = 90
+        self._emulator = EmulatorDevice(check=True)
+        self._handles = itertools.count(2**46)
+        self._thread = threading.local()
+
+    def _add(self, kind, thing, handle=None):
+        handle = handle or next(self._handles)
+        require(self.ctxGetCurrent(), NO_CONTEXT)
+        self.live[handle] = kind, self.ctxGetCurrent(), thing
+        return handle
+
+    def _get(self, kind, handle):
+        require(self.live.get(handle, ())[:2] == (kind, self.ctxGetCurrent()), BAD_HANDLE)
+        return self.live[handle][2]
+
+    def _remove(self, kind, handle):
+        self._get(kind, handle)
+        return self.live.pop(handle)[2]
+
+    def _all(self, kind):
+        return {handle: thing for handle, (found, _, thing) in list(self.live.items()) if found == kind}
+
+    def _refuse_in_capture(self):
+        if capture := getattr(self._thread, "capture", None):
+            capture.is_void = True
+            require(False, CAPTURE_UNSUPPORTED)
+
+    def _enqueue(self, handle, work):
+        stream, capture = self._get("stream", handle), getattr(self._thread, "capture", None)
+        if capture and capture.stream == handle:
+            capture.work.append(work)
+        else:
+            work(stream)
+
+    def getDeviceCount(self):
+        return 2
+
+    def getDeviceProperties(self, device):
+        major, minor = divmod(self.architecture, 10)
+        return {"name": b"Mock GPU", "major": major, "minor": minor, "multiProcessorCount": 132}
+
+    def ctxGetCurrent(self):
+        return getattr(self._thread, "context", 0)
+
+    def ctxSetCurrent(self, context):
+        self._thread.context = context
+
+    def setDevice(self, device):
+        self.contexts.add(device + 1)
+        self.ctxSetCurrent(device + 1)
+
+    def malloc(self, nbytes):
+        self._refuse_in_capture()
+        memory = self._emulator.allocate(nbytes)
+        return self._add("memory", memory, memory.address)
+
+    def free(self, address):
+        self._refuse_in_capture()
+        self._remove("memory", address).free()
+
+    def hostAlloc(self, nbytes, flags):
+        self._refuse_in_capture()
+        array = self._emulator.allocate_pinned(nbytes)
+        return self._add("pinned", array, array.ctypes.data)
+
+    def freeHost(self, address):
+        self._refuse_in_capture()
+        self._remove("pinned", address)
+
+    def streamCreateWithFlags(self, flags):
+        assert flags == 1  # cudaStreamNonBlocking
+        return self._add("stream", self._emulator.create_stream())
+
+    def streamDestroy(self, handle):
+        self._remove("stream", handle)
+
+    def streamSynchronize(self, handle):
+        self._refuse_in_capture()
+        self._get("stream", handle).synchronize()
+
+    def _host(self, address, nbytes):
+        for start, array in self._all("pinned").items():
+            if start <= address <= start + array.nbytes - nbytes:
+                return array[address - start :][:nbytes]
+        self._refuse_in_capture()
+        return np.frombuffer((ctypes.c_uint8 * nbytes).from_address(address), "uint8")
+
+    def memcpyAsync(self, target, source, nbytes, kind, handle):
+        work = {
+            1: lambda stream: stream.upload(target, self._host(source, nbytes)),
+            2: lambda stream: stream.download(self._host(target, nbytes), source),
+            3: lambda stream: stream.copy(target, source, nbytes),
+        }
+        if kind != 3:
+            self._host(source if kind == 1 else target, nbytes)
+        self._enqueue(handle, work[kind])
+
+    def moduleLoadData(self, image):
+        return self._add("module", self.cubins[image])
+
+    def moduleGetFunction(self, module, symbol):
+        compiled = self._get("module", module)
+        require(symbol == compiled.symbol, INVALID_VALUE)
+        return self._add("function", self._emulator.load_compiled(compiled))
+
+    def funcSetAttribute(self, handle, attribute, value):
+        assert attribute == DRIVER.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        self._get("function", handle).allow_shared(value)
+
+    def launchKernel(self, handle, gx, gy, gz, bx, by, bz, shared_bytes, stream, table, extra):
+        assert not extra
+        function, packed = self._get("function", handle), b""
+        addresses = (ctypes.c_void_p * len(function.signature)).from_address(table)
+        for parameter, address in zip(function.signature, addresses, strict=True):
+            packed = packed.ljust(parameter.offset, b"\0") + ctypes.string_at(address, parameter.nbytes)
+        memory = self._all("memory").values()
+        regions = tuple(Region("memory", m.address, m.nbytes, Access.UPDATE, None) for m in memory)
+        launch = BoundLaunch(function, (gx, gy, gz), (bx, by, bz), shared_bytes, packed, regions)
+        self._enqueue(stream, lambda stream: stream.launch(launch))
+
+    def streamBeginCapture(self, handle, mode):
+        assert mode == 1  # cudaStreamCaptureModeThreadLocal
+        self._get("stream", handle)
+        self._thread.capture = SimpleNamespace(stream=handle, work=[], is_void=False)
+
+    def streamEndCapture(self, handle):
+        capture, self._thread.capture = self._thread.capture, None
+        require(capture.stream == handle and not capture.is_void, CAPTURE_INVALIDATED)
+        return self._add("graph", capture.work)
+
+    def graphInstantiate(self, graph):
+        return self._add("executable", self._get("graph", graph))
+
+    def graphDestroy(self, graph):
+        self._remove("graph", graph)
+
+    def graphLaunch(self, executable, handle):
+        for work in self._get("executable", executable):
+            self._enqueue(handle, work)
+
+    def graphExecDestroy(self, executable):
+        self._remove("executable", executable)
+
+    def eventCreate(self):
+        return self._add("event", [])
+
+    def eventRecord(self, event, handle):
+        stream = self._get("stream", handle)
+        self._get("event", event)[:] = stream, len(stream.queue)
+
+    def eventSynchronize(self, event):
+        self._get("event", event)[0].synchronize()
+
+    def eventElapsedTime(self, start, end):
+        """A millisecond for each piece of work."""
+        (_, first), (stream, last) = self._get("event", start), self._get("event", end)
+        assert not stream.queue
+        return float(last - first)
+
+    def eventDestroy(self, event):
+        self._remove("event", event)

@@ -1,0 +1,53 @@
+"""Every kernel template builds to a cubin for each architecture, and keeps its values in registers."""
+
+import re
+
+import pytest
+
+from ep_cuda.device.compiler import compile_kernel
+from ep_cuda.device.kernel import KERNEL_DIRECTORY, Kernel, Source
+from tests.harness import ARCHITECTURES, launched_kernels
+from tests.samples import EVERY_SAMPLE
+
+
+def local_memory_bytes(compiled):
+    """Stack frame and spills, as ptxas reports them."""
+    sizes = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", compiled.log)
+    assert sizes, compiled.log
+    return sum(map(int, sizes))
+
+
+@pytest.mark.parametrize(("sample", "dtype"), EVERY_SAMPLE)
+def test_sample_builds_without_local_memory(sample, dtype):
+    kernels = launched_kernels(*sample.build(dtype))
+    assert kernels
+    for kernel in kernels:
+        for architecture in ARCHITECTURES:
+            compiled = compile_kernel(kernel, architecture, cubin=True)
+            assert compiled.cubin.startswith(b"\x7fELF")
+            assert local_memory_bytes(compiled) == 0, f"{kernel.expression}\n{compiled.log}"
+
+
+def test_every_template_has_a_sample():
+    texts = [path.read_text(encoding="utf-8") for path in KERNEL_DIRECTORY.glob("*.cu")]
+    declared = r"__global__\s+void\s+(?:__launch_bounds__\(.*\)\s+)?(\w+)\("
+    templates = [name for text in texts for name in re.findall(declared, text)]
+    assert len(templates) == sum(text.count("__global__") for text in texts)
+    sampled = {
+        kernel.expression.partition("<")[0]
+        for sample, dtype in (case.values for case in EVERY_SAMPLE)
+        for kernel in launched_kernels(*sample.build(dtype))
+    }
+    assert set(templates) == sampled
+
+
+def test_the_gate_sees_local_memory():
+    text = """__global__ void kernel(int* p) {
+      int table[64];
+      for (int i = 0; i < 64; ++i) table[i] = p[i];
+      for (int i = 0; i < p[64]; ++i) ++table[p[i + 65]];
+      *p = table[p[1]];
+    }"""
+    assert (
+        local_memory_bytes(compile_kernel(Kernel(Source("test.cu", text), "kernel"), 90, cubin=True)) >= 256
+    )

@@ -1,0 +1,148 @@
+"""The CuPy device, over a mock of CUDA."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import ep_cuda
+from ep_cuda.core.errors import OutOfMemoryError
+from ep_cuda.device import gpu
+from ep_cuda.device.compiler import compile_kernel
+from ep_cuda.device.kernel import Kernel, Source
+from tests.emulator.harness import output, run
+from tests.harness import assert_same
+from tests.mock_cupy import OUT_OF_MEMORY, MockCuda
+from tests.models import build, f32, i64, random
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    mock = MockCuda()
+
+    def compile_and_remember(*arguments, **options):
+        compiled = compile_kernel(*arguments, **options)
+        mock.cubins[compiled.cubin] = compiled
+        return compiled
+
+    monkeypatch.setattr(gpu, "import_cupy", lambda: mock.module)
+    monkeypatch.setattr(gpu, "compile_kernel", compile_and_remember)
+    monkeypatch.setattr(gpu, "open_gpu", gpu.open_gpu.__wrapped__)  # without its cache
+    return mock
+
+
+def open_session(**options):
+    nodes = "rows = Gather(w, i)  s = Add(rows, x)  y = Round(s)"
+    feeds = {"x": random((1, 8)), "i": i64([0])}
+    model = build(nodes, feeds, "y", {"w": random((5, 8))}, shapes={"x": ["n", 8], "i": ["n"]})
+    return ep_cuda.InferenceSession(model, "cuda", **options)
+
+
+def assert_runs(session, rows=3, seed=0):
+    feeds = {"x": random((rows, 8), seed=seed) * 9, "i": np.arange(rows) % 5}
+    assert_same(session.run(None, feeds), [(random((5, 8))[feeds["i"]] + feeds["x"]).round()])
+
+
+def test_launch_capture_replay_growth_and_release(cuda):
+    session = open_session()
+    assert session.device_name == "Mock GPU"
+    for seed, rows in enumerate([3, 3, 3, 500, 3, 3, 3]):
+        assert_runs(session, rows, seed)
+    kinds = [kind for kind, _, _ in cuda.live.values()]
+    assert (kinds.count("executable"), kinds.count("graph"), kinds.count("pinned")) == (1, 0, 1)
+    del session
+    gc.collect()
+    assert {kind for kind, _, _ in cuda.live.values()} == {"module", "function"}
+
+
+def test_other_threads_get_a_context_and_gpu_0_is_left_alone(cuda):
+    session = open_session(device_id=1)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda seed: assert_runs(session, seed=seed), range(9)))
+    assert cuda.contexts == {2}
+
+
+def test_the_callers_context_is_put_back(cuda):
+    cuda.setDevice(0)
+    assert_runs(open_session(device_id=1))
+    assert cuda.ctxGetCurrent() == 1
+
+
+@pytest.mark.parametrize("owner", [0, 1])
+def test_memory_that_is_collected_during_a_capture_is_freed_after_it(cuda, owner):
+    stream, memory = gpu.open_gpu(0).create_stream(), gpu.open_gpu(owner).allocate(8)
+    stream.capture(memory.free)
+    assert memory.address not in cuda.live
+
+
+def test_a_failed_capture_leaves_the_stream_usable(cuda):
+    device = gpu.open_gpu(0)
+    stream, memory, result = device.create_stream(), device.allocate(4), np.zeros(4, np.uint8)
+    with pytest.raises(ep_cuda.Error, match="allocate 8 bytes: cudaErrorStreamCaptureUnsupported"):
+        stream.capture(lambda: device.allocate(8))
+    stream.upload(memory.address, np.uint8([1, 2, 3, 4]))
+    stream.download(result, memory.address)
+    stream.synchronize()
+    assert result.tolist() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "malloc",
+        "hostAlloc",
+        "memcpyAsync",
+        "launchKernel",
+        "streamBeginCapture",
+        "graphInstantiate",
+        "graphLaunch",
+    ],
+)
+def test_a_refused_call_is_our_error_and_the_next_run_is_right(cuda, call):
+    session = open_session()
+    cuda.failures[call] = OUT_OF_MEMORY
+    with pytest.raises(OutOfMemoryError, match=r"GPU 0 failed to .*cudaErrorMemoryAllocation"):
+        for _ in range(2):
+            assert_runs(session)
+    for seed in range(3):
+        assert_runs(session, seed=seed)
+    assert "graph" not in {kind for kind, _, _ in cuda.live.values()}
+
+
+def test_a_pinned_array_lives_as_long_as_any_view(cuda):
+    view = gpu.open_gpu(0).allocate_pinned(64)[8:].view(np.float32)
+    gc.collect()
+    assert len(cuda.live) == 1
+    del view
+    assert not cuda.live
+
+
+def test_events_bracket_the_timed_work(cuda):
+    device = gpu.open_gpu(0)
+    stream, memory = device.create_stream(), device.allocate(8)
+    stream.upload(memory.address, np.zeros(8, np.uint8))
+    assert stream.elapsed_ms(lambda: stream.copy(memory.address, memory.address + 4, 4)) == 1
+    assert len(cuda.live) == 2
+
+
+def test_arguments_of_mixed_widths_and_large_shared_memory(cuda):
+    text = """__global__ void kernel(char a, double b, short c, float* out) {
+      extern __shared__ float shared[];
+      shared[20000] = a + b + c;
+      __syncthreads();
+      *out = shared[20000];
+    }"""
+    device, result = gpu.open_gpu(0), output(1)
+    (function,) = device.load([Kernel(Source("test.cu", text), "kernel")])
+    function.allow_shared(90_000)
+    run(device, function, 1, 1, np.int8(1), np.float64(0.5), np.int16(300), result, shared=90_000)
+    assert_same(result.array, f32([301.5]))
+
+
+def test_cards_that_cannot_be_used_are_named(cuda):
+    with pytest.raises(ep_cuda.Error, match="no GPU with device_id=2: CUDA sees 2"):
+        open_session(device_id=2)
+    for cuda.architecture, message in [(70, "sm_70; the kernels need sm_75"), (990, "Upgrade the nvidia")]:
+        with pytest.raises(ep_cuda.Error, match=message):
+            open_session()
