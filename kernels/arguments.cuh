@@ -51,3 +51,10 @@ struct ErrorWord {
 
   DEVICE void raise() const { atomicMax(word(), static_cast<u32>(code)); }
 };
+
+// What a counter-based generator needs to give fresh numbers on each replay, and the same ones for a seed.
+struct RandomStream {
+  Pointer<u64> run;  // counts the context's runs of segments that draw numbers
+  u64 key;
+  u64 draw;  // tells the streams of one segment apart
+};

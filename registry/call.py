@@ -25,9 +25,17 @@ class Call:
     version: int  # the opset in which this definition of the op appeared
     attributes: Mapping[str, Any]  # with the defaults filled in
     inputs: Sequence[Any]  # None where omitted
-    output_count: int
+    output_names: Sequence[str]  # empty where omitted
     # What the rule relied on and could not prove. Specialising confirms these.
     guards: list[Condition] = field(default_factory=list)
+
+    @property
+    def output_count(self) -> int:
+        return len(self.output_names)
+
+    def wants(self, index: int) -> bool:
+        """Whether the node has this optional output."""
+        return index < len(self.output_names) and bool(self.output_names[index])
 
     def has(self, index: int) -> bool:
         return index < len(self.inputs) and self.inputs[index] is not None

@@ -64,11 +64,14 @@ def map_into(step: Step, functor: Functor, out: Tensor, operands: Sequence[Tenso
 
 
 def copy_into(step: Step, target: Tensor, source: Tensor) -> None:
+    """Costs nothing if the planner lays the target over the source, which lets an op update in place."""
     bits = bits_of(source.dtype)
     target, source = replace(target, dtype=bits), replace(source, dtype=bits)
     axes = collapse(target.shape, target.strides, source.strides)
     crossing = _crossing_axes(axes)
     if crossing is None:
+        if target.size and target.is_dense and source.is_dense:
+            step.recording.plain_copies[len(step.recording.launches)] = target, source
         map_into(step, Functor("Identity"), target, [source])
         return
     (rows, _, source_row_stride), (columns, target_column_stride, _) = (axes[axis] for axis in crossing)

@@ -6,7 +6,7 @@ from enum import Enum
 
 from ep_cuda.core.dtypes import Array, DType, ValueType
 from ep_cuda.core.sizes import Shape
-from ep_cuda.core.tensor import Value
+from ep_cuda.core.tensor import Tensor, Value
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.registry.call import Call
 from ep_cuda.registry.step import Step
@@ -39,12 +39,15 @@ class Op:
     # For what `dtypes` cannot say, such as the target of a Cast.
     accepts: Callable[[Call], bool] | None = None
 
-    # The type of every output.
-    result: Callable[[Call], ValueType] = same_type
+    # One type for all outputs, or one for each. Here and below, what the node does not ask for is ignored.
+    result: Callable[[Call], ValueType | Sequence[ValueType]] = same_type
     # None if only `lower` can tell, as for a tensor taken out of a sequence.
     shape: Callable[[Call], Sequence[Shape]] | None
     # Adds the launches and returns the outputs. None if the op looks at no elements: `fold` then always runs.
     lower: Callable[[Step], Sequence[Value]] | None
+    # For shapes that depend on data: launches that run first. The host then reads the first tensor returned,
+    # and `lower` finds all of them in `step.measured`. The inputs come as any views.
+    measure: Callable[[Step], Sequence[Tensor]] | None = None
     # The one output, given its shape, for inputs that are known on the host. It must agree with the kernel.
     fold: Callable[[Call, Shape], Array] | None = None
     # The instances that other sizes would choose, so that they are compiled at load too.
@@ -57,3 +60,7 @@ class Op:
     may_inplace: tuple[tuple[int, int], ...] = ()
     # (input, output): the output is, or may be, a view of the input or hold one.
     alias: tuple[tuple[int, int], ...] = ()
+
+    def result_types(self, call: Call) -> Sequence[ValueType]:
+        result = self.result(call)
+        return [result] * call.output_count if isinstance(result, ValueType) else result[: call.output_count]

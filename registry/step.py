@@ -1,12 +1,16 @@
 """Where a rule puts the launches for one node, once all shapes are known."""
 
+import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ep_cuda.core.dtypes import INT32, DType
+import numpy as np
+
+from ep_cuda.core.dtypes import INT32, INT64, DType
 from ep_cuda.core.tensor import Tensor, TensorSequence
 from ep_cuda.device.interface import Dim3
 from ep_cuda.device.kernel import Kernel
-from ep_cuda.device.launch import PARAMETER_BLOCK, Argument, Launch, update
+from ep_cuda.device.launch import PARAMETER_BLOCK, RUN_COUNTER_WORD, Argument, Launch, read, update
 from ep_cuda.registry.call import Call
 
 # The error word keeps its largest value, so counting down makes the earliest fault win.
@@ -21,15 +25,20 @@ class Recording:
     launches: list[Launch] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # faults[i] explains the code FIRST_FAULT_CODE - i
     dense_copies: dict[Tensor, Tensor] = field(default_factory=dict)
+    # (output, operands that it may overwrite) for the parts of composed ops.
+    inner_offers: list[tuple[Tensor, tuple[Tensor, ...]]] = field(default_factory=list)
+    # By position: the launches that only copy (target, source), and are dropped if the two share a place.
+    plain_copies: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    draws: int = 0  # random streams handed out
 
 
 @dataclass(kw_only=True)
 class Step(Call):
     recording: Recording
     label: str  # the node, as errors name it
-    output_names: tuple[str, ...]
-    output_dtypes: tuple[DType, ...]
-    output_shapes: tuple[tuple[int, ...], ...]  # empty if the op has no shape rule
+    output_dtypes: tuple[DType, ...] = ()
+    output_shapes: tuple[tuple[int, ...], ...] = ()  # empty if the op has no shape rule
+    measured: Sequence[Tensor] = ()  # what Op.measure returned; the first now has `data`
 
     def tensor(self, index: int) -> Tensor:
         tensor: Tensor = self.inputs[index]
@@ -62,3 +71,10 @@ class Step(Call):
         faults = self.recording.faults
         faults.append(f"{self.label}: {complaint}")
         return update(Tensor(PARAMETER_BLOCK, INT32, (), ())), FIRST_FAULT_CODE - (len(faults) - 1)
+
+    def random_stream(self) -> Argument:
+        """A RandomStream argument, which follows the attribute `seed` if the node has one."""
+        seed = self.attributes.get("seed")
+        key = secrets.randbits(64) if seed is None else int(np.float64(seed).view(np.uint64))
+        self.recording.draws += 1
+        return read(Tensor(PARAMETER_BLOCK, INT64, (), (), RUN_COUNTER_WORD)), key, self.recording.draws

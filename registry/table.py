@@ -1,11 +1,37 @@
-"""All entries, by domain and name."""
+"""Finds the entry for a node. Each module of the registry lists its entries in OPS."""
 
-from collections import defaultdict
+import functools
+import importlib
+import pkgutil
+from pathlib import Path
 
-from ep_cuda.registry import elementwise, movement, products, reductions, resize, sequences, views
+from ep_cuda.registry.call import Call
 from ep_cuda.registry.op import Op
 
-ENTRIES: dict[tuple[str, str], list[Op]] = defaultdict(list)
-for _family in (elementwise, movement, products, reductions, resize, sequences, views):
-    for _op in _family.OPS:
-        ENTRIES[_op.domain, _op.name].append(_op)
+
+@functools.cache
+def entries() -> dict[tuple[str, str], list[Op]]:
+    """By domain and name."""
+    found: dict[tuple[str, str], list[Op]] = {}
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        for op in getattr(importlib.import_module(f"{__package__}.{module.name}"), "OPS", ()):
+            found.setdefault((op.domain, op.name), []).append(op)
+    return found
+
+
+def find_entry(domain: str, call: Call) -> Op | str:
+    """The entry that fits the call, or else the reason why there is none."""
+    candidates = entries().get((domain, call.op_type))
+    if not candidates:
+        return "no kernel"
+    candidates = [op for op in candidates if op.since <= call.version <= op.until]
+    if not candidates:
+        return f"no kernel for opset {call.version}"
+    for op in candidates:
+        dtypes_fit = all(
+            value is None or value.dtype in op.dtypes[min(index, len(op.dtypes) - 1)]
+            for index, value in enumerate(call.inputs)
+        )
+        if dtypes_fit and (op.accepts is None or op.accepts(call)):
+            return op
+    return "no kernel for these types"

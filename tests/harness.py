@@ -31,7 +31,7 @@ def assert_same(actual, expected, rtol=0.0, atol=0.0):
     else:
         assert isinstance(actual, np.ndarray)
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-        if actual.dtype.kind in "biuOc" and not (rtol or atol):
+        if actual.dtype.kind == "O" or (actual.dtype.kind in "biuc" and not (rtol or atol)):
             np.testing.assert_array_equal(actual, expected)
         else:
             np.testing.assert_allclose(actual.astype(np.float64), expected.astype(np.float64), rtol, atol)

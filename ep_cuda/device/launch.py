@@ -13,6 +13,7 @@ from ep_cuda.device.kernel import Kernel, Parameter
 
 # The parameter block: 64-bit words in device memory, refreshed before each run. Word 0 is the error word.
 PARAMETER_BLOCK = Buffer("parameter block", 256)
+RUN_COUNTER_WORD = 1
 _IN_BLOCK = 1 << 62  # see kernels/arguments.cuh
 
 

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import cast
 
 import onnx_ir as ir
@@ -11,7 +12,7 @@ import onnx_ir as ir
 from ep_cuda.core.dtypes import STRING, Array, ValueType
 from ep_cuda.core.errors import ModelError
 from ep_cuda.core.sizes import Expr, Shape, Size, Undecided, product, provable, symbol
-from ep_cuda.core.tensor import Tensor
+from ep_cuda.core.tensor import Tensor, TensorSequence, Value
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.executor.facts import Fact, Origin, Role, Task, blaming, call_of, fold, is_worth_folding
 from ep_cuda.graph.model import Model, Node, Port
@@ -19,6 +20,8 @@ from ep_cuda.graph.schedule import readers_first
 from ep_cuda.graph.validate import check_input_types
 from ep_cuda.providers.interface import DeviceProvider, HostFunction, HostProvider
 from ep_cuda.registry.call import Call
+from ep_cuda.registry.op import Layout, Op
+from ep_cuda.registry.step import Step
 
 # Shape arithmetic has about one element for each axis.
 _MOST_SYMBOLIC_ELEMENTS = 64
@@ -47,7 +50,7 @@ class Analysis:
             for value, array in model.constants.items()
         }
         self.facts |= dict(_input_facts(ports))
-        tasks = [task for node in model.nodes if (task := self._examine(node))]
+        tasks = [task for node in model.nodes for task in self._examine(node)]
         # Values whose elements the host must know while specialising. Fed ones are in the program's key.
         self.wanted_on_host = self._move_to_host(tasks)
         for task in tasks:
@@ -91,16 +94,18 @@ class Analysis:
     def _prepare(self, node: Node) -> HostFunction:
         return self._host_provider.prepare(node, self._types(*node.reads, *node.outputs))
 
-    def _examine(self, node: Node) -> Task | None:
-        """Record the facts of the node's outputs. None if they are constants."""
+    def _examine(self, node: Node) -> list[Task]:
+        """Record the facts of the node's outputs. There is no task if they are constants."""
         call = self._call(node)
         check_input_types(node, [fact and fact.type for fact in call.inputs])
         claimed = self._device_provider.claim(node, call) if self._device_provider else 'provider="cpu"'
         if isinstance(claimed, str):
             return self._examine_unclaimed(node, claimed)
         op, task = claimed, Task(node, Role.DEVICE if claimed.lower else Role.STATIC, claimed)
-        result = op.result(call)
-        origin = self._origin(node, [result]) if op.lower else Origin.SIZES
+        with blaming(node, ModelError):
+            results = op.result_types(call)
+        result = results[0]
+        origin = self._origin(node, results) if op.lower else Origin.SIZES
         data = None
         with suppress(Undecided), blaming(node, ModelError):
             if op.shape:
@@ -112,21 +117,49 @@ class Analysis:
         if data is None:
             origin = max(origin, Origin.SIZES)
         for index, value in enumerate(node.outputs):
-            self.facts[value] = Fact(result, origin, task.shapes[index] if task.shapes else None, data)
+            self.facts[value] = Fact(
+                results[index], origin, task.shapes[index] if task.shapes else None, data
+            )
         if data is not None:
             task.role = Role.SYMBOLIC
-        return None if origin is Origin.CONSTANTS else task
+        if op.measure:
+            return self._measure_first(task, op)
+        return [] if origin is Origin.CONSTANTS else [task]
 
-    def _examine_unclaimed(self, node: Node, why: str) -> Task | None:
+    def _measure_first(self, task: Task, op: Op) -> list[Task]:
+        """Two tasks, with a wait for the device between them."""
+        node = task.node
+        sizes, rest = (ir.Value(name=f"{part} of {node.label}") for part in ("sizes", "scratch"))
+        self.facts |= {value: Fact(ValueType(None), Origin.DATA) for value in (sizes, rest)}
+
+        def measure(step: Step) -> list[Value]:
+            assert op.measure is not None
+            first, *others = op.measure(step)
+            return [first, TensorSequence(first.dtype, tuple(others))]
+
+        measuring = replace(
+            op,
+            lower=measure,
+            measure=None,
+            shape=None,
+            fold=None,
+            reads=Layout.STRIDED,
+            may_inplace=(),
+            alias=(),
+        )
+        task.node = replace(node, captured=(sizes, rest))
+        return [Task(replace(node, outputs=(sizes, rest)), Role.DEVICE, measuring), task]
+
+    def _examine_unclaimed(self, node: Node, why: str) -> list[Task]:
         types = self._host_provider.output_types(node, self._types(*node.reads))
         origin = self._origin(node, types)
         self.facts |= {value: Fact(found, origin) for value, found in zip(node.outputs, types, strict=True)}
         if origin > Origin.CONSTANTS:
-            return Task(node, Role.FALLBACK if origin is Origin.DATA else Role.STATIC, None, why)
+            return [Task(node, Role.FALLBACK if origin is Origin.DATA else Role.STATIC, None, why)]
         results = self._prepare(node)({value: self.facts[value].data for value in node.reads})
         for value, array in zip(node.outputs, results, strict=True):
             self.facts[value].shape, self.facts[value].data = array.shape, array
-        return None
+        return []
 
     def _origin(self, node: Node, results: Collection[ValueType]) -> Origin:
         """The schemas count control flow, as well as random ops, as not deterministic."""
@@ -171,7 +204,7 @@ class Analysis:
             if task.role in (Role.STATIC, Role.SYMBOLIC) and task.reads_elements:
                 wanted.update(node.reads)
             elif task.role is Role.DEVICE and task.op:
-                wanted.update(v for index, v in enumerate(node.inputs) if v and index in task.op.host_inputs)
+                wanted.update(task.host_inputs)
         return wanted
 
     def _is_small(self, value: ir.Value) -> bool:
@@ -187,8 +220,13 @@ class Analysis:
 
         def could_overwrite(node: Node) -> list[ir.Value]:
             op = task_of[node].op
-            pairs = op.may_inplace if op and task_of[node].role is Role.DEVICE else ()
-            return [v for i, o in pairs if (v := node.inputs[i]) and self._could_share(v, node.outputs[o])]
+            declared = op.may_inplace if op and task_of[node].role is Role.DEVICE else ()
+            pairs = [(i, o) for i, o in declared if o < len(node.outputs)]
+            return [
+                value
+                for index, value in enumerate(node.inputs)
+                if value and any(i == index and self._could_share(value, node.outputs[o]) for i, o in pairs)
+            ]
 
         order = readers_first(
             list(task_of),

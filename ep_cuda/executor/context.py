@@ -1,6 +1,7 @@
 """What a run leases: a stream, device memory, staging buffers, and the graphs captured over them."""
 
 import contextlib
+import itertools
 import queue
 import weakref
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ from ep_cuda.core.dtypes import Array
 from ep_cuda.core.errors import Error, InputError
 from ep_cuda.core.tensor import Buffer
 from ep_cuda.device.interface import BoundLaunch, Bytes, Graph, Memory, Stream
-from ep_cuda.device.launch import PARAMETER_BLOCK, bind
+from ep_cuda.device.launch import PARAMETER_BLOCK, RUN_COUNTER_WORD, bind
 from ep_cuda.executor.program import Segment
 from ep_cuda.executor.results import Reader, readers
 from ep_cuda.executor.storage import Allocator, Constants
@@ -62,6 +63,7 @@ class Context:
     def __init__(self, allocator: Allocator, weights: Constants) -> None:
         self._allocator, self._device, self._weights = allocator, allocator.device, weights
         self.stream = self._device.create_stream()
+        self._random_runs = itertools.count()
         self._slots: dict[Slot, Memory] = {}
         self._staging: Bytes = np.empty(0, np.uint8)
         # A binding goes when its segment is evicted, so it must not refer to the segment.
@@ -71,6 +73,10 @@ class Context:
         """Launch one by one the first time. Once the shapes recur, transfers and launches are one graph."""
         binding = self._bindings.get(segment) or self._bind(segment, host)
         binding.stage(host)
+        if segment.draws_numbers:
+            self._staging[: PARAMETER_BLOCK.nbytes].view(np.uint64)[RUN_COUNTER_WORD] = next(
+                self._random_runs
+            )
         if binding.graph is None and binding.has_run:
             binding.graph = self.stream.capture(binding.enqueue)
         if binding.graph is None:
@@ -123,7 +129,7 @@ class Context:
 
         feeds = []
         # (address, start in the staging buffer, end in it). Uploading the block clears the error word.
-        spans = [(address_of(PARAMETER_BLOCK), 0, cursor)] if segment.faults else []
+        spans = [(address_of(PARAMETER_BLOCK), 0, cursor)] if segment.faults or segment.draws_numbers else []
         for buffer in uploads:
             assert buffer.host_index is not None
             address, start, array = address_of(buffer), cursor, host[buffer.host_index]

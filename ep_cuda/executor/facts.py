@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 
 import numpy as np
+import onnx_ir as ir
 
 from ep_cuda.core.dtypes import Array, DType, ValueType
 from ep_cuda.core.errors import Error, printable
@@ -63,9 +64,19 @@ class Task:
     def reads_elements(self) -> bool:
         return self.op is None or self.op.lower is not None
 
+    @property
+    def host_inputs(self) -> list[ir.Value]:
+        """The values whose elements the op's rules read."""
+        if self.role is not Role.DEVICE or not self.op:
+            return []
+        inputs = [v for index, v in enumerate(self.node.inputs) if v and index in self.op.host_inputs]
+        return [*inputs, self.node.captured[0]] if self.op.measure else inputs
+
 
 def call_of(node: Node, inputs: Sequence[object]) -> Call:
-    return Call(node.op_type, node.version, node.attributes, inputs, len(node.outputs))
+    return Call(
+        node.op_type, node.version, node.attributes, inputs, [value.name or "" for value in node.outputs]
+    )
 
 
 @contextmanager

@@ -107,6 +107,7 @@ class Segment:
     launches: tuple[Launch, ...]
     launch_nodes: tuple[str, ...]
     faults: tuple[str, ...]
+    draws_numbers: bool
     memory: MemoryPlan
     inherited: Mapping[Buffer, Place]  # left on the device by earlier segments
     uploads: tuple[Buffer, ...]

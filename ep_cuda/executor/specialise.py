@@ -37,7 +37,8 @@ class Specialiser:
         self._trusts_symbols = frontier.trusts_symbols
         self._recording = Recording(provider.device.multiprocessors if provider else 0)
         self._launch_names: list[tuple[str, str]] = []  # the node's name and label
-        self._offers: dict[Offer, tuple[Task, list[ir.Value], ir.Value]] = {}
+        # With the task, the sources and the output, unless the offer is for a part of a composed op.
+        self._offers: dict[Buffer, tuple[Offer, tuple[Task, list[ir.Value], ir.Value] | None]] = {}
         self._producers: dict[ir.Value, Task] = {}
 
     def build(self) -> Segment:
@@ -71,10 +72,7 @@ class Specialiser:
         return self._values[value]
 
     def _unknown_host_inputs(self, task: Task) -> list[ir.Value]:
-        if task.role is not Role.DEVICE or not task.op or not task.op.host_inputs:
-            return []
-        inputs = [v for index, v in enumerate(task.node.inputs) if v and index in task.op.host_inputs]
-        return [value for value in dict.fromkeys(inputs) if _data(self._value(value)) is None]
+        return [value for value in dict.fromkeys(task.host_inputs) if _data(self._value(value)) is None]
 
     def _confirm_guards(self, task: Task) -> None:
         """After a failure the rules run again on concrete sizes, and either cope or say what is wrong."""
@@ -107,13 +105,14 @@ class Specialiser:
             node.version,
             node.attributes,
             inputs,
-            len(names),
+            names,
             recording=self._recording,
             label=node.label,
-            output_names=names,
             output_dtypes=dtypes,
             output_shapes=shapes,
         )
+        if op.measure:
+            step.measured = [tensor for value in node.captured for tensor in tensors_in(self._value(value))]
         if task.role is not Role.DEVICE or (op.fold and shapes and self._folds(task, shapes[0], dtypes[0])):
             return [Tensor.constant(names[0], fold(op, step, shapes[0], dtypes[0]))]
         outputs = self._provider.lower(op, step)
@@ -132,18 +131,17 @@ class Specialiser:
         self._launch_names += [(name, label)] * (len(self._recording.launches) - len(self._launch_names))
 
     def _offer(self, task: Task, step: Step, outputs: Sequence[Value]) -> None:
-        pairs = task.op.may_inplace if task.op else ()
-        for index in dict.fromkeys(output for _, output in pairs):
-            output, positions = outputs[index], [i for i, o in pairs if o == index and step.has(i)]
+        pairs, offers = task.op.may_inplace if task.op else (), self._offers
+        while self._recording.inner_offers:
+            part, sources = self._recording.inner_offers.pop(0)
+            if _needs_a_buffer(part, sources):
+                offers.setdefault(part.buffer, (Offer(part, sources), None))
+        for index, output in enumerate(outputs):
+            positions = [i for i, o in pairs if o == index and step.has(i)]
             sources = tuple(map(step.tensor, positions))
-            # An empty output has no launch, and one that is a view needs no buffer.
-            if (
-                isinstance(output, Tensor)
-                and output.size
-                and all(output.buffer is not s.buffer for s in sources)
-            ):
+            if isinstance(output, Tensor) and _needs_a_buffer(output, sources):
                 values = cast(list[ir.Value], [task.node.inputs[position] for position in positions])
-                self._offers[Offer(output, sources)] = task, values, task.node.outputs[index]
+                offers[output.buffer] = Offer(output, sources), (task, values, task.node.outputs[index])
 
     def _pause_for_fallbacks(self) -> Segment:
         """Neighbouring CPU nodes pass values among themselves without visiting the device."""
@@ -167,19 +165,9 @@ class Specialiser:
             if tensor.is_dense or tensor.buffer.contents is not None:
                 return tensor
             assert self._provider is not None
-            step = Step(
-                "",
-                0,
-                {},
-                (),
-                0,
-                recording=self._recording,
-                label=label,
-                output_names=(),
-                output_dtypes=(),
-                output_shapes=(),
+            copy = self._provider.dense(
+                Step("", 0, {}, (), (), recording=self._recording, label=label), tensor
             )
-            copy = self._provider.dense(step, tensor)
             self._name_launches(name, label)
             return copy
 
@@ -211,7 +199,7 @@ class Specialiser:
         memory = plan_memory(
             accesses,
             [label for _, label in self._launch_names],
-            list(self._offers),
+            [offer for offer, _ in self._offers.values()],
             inherited=self._inherited,
             uploaded=uploads,
             kept=kept | needed_later,
@@ -228,11 +216,14 @@ class Specialiser:
         on_device = (
             t for t in fetched if t.size and t.buffer.contents is None and t.buffer.host_index is None
         )
+        idle = {time for time, copy in self._recording.plain_copies.items() if memory.coincide(*copy)}
+        needed = [time for time in range(len(launches)) if time not in idle]
         return Segment(
-            launches,
-            tuple(name for name, _ in self._launch_names),
+            tuple(launches[time] for time in needed),
+            tuple(self._launch_names[time][0] for time in needed),
             tuple(self._recording.faults),
-            memory,
+            bool(self._recording.draws),
+            replace(memory, births=[memory.births[time] for time in needed]),
             self._inherited,
             uploads,
             tuple(buffer for buffer in touched if buffer.contents is not None),
@@ -247,7 +238,10 @@ class Specialiser:
     ) -> tuple[tuple[dict[str, str], ...], tuple[dict[str, str], ...]]:
         honoured: list[dict[str, Any]] = []
         refused: list[dict[str, Any]] = []
-        for (task, sources, output), verdict in zip(self._offers.values(), memory.verdicts, strict=True):
+        for (_, declaration), verdict in zip(self._offers.values(), memory.verdicts, strict=True):
+            if declaration is None:
+                continue
+            task, sources, output = declaration
             record = {"node": task.node.name, "op_type": task.node.op_type}
             if verdict.taken is not None:
                 honoured.append(record | {"input": sources[verdict.taken].name, "output": output.name})
@@ -257,6 +251,14 @@ class Specialiser:
                 )
                 refused.append(record | {"reason": printable("; ".join(dict.fromkeys(reasons)))})
         return tuple(honoured), tuple(refused)
+
+
+def _needs_a_buffer(output: Tensor, sources: Sequence[Tensor]) -> bool:
+    """An empty output has no launch, and a view or a constant has its buffer already."""
+    is_whole = (
+        output.is_dense and output.nbytes == output.buffer.nbytes > 0 and output.buffer.contents is None
+    )
+    return is_whole and bool(sources) and all(output.buffer is not source.buffer for source in sources)
 
 
 def _data(value: Value) -> Array | None:

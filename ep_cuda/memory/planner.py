@@ -45,6 +45,9 @@ class MemoryPlan:
     def arena_bytes(self) -> int:
         return self.extents[Slot.ARENA]
 
+    def coincide(self, a: Tensor, b: Tensor) -> bool:
+        return a.offset == b.offset and self.places.get(a.buffer, 0) == self.places.get(b.buffer, 1)
+
 
 def plan_memory(
     accesses: Sequence[Sequence[Pointer]],

@@ -30,7 +30,7 @@ class Resize(OpRun):
         tensors = [
             None if array is None else Tensor.constant("", np.asarray(array)) for array in (x, *inputs)
         ]
-        call = Call("Resize", schema.since_version, known, tensors, 1)
+        call = Call("Resize", schema.since_version, known, tensors, ["y"])
         (shape,) = resized_shape(call)
         if 0 in shape:
             return (np.empty(shape, x.dtype),)

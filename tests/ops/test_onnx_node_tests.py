@@ -8,10 +8,10 @@ import onnx
 import pytest
 
 import ep_cuda
-from ep_cuda.registry.table import ENTRIES
+from ep_cuda.registry.table import entries
 from tests.harness import assert_same
 
-OP_TYPES = sorted(name for _, name in ENTRIES)
+OP_TYPES = sorted(name for _, name in entries())
 # The types that have no kernel yet. Their cases must still be right, through the CPU provider.
 NOT_AS_KERNELS = {"Cast": ("FLOAT8", "FLOAT6", "FLOAT4", "INT4", "INT2", "STRING")}
 
