@@ -2,7 +2,8 @@
 //
 // The output may be an input's buffer, so no pointer is __restrict__. Each thread issues all its loads
 // before its first store, which keeps them in flight together all the same.
-#include "functors.cuh"
+#include "activations.cuh"
+#include "logic.cuh"
 #include "views.cuh"
 
 template <class T, int N, int VECTORS>

@@ -33,7 +33,7 @@ _NARROWEST_TRANSPOSE = 8
 
 @dataclass(frozen=True)
 class Functor:
-    """A struct of kernels/functors.cuh and the values of its members."""
+    """A struct in the kernels, such as those of functors.cuh, and the values of its members."""
 
     name: str
     members: tuple[Argument, ...] = ()

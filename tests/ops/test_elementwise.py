@@ -228,4 +228,5 @@ SAMPLES = [
     Sample("y = Erf(x)", {"x": (64, 1024)}, wide=1),
     Sample("y = Add(x, row)", {"x": (64, 1024), "row": (1024,)}, wide=1),
     Sample("y = Div(x, column)", {"x": (64, 1024), "column": (64, 1)}, wide=0.85),
+    Sample("y = Range(a, b, c)", {"a": i64(0), "b": i64(2**20), "c": i64(1)}, dtypes=("int64",), wide=1),
 ]

@@ -1,0 +1,27 @@
+// out[i] = formula(i): tensors that are made from their positions alone. Each thread writes one vector.
+#include "views.cuh"
+
+struct IntegerRange {
+  Size start, delta;
+
+  DEVICE u64 operator()(i64 position) const { return u64(start()) + u64(position) * u64(delta()); }
+};
+
+template <class Result>
+struct FloatRange {
+  double start, delta;
+
+  // Never fused into one rounding, so that the host's fold gives the same bits.
+  DEVICE Result operator()(i64 position) const { return __dadd_rn(start, __dmul_rn(position, delta)); }
+};
+
+template <class Formula, int THREADS, class Out>
+__global__ void __launch_bounds__(THREADS) generate(Formula formula, Size count, Pointer<Out> out) {
+  constexpr int N = vector_length<Out>;
+  const i64 first = (i64(blockIdx.x) * THREADS + threadIdx.x) * N;
+  if (first >= count()) return;
+  Vector<Out, N> v;
+#pragma unroll
+  for (int j = 0; j < N; ++j) v.at[j] = convert<Out>(formula(first + j));
+  store_some(out() + first, count() - first, v);
+}

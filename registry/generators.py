@@ -1,0 +1,108 @@
+"""Ops that make a tensor out of a few numbers."""
+
+import math
+import operator
+
+import numpy as np
+
+from ep_cuda.core.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, SIGNED, Array, DType, ValueType
+from ep_cuda.core.sizes import Shape, Size, maximum
+from ep_cuda.core.tensor import Tensor
+from ep_cuda.device.launch import write
+from ep_cuda.registry.call import Call
+from ep_cuda.registry.launching import THREADS, ceil_div, instance, vector_length
+from ep_cuda.registry.mapping import Functor
+from ep_cuda.registry.op import Layout, Op
+from ep_cuda.registry.step import Step
+
+
+def _generate(step: Step, formula: Functor) -> list[Tensor]:
+    out = step.new_output()
+    kernel = instance("generate.cu", "generate", formula.name, THREADS, out.dtype)
+    blocks = ceil_div(out.size, THREADS * vector_length(out.dtype))
+    step.launch(kernel, blocks, THREADS, formula.members, out.size, write(out))
+    return [out]
+
+
+def _scalar(call: Call, index: int) -> Array:
+    data = call.symbolic_data(index)
+    call.require(data.size == 1, f"input {index} has shape {data.shape}, and is no scalar")
+    return data.reshape(())
+
+
+def _fill_value(call: Call) -> Array:
+    value: Array = call.attributes.get("value", np.zeros((), FLOAT32))
+    call.require(value.size == 1, f"value has {value.size} elements instead of one")
+    return value.reshape(())
+
+
+def _filled_shape(call: Call) -> list[Shape]:
+    call.require(len(call.shape(0)) <= 1, f"the shape has rank {len(call.shape(0))} instead of 1")
+    shape = tuple(call.sizes(0))
+    for size in shape:
+        call.require(size >= 0, f"shape {shape} has a negative size")
+    return [shape]
+
+
+def _lower_fill(step: Step) -> list[Tensor]:
+    return [Tensor.constant(step.output_names[0], _fill_value(step)).broadcast_to(step.output_shapes[0])]
+
+
+def _range_precision(call: Call) -> DType:
+    return FLOAT64 if call.dtype(0) == FLOAT64 else FLOAT32
+
+
+def _range_shape(call: Call) -> list[Shape]:
+    start, limit, delta = (_scalar(call, index).item() for index in range(3))
+    call.require(delta != 0, "delta is 0")
+    count: Size
+    if call.dtype(0) in FLOATS:
+        real = _range_precision(call).type
+        with np.errstate(all="ignore"):
+            steps = float((real(limit) - real(start)) / real(delta))
+        call.require(steps < math.inf, f"there is no end to a range from {start} to {limit} by {delta}")
+        count = math.ceil(max(steps, 0))
+    else:
+        distance, stride = (limit - start, delta) if call.assume(delta > 0) else (start - limit, -delta)
+        count = maximum((distance + stride - 1) // stride, 0)
+    return [(count,)]
+
+
+def _fold_range(call: Call, shape: Shape) -> Array:
+    start, delta, positions = _scalar(call, 0), _scalar(call, 2), np.arange(operator.index(shape[0]))
+    if call.dtype(0) in FLOATS:
+        return np.asarray(float(start) + positions * float(delta)).astype(_range_precision(call))
+    return np.asarray(start + positions * delta)
+
+
+def _lower_range(step: Step) -> list[Tensor]:
+    start, delta = _scalar(step, 0).item(), _scalar(step, 2).item()
+    if step.dtype(0) not in FLOATS:
+        return _generate(step, Functor("IntegerRange", (start, delta)))
+    name = "FloatRange<double>" if _range_precision(step) == FLOAT64 else "FloatRange<float>"
+    return _generate(step, Functor(name, (np.float64(start), np.float64(delta))))
+
+
+OPS = [
+    Op(
+        name="ConstantOfShape",
+        since=9,
+        dtypes=(frozenset({INT64}),),
+        result=lambda call: ValueType(_fill_value(call).dtype),
+        shape=_filled_shape,
+        lower=_lower_fill,
+        fold=lambda call, shape: np.broadcast_to(_fill_value(call), tuple(map(operator.index, shape))),
+        reads=Layout.STRIDED,
+        host_inputs=(0,),
+    ),
+    Op(
+        name="Range",
+        since=11,
+        dtypes=(FLOATS | {dtype for dtype in SIGNED if dtype.itemsize > 1},),
+        shape=_range_shape,
+        lower=_lower_range,
+        fold=_fold_range,
+        reads=Layout.STRIDED,
+        host_inputs=(0, 1, 2),
+    ),
+]
