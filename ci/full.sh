@@ -3,7 +3,7 @@
 # usage: ci/full.sh [STAGE ...] [-- PYTEST_ARGUMENT ...]
 source "$(dirname "$0")/common.sh"
 
-STAGES=(workflows sweeps cubins nvrtc12 oldest package)
+STAGES=(workflows sweeps workloads cubins nvrtc12 oldest package)
 
 stage_workflows() {
     local tools=$VENV-tools
@@ -19,6 +19,13 @@ stage_workflows() {
 stage_sweeps() {
     EP_CUDA_VENV=$VENV ci/install.sh test,triton
     pytest_on_all_cores "$VENV" --full "$@"
+}
+
+stage_workloads() {
+    local venv=$VENV-workloads
+    EP_CUDA_VENV=$venv ci/install.sh test,workloads
+    "$venv/bin/python" -m pip install --quiet --no-deps silero-vad # for its model file alone
+    "$venv/bin/python" -m pytest --workloads tests/workloads "$@"
 }
 
 stage_cubins() {

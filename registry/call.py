@@ -4,13 +4,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ep_cuda.core.dtypes import Array, DType
+from ep_cuda.core.dtypes import Array, DType, ValueType
 from ep_cuda.core.errors import Error
 from ep_cuda.core.sizes import Condition, Expr, Shape, Size, Undecided, broadcast
 
 
 class RuleError(Error):
     """A node's inputs or attributes break its op's specification. The executor adds the node's name."""
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a rule sees of a subgraph attribute."""
+
+    output_types: Sequence[ValueType]
+    output_shapes: Sequence[tuple[int, ...]]  # as far as known at load, with 0 for each open size
 
 
 @dataclass

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from typing import Any
 
 from ep_cuda.core.dtypes import Array, DType, ValueType
 from ep_cuda.core.sizes import Shape
@@ -28,6 +29,26 @@ def same_shape(call: Call) -> list[Shape]:
     return [call.shape(0)]
 
 
+@dataclass(frozen=True, slots=True)
+class Visit:
+    """Asks the executor to run a subgraph."""
+
+    body: str
+    inputs: Sequence[Value]
+    state: Any  # immutable, since several branches of a program may go on from it
+
+
+@dataclass(frozen=True)
+class Control:
+    """How an op runs its subgraphs."""
+
+    input_types: Callable[[Call], Sequence[ValueType]]  # of each subgraph
+    # From the last visit's state and results (None and nothing at first) to the next visit or the outputs.
+    advance: Callable[[Step, Any, Sequence[Value]], Visit | Sequence[Value]]
+    known_inputs: tuple[int, ...] = ()  # a subgraph's inputs that are always constants
+    host_results: tuple[int, ...] = ()  # its outputs whose elements `advance` reads
+
+
 @dataclass(frozen=True, kw_only=True)
 class Op:
     name: str
@@ -45,6 +66,8 @@ class Op:
     shape: Callable[[Call], Sequence[Shape]] | None
     # Adds the launches and returns the outputs. None if the op looks at no elements: `fold` then always runs.
     lower: Callable[[Step], Sequence[Value]] | None
+    # In place of `lower`, for an op with subgraphs.
+    control: Control | None = None
     # For shapes that depend on data: launches that run first. The host then reads the first tensor returned,
     # and `lower` finds all of them in `step.measured`. The inputs come as any views.
     measure: Callable[[Step], Sequence[Tensor]] | None = None

@@ -10,6 +10,7 @@ from ep_cuda.core.dtypes import BOOL, FLOAT32, INDICES, INT64, ONNX_DTYPES, STOR
 from ep_cuda.core.sizes import Undecided
 from ep_cuda.core.tensor import Tensor, TensorSequence, Value
 from ep_cuda.registry.call import Call
+from ep_cuda.registry.collecting import stack
 from ep_cuda.registry.movement import concatenate_into, concatenated_shape
 from ep_cuda.registry.op import Layout, Op, same_type
 from ep_cuda.registry.step import Step
@@ -65,7 +66,7 @@ def _sequence_type(call: Call) -> ValueType:
 
 def _position(step: Step, index: int, last: int) -> int:
     """The position that an input names, counted from the front; `last` if it is omitted."""
-    length = len(step.sequence(0).items)
+    length = step.sequence(0).length
     position = last
     if step.has(index):
         step.require(
@@ -81,19 +82,19 @@ def _position(step: Step, index: int, last: int) -> int:
 def _insert(step: Step) -> TensorSequence:
     sequence, tensor = step.sequence(0), step.tensor(1)
     step.require(tensor.dtype == sequence.dtype, f"a sequence of {sequence.dtype} cannot hold {tensor.dtype}")
-    at = _position(step, 2, len(sequence.items))
-    return replace(sequence, items=(*sequence.items[:at], tensor, *sequence.items[at:]))
+    at = _position(step, 2, sequence.length)
+    return sequence.spliced(at, at, tensor)
 
 
 def _erase(step: Step) -> TensorSequence:
     sequence = step.sequence(0)
-    at = _position(step, 1, len(sequence.items) - 1)
-    return replace(sequence, items=sequence.items[:at] + sequence.items[at + 1 :])
+    at = _position(step, 1, sequence.length - 1)
+    return sequence.spliced(at, at + 1)
 
 
 def _at(step: Step) -> Tensor:
-    items = step.sequence(0).items
-    return items[_position(step, 1, len(items) - 1)]
+    sequence = step.sequence(0)
+    return sequence.at(_position(step, 1, sequence.length - 1))
 
 
 def _split(step: Step) -> TensorSequence:
@@ -118,9 +119,10 @@ def _concatenate(step: Step) -> Tensor:
     parts, axis = step.sequence(0).items, step.attributes["axis"]
     step.require(bool(parts), "the sequence is empty")
     if step.attributes["new_axis"]:
-        axis = step.axis(axis, len(parts[0].shape) + 1)
-        parts = tuple(reshape(step, part, (*part.shape[:axis], 1, *part.shape[axis:])) for part in parts)
+        return stack(step, parts, axis)
     shape = cast(tuple[int, ...], concatenated_shape(step, [part.shape for part in parts], axis))
+    if all(part.shape == parts[0].shape for part in parts):
+        return reshape(step, stack(step, parts, step.axis(axis, len(shape))), shape)
     out = Tensor.allocate(step.output_names[0], step.dtype(0), shape)
     concatenate_into(step, out, parts, axis)
     return out
@@ -144,7 +146,7 @@ def _get_element(step: Step) -> Value:
 _STEERED = (STORABLE, INDICES)
 
 OPS = [
-    _container("ConcatFromSequence", 11, _concatenate, same_type, alias=()),
+    _container("ConcatFromSequence", 11, _concatenate, same_type),
     _container("Optional", 15, lambda step: step.inputs[0] if step.inputs else None, _optional_type),
     _container(
         "OptionalGetElement", 15, _get_element, lambda call: replace(call.inputs[0].type, optional=False)
@@ -170,6 +172,6 @@ OPS = [
         host_inputs=(2,),
         alias=((0, 0), (1, 0)),
     ),
-    _question("SequenceLength", 11, INT64, lambda value: len(cast(TensorSequence, value).items)),
+    _question("SequenceLength", 11, INT64, lambda value: cast(TensorSequence, value).length),
     _container("SplitToSequence", 11, _split, _sequence_type, _STEERED, host_inputs=(1,)),
 ]

@@ -18,6 +18,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--full", action="store_true", help="also run the sweeps over all dtypes, and Triton's PTX"
     )
+    parser.addoption("--workloads", action="store_true", help="also run the larger real models")
     parser.addoption("--gpu", action="store_true", help="run only the GPU tests, and fail if there is no GPU")
     parser.addoption(
         "--cubins", action="store_true", help="only build every op test's kernels for each architecture"
@@ -46,8 +47,12 @@ def pytest_report_header():
     )
 
 
+def is_op_test(test):
+    return {"check", "provider"} <= set(test.fixturenames)
+
+
 def pytest_generate_tests(metafunc):
-    if "check" in metafunc.fixturenames and metafunc.config.getoption("--cubins"):
+    if is_op_test(metafunc) and metafunc.config.getoption("--cubins"):
         metafunc.parametrize("provider", ["cubins"])
     elif "provider" in metafunc.fixturenames:
         metafunc.parametrize("provider", DEVICES)
@@ -58,8 +63,10 @@ def pytest_collection_modifyitems(config, items):
         marks = {mark.name for mark in item.iter_markers()}
         if marks & {"full", "triton"} and not config.getoption("--full"):
             return False
+        if "workload" in marks and not config.getoption("--workloads"):
+            return False
         if config.getoption("--cubins"):
-            return "check" in item.fixturenames
+            return is_op_test(item)
         return not why_no_gpu() if "gpu" in marks else not config.getoption("--gpu")
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])

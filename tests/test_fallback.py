@@ -60,14 +60,15 @@ def test_a_shape_that_depends_on_data(provider):
         assert_same(session.run(None, {"x": f32(values)}), [f32([[-v for v in values if v]])])
 
 
-def test_a_branch_reads_an_outer_value_that_a_later_kernel_could_overwrite(provider):
-    nodes = """t = Neg(x)  r = Round(t)
-               y = If(c) <then_branch = a () => (float[2] p) { p = Add(t, r) },
-                          else_branch = b () => (float[2] q) { q = Identity(t) }>"""
-    feeds = {"x": f32([0.25, 1.75]), "c": np.array(True)}
-    session = ep_cuda.InferenceSession(build(nodes, feeds), provider)
-    assert_same(session.run(None, feeds), [f32([-0.25, -3.75])])
-    assert_same(session.run(None, feeds | {"c": np.array(False)}), [-feeds["x"]])
+def test_a_node_without_a_kernel_inside_a_loop(provider):
+    nodes = """y = Loop(n, , x) <body = b (int64 i, bool c, float[3] u) => (bool c, float[3] v) {
+                   s = ai.onnx.ml.Binarizer(u)  v = Sub(u, s) }>"""
+    feeds = {"n": i64(3), "x": f32([1, 5, -1])}
+    model = build(nodes, feeds)
+    model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 3))
+    with pytest.warns(ep_cuda.FallbackWarning, match="Binarizer"):
+        session = ep_cuda.InferenceSession(model, provider)
+    assert_same(session.run(None, feeds), [f32([0, 2, -1])])
 
 
 def test_strings_and_complex_numbers_pass_through(provider):

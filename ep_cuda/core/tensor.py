@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import numpy as np
@@ -19,6 +19,10 @@ class Buffer:
     contents: Array | None = None  # flat; for weights and for values computed while specialising
     host_index: int | None = None  # for what arrives from the host: its place among a run's host values
     is_feed: bool = False
+
+
+# Stands for the whole slot that loops append to. Each tensor in it is a view, with a place of its own.
+COLLECTED = Buffer("what loops collect", 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,11 +130,58 @@ class Tensor:
 
 
 @dataclass(frozen=True, slots=True)
+class TensorLog:
+    """An immutable list that grows in constant time, by sharing its storage with its own prefixes."""
+
+    _storage: list[Tensor] = field(default_factory=list)
+    length: int = 0
+
+    @property
+    def items(self) -> list[Tensor]:
+        return self._storage[: self.length]
+
+    def at(self, index: int) -> Tensor:
+        return self._storage[index]
+
+    def appended(self, tensor: Tensor) -> "TensorLog":
+        if len(self._storage) == self.length:
+            self._storage.append(tensor)
+        # Another branch of the program, or another thread, may have continued this log first.
+        is_ours = self._storage[self.length] is tensor
+        return TensorLog(self._storage if is_ours else [*self.items, tensor], self.length + 1)
+
+
+@dataclass(frozen=True, slots=True)
 class TensorSequence:
-    """Sequences are immutable and share their tensors."""
+    """Sequences are immutable and share their tensors: first the `settled` ones, then the `loose` ones.
+
+    A loop settles its sequences after each iteration. Settled tensors need no place in the arena.
+    """
 
     dtype: DType
-    items: tuple[Tensor, ...]
+    loose: tuple[Tensor, ...]
+    settled: TensorLog = field(default_factory=TensorLog)
+
+    @property
+    def length(self) -> int:
+        return self.settled.length + len(self.loose)
+
+    @property
+    def items(self) -> tuple[Tensor, ...]:
+        return *self.settled.items, *self.loose
+
+    def at(self, index: int) -> Tensor:
+        return (
+            self.settled.at(index) if index < self.settled.length else self.loose[index - self.settled.length]
+        )
+
+    def spliced(self, start: int, stop: int, *inserted: Tensor) -> "TensorSequence":
+        """With `inserted` in place of the items from `start` to before `stop`."""
+        kept = self.settled if start >= self.settled.length else TensorLog()
+        rest = self.loose if kept is self.settled else self.items
+        return TensorSequence(
+            self.dtype, (*rest[: start - kept.length], *inserted, *rest[stop - kept.length :]), kept
+        )
 
 
 @dataclass(frozen=True, slots=True)

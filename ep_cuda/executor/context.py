@@ -177,7 +177,7 @@ class Context:
                 continue
             self._bindings.clear()
             inherited = [
-                (offset, b.nbytes) for b, (home, offset) in segment.inherited.items() if home is slot
+                (offset, nbytes) for home, offset, nbytes in segment.memory.preserved if home is slot
             ]
             if not inherited:
                 self._slots.pop(slot, None)  # first, so that old and new need not fit together

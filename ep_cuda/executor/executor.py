@@ -14,9 +14,9 @@ from ep_cuda.core.tensor import Tensor
 from ep_cuda.executor import results
 from ep_cuda.executor.analysis import Analysis
 from ep_cuda.executor.context import Context, ContextPool
-from ep_cuda.executor.facts import Role, Task
+from ep_cuda.executor.facts import Task
 from ep_cuda.executor.feeds import admit, bind_sizes, check_names, convert_feed, describe, stand_in
-from ep_cuda.executor.program import Frontier, Route, Segment, SegmentCache
+from ep_cuda.executor.program import Frontier, Pause, Route, Segment, SegmentCache
 from ep_cuda.executor.report import Report
 from ep_cuda.executor.specialise import Specialiser
 from ep_cuda.executor.storage import Allocator, Constants
@@ -63,21 +63,20 @@ class Executor:
     def run(
         self, names: Sequence[str] | None, feeds: Mapping[str, Any], donate: Collection[str]
     ) -> list[Any]:
-        route, segment, host = self._start(names, feeds, donate)
-        return self._walk(route, segment, host, [])
+        return self._walk(*self._start(names, feeds, donate))
 
     def explain(self, feeds: Mapping[str, Any], donate: Collection[str]) -> Report:
-        route, first, host = self._start(None, feeds, donate)
+        first, host = self._start(None, feeds, donate)
         try:
-            path = list(self._foresee(route, first, list(host)))
+            path = list(self._foresee(first, list(host)))
         except Undecided:
             path = []
-            self._walk(route, first, host, path)
+            self._walk(first, host, path)
         return Report(path, self.device_name)
 
     def time_on_device(self, feeds: Mapping[str, Any], repeats: int) -> list[float]:
         """For benchmarks: milliseconds for each replay, without host transfers."""
-        _, segment, host = self._start(None, feeds, ())
+        segment, host = self._start(None, feeds, ())
         if segment.pause or self._pool is None:
             raise InputError("Only a program that runs wholly on the device can be timed there.")
         with self._pool.lease() as context:
@@ -85,23 +84,25 @@ class Executor:
 
     def _start(
         self, names: Sequence[str] | None, feeds: Mapping[str, Any], donate: Collection[str]
-    ) -> tuple[Route, Segment, list[Any]]:
+    ) -> tuple[Segment, list[Any]]:
         route = self._route(names, feeds)
         if donate:
             check_names(donate, self.model.inputs, "input")
         values = [convert_feed(port, feeds) for port in route.analysis.ports]
         host: list[Any] = []
         described = [
-            describe(value, keyed, host) for value, keyed in zip(values, route.keyed_inputs, strict=True)
+            describe(value, keyed, host)
+            for value, keyed in zip(values, route.analysis.keyed_inputs, strict=True)
         ]
         key = route, frozenset(donate), *described
-        return route, self._programs.get(key, lambda: self._specialise_first(route, values)), host
+        return self._programs.get(key, lambda: self._specialise_first(route, values)), host
 
-    def _walk(self, route: Route, segment: Segment, host: list[Any], path: list[Segment]) -> list[Any]:
+    def _walk(self, segment: Segment, host: list[Any], path: list[Segment] | None = None) -> list[Any]:
         context: Context | None
         with self._pool.lease() if self._pool else contextlib.nullcontext() as context:
             while True:
-                path.append(segment)
+                if path is not None:
+                    path.append(segment)
                 if context and segment.uses_device:
                     fetched = context.execute(segment, host)
                 else:
@@ -109,10 +110,10 @@ class Executor:
                 if segment.pause is None:
                     return fetched
                 segment = self._successor(
-                    route, segment, segment.pause.resume(fetched, _compute_on_host), host
+                    segment.pause, segment.pause.resume(fetched, _compute_on_host), host
                 )
 
-    def _foresee(self, route: Route, segment: Segment, host: list[Any]) -> Iterator[Segment]:
+    def _foresee(self, segment: Segment, host: list[Any]) -> Iterator[Segment]:
         """The segments that a run would take. Raises Undecided where that depends on data."""
         yield segment
         while pause := segment.pause:
@@ -122,31 +123,30 @@ class Executor:
             yields = pause.resume(
                 stand_ins, lambda task, values: self._host_provider.predict(task.node, values)
             )
-            segment = self._successor(route, segment, yields, host)
+            segment = self._successor(pause, yields, host)
             yield segment
 
     def _specialise_first(self, route: Route, values: Sequence[Any]) -> Segment:
         counter, ports = itertools.count(), route.analysis.ports
-        frontier = Frontier(0, {}, bind_sizes(route.analysis, values), True, {})
+        frontier = Frontier(route, 0, (), {}, bind_sizes(route.analysis, values), True, {}, 0)
         arrivals = {
             port.value: admit(port.name, value, port.type, keyed, True, counter)
-            for port, value, keyed in zip(ports, values, route.keyed_inputs, strict=True)
+            for port, value, keyed in zip(ports, values, route.analysis.keyed_inputs, strict=True)
         }
-        return Specialiser(route, frontier, arrivals, self._device_provider, self._inplace).build()
+        return Specialiser(frontier, arrivals, self._device_provider, self._inplace).build()
 
-    def _successor(self, route: Route, segment: Segment, yields: Sequence[Any], host: list[Any]) -> Segment:
-        pause, counter = segment.pause, itertools.count(len(host))
-        assert pause is not None
+    def _successor(self, pause: Pause, yields: Sequence[Any], host: list[Any]) -> Segment:
+        facts, counter = pause.frontier.route.analysis.facts, itertools.count(len(host))
         key = tuple([describe(value, keyed, host) for value, keyed in zip(yields, pause.keyed, strict=True)])
 
         def build() -> Segment:
             arrivals = {
-                value: admit(value.name or "", found, route.analysis.facts[value].type, keyed, False, counter)
+                value: admit(value.name or "", found, facts[value].type, keyed, False, counter)
                 for value, found, keyed in zip(pause.yields, yields, pause.keyed, strict=True)
             }
-            return Specialiser(route, pause.frontier, arrivals, self._device_provider, self._inplace).build()
+            return Specialiser(pause.frontier, arrivals, self._device_provider, self._inplace).build()
 
-        return pause.successors.get(key, build)
+        return self._programs.get((pause, key), build)
 
     def _route(self, names: Sequence[str] | None, feeds: Mapping[str, Any]) -> Route:
         key = tuple(names or ()), *feeds
@@ -162,7 +162,7 @@ class Executor:
             known = (
                 r for r in self._routes.values() if r.analysis is analysis and r.outputs == tuple(outputs)
             )
-            route = next(known, None) or Route(analysis, outputs)
+            route = next(known, None) or Route(analysis, analysis.tasks, outputs)
             if len(self._routes) == _CACHED_ROUTES:
                 del self._routes[next(iter(self._routes))]
             self._routes[key] = route
@@ -177,10 +177,8 @@ class Executor:
                 if name in overridden or name not in self._defaulted
             ]
             analysis = Analysis(self.model, ports, self._device_provider, self._host_provider, self._tensors)
-            tasks = Route(analysis, self.model.returned).tasks
-            fallbacks = [
-                t for t in tasks if t.role is Role.FALLBACK and t.node not in self._reported_fallbacks
-            ]
+            tasks = Route(analysis, analysis.tasks, self.model.returned).fallbacks()
+            fallbacks = [task for task in tasks if task.node not in self._reported_fallbacks]
             if self._pool:
                 if fallbacks:
                     self._on_fallback(fallbacks)
@@ -199,10 +197,12 @@ class Executor:
         # The model may refuse the made-up inputs. Whatever is missed is compiled by the first run to need it.
         with contextlib.suppress(InputError, Undecided):
             host: list[Any] = []
-            for value, keyed in zip(values, route.keyed_inputs, strict=True):
+            for value, keyed in zip(values, route.analysis.keyed_inputs, strict=True):
                 describe(value, keyed, host)
-            for segment in self._foresee(route, self._specialise_first(route, values), host):
+            for segment in self._foresee(self._specialise_first(route, values), host):
                 kernels += [launch.kernel for launch in segment.launches]
+                if segment.pause and segment.pause.frontier.callers:
+                    break  # a loop could go on for long
         self._device_provider.device.load(list(dict.fromkeys(kernels)))
 
 

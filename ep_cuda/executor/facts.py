@@ -1,7 +1,7 @@
 """What loading finds out about each value and each node."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
@@ -59,10 +59,11 @@ class Task:
     shapes: Sequence[Shape] | None = None  # None if the shape rule must wait for concrete inputs
     guards: Sequence[Condition] = field(default_factory=tuple)
     on_host: HostFunction | None = None
+    bodies: dict[str, list["Task"]] = field(default_factory=dict)  # for control flow on the device
 
     @property
     def reads_elements(self) -> bool:
-        return self.op is None or self.op.lower is not None
+        return self.op is None or self.op.lower is not None or self.op.control is not None
 
     @property
     def host_inputs(self) -> list[ir.Value]:
@@ -72,8 +73,23 @@ class Task:
         inputs = [v for index, v in enumerate(self.node.inputs) if v and index in self.op.host_inputs]
         return [*inputs, self.node.captured[0]] if self.op.measure else inputs
 
+    @property
+    def host_results(self) -> list[ir.Value]:
+        """The outputs of its subgraphs whose elements the op reads."""
+        indices = self.op.control.host_results if self.op and self.op.control else ()
+        return [body.outputs[index] for body in self.node.bodies.values() for index in indices]
 
-def call_of(node: Node, inputs: Sequence[object]) -> Call:
+
+def with_nested(tasks: Iterable[Task]) -> Iterator[Task]:
+    """Each task after those of its subgraphs."""
+    for task in tasks:
+        for body in task.bodies.values():
+            yield from with_nested(body)
+        yield task
+
+
+def call_on(facts: Mapping[ir.Value, Fact], node: Node) -> Call:
+    inputs = [None if value is None else facts[value] for value in node.inputs]
     return Call(
         node.op_type, node.version, node.attributes, inputs, [value.name or "" for value in node.outputs]
     )
@@ -86,6 +102,10 @@ def blaming(node: Node, kind: type[Error]) -> Iterator[None]:
         yield
     except RuleError as error:
         raise kind(f"At {node.label}: {printable(str(error))}.") from None
+
+
+def is_fixed(shape: Shape | None) -> bool:
+    return shape is not None and not any(isinstance(size, Expr) for size in shape)
 
 
 def is_worth_folding(shape: Sequence[int], dtype: DType, inputs: Sequence[Array]) -> bool:

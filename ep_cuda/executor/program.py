@@ -6,9 +6,9 @@ are specialised as runs first reach them. A segment never changes once it is bui
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
@@ -16,20 +16,21 @@ from ep_cuda.core.sizes import Bindings
 from ep_cuda.core.tensor import Buffer, Tensor, Value
 from ep_cuda.device.launch import Launch
 from ep_cuda.executor.analysis import Analysis
-from ep_cuda.executor.facts import Task
+from ep_cuda.executor.facts import Role, Task
 from ep_cuda.memory.planner import MemoryPlan, Place
 
-_CACHED_SEGMENTS = 64
+_CACHED_SEGMENTS = 512
+_CACHED_LAUNCHES = 32_768
 
 
 class Route:
     """The tasks that some outputs need, in order."""
 
-    def __init__(self, analysis: Analysis, outputs: Sequence[ir.Value]) -> None:
+    def __init__(self, analysis: Analysis, every_task: Sequence[Task], outputs: Sequence[ir.Value]) -> None:
         self.analysis = analysis
         self.outputs = tuple(outputs)
         needed, tasks = set(outputs), []
-        for task in reversed(analysis.tasks):
+        for task in reversed(every_task):
             if not needed.isdisjoint(task.node.outputs):
                 needed.update(task.node.reads)
                 tasks.append(task)
@@ -43,26 +44,48 @@ class Route:
                 self.last_read |= dict.fromkeys(task.node.reads, position)
         for uses in (self.last_use, self.last_read):
             uses |= dict.fromkeys(outputs, len(self.tasks))
-        self.keyed_inputs = tuple(port.value in analysis.wanted_on_host for port in analysis.ports)
+        self.computed = [value for task in self.tasks for value in task.node.outputs]
+        self.bodies: dict[tuple[Task, str], Route] = {
+            (task, name): Route(analysis, body, task.node.bodies[name].outputs)
+            for task in self.tasks
+            for name, body in task.bodies.items()
+        }
+
+    def fallbacks(self) -> Iterator[Task]:
+        yield from (task for task in self.tasks if task.role is Role.FALLBACK)
+        for body in self.bodies.values():
+            yield from body.fallbacks()
+
+
+class Caller(NamedTuple):
+    """A control op that is waiting for its subgraph."""
+
+    route: Route
+    position: int
+    state: Any
 
 
 @dataclass(frozen=True)
 class Frontier:
     """Where specialising stopped, with all that it needs to go on."""
 
+    route: Route
     position: int
+    callers: tuple[Caller, ...]
     values: Mapping[ir.Value, Value]
     sizes: Bindings
     # False once a guard has failed: the symbolic shapes from there on do not describe these inputs.
     trusts_symbols: bool
     places: Mapping[Buffer, Place]
+    collected_bytes: int
 
 
 class SegmentCache:
-    """Segments by key. The least recently used one makes room."""
+    """The segments of all programs, by key. The least recently used ones make room."""
 
     def __init__(self) -> None:
         self._segments: OrderedDict[Hashable, Segment] = OrderedDict()
+        self._launches = 0
         self._lock = threading.Lock()
 
     def get(self, key: Hashable, build: Callable[[], "Segment"]) -> "Segment":
@@ -73,9 +96,13 @@ class SegmentCache:
                 return segment
         segment = build()
         with self._lock:
-            segment = self._segments.setdefault(key, segment)
-            if len(self._segments) > _CACHED_SEGMENTS:
-                self._segments.popitem(last=False)
+            if key in self._segments:
+                return self._segments[key]
+            # Before the new one goes in, so that it is kept however large it is.
+            while len(self._segments) >= _CACHED_SEGMENTS or self._launches > _CACHED_LAUNCHES:
+                self._launches -= len(self._segments.popitem(last=False)[1].launches)
+            self._segments[key] = segment
+            self._launches += len(segment.launches)
         return segment
 
 
@@ -89,7 +116,6 @@ class Pause:
     yields: tuple[ir.Value, ...]
     keyed: tuple[bool, ...]  # for each yield, whether the next segment depends on its elements
     frontier: Frontier
-    successors: SegmentCache = field(default_factory=SegmentCache)
 
     def resume(
         self, fetched: Sequence[Any], compute: Callable[[Task, Mapping[ir.Value, Any]], list[Any]]
@@ -109,7 +135,6 @@ class Segment:
     faults: tuple[str, ...]
     draws_numbers: bool
     memory: MemoryPlan
-    inherited: Mapping[Buffer, Place]  # left on the device by earlier segments
     uploads: tuple[Buffer, ...]
     constants: tuple[Buffer, ...]
     results: tuple[Value, ...]  # the outputs, or the pause's reads; their tensors are dense

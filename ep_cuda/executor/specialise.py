@@ -1,6 +1,10 @@
-"""Builds one segment of a program, for concrete sizes."""
+"""Builds one segment of a program, for concrete sizes.
 
-from collections.abc import Mapping, Sequence
+Control flow is followed here: a branch that is taken is inlined and a loop is unrolled, so the planner
+reuses buffers across iterations as it does across nodes.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -8,54 +12,100 @@ import numpy as np
 import onnx_ir as ir
 
 from ep_cuda.core.dtypes import Array, DType
-from ep_cuda.core.errors import InputError, printable
+from ep_cuda.core.errors import InputError
 from ep_cuda.core.sizes import Undecided, evaluate
 from ep_cuda.core.tensor import Buffer, Tensor, TensorSequence, Value, tensors_in
-from ep_cuda.executor.facts import Role, Task, blaming, call_of, fold, is_worth_folding
-from ep_cuda.executor.program import Frontier, Pause, Route, Segment
-from ep_cuda.memory.planner import MemoryPlan, Offer, plan_memory
+from ep_cuda.executor.assemble import Assembler
+from ep_cuda.executor.facts import Role, Task, blaming, fold, is_worth_folding
+from ep_cuda.executor.program import Caller, Frontier, Pause, Segment
 from ep_cuda.providers.interface import DeviceProvider
-from ep_cuda.registry.step import Recording, Step
+from ep_cuda.registry.op import Visit
+from ep_cuda.registry.step import Step
 
 _Shapes = tuple[tuple[int, ...], ...]
+# A loop's segment ends after this many launches or iterations, so that a long loop needs bounded memory.
+_LONGEST_UNROLLING = 2048
 
 
 class Specialiser:
     def __init__(
         self,
-        route: Route,
         frontier: Frontier,
         arrivals: Mapping[ir.Value, Value],
         provider: DeviceProvider | None,
         inplace: bool,
     ) -> None:
-        self._route, self._analysis = route, route.analysis
-        self._provider, self._inplace = provider, inplace
-        self._position, self._inherited = frontier.position, frontier.places
+        self._route, self._position, self._callers = frontier.route, frontier.position, list(frontier.callers)
+        self._analysis, self._provider, self._inplace = frontier.route.analysis, provider, inplace
         self._values = {**frontier.values, **arrivals}
         self._sizes = dict(frontier.sizes)
         self._trusts_symbols = frontier.trusts_symbols
-        self._recording = Recording(provider.device.multiprocessors if provider else 0)
-        self._launch_names: list[tuple[str, str]] = []  # the node's name and label
-        # With the task, the sources and the output, unless the offer is for a part of a composed op.
-        self._offers: dict[Buffer, tuple[Offer, tuple[Task, list[ir.Value], ir.Value] | None]] = {}
+        multiprocessors = provider.device.multiprocessors if provider else 0
+        self._assembler = Assembler(multiprocessors, frontier.places, frontier.collected_bytes)
+        self._recording = self._assembler.recording
         self._producers: dict[ir.Value, Task] = {}
+        self._visits = 0
 
     def build(self) -> Segment:
-        tasks = self._route.tasks
-        while self._position < len(tasks):
-            task = tasks[self._position]
-            if task.role is Role.FALLBACK:
-                return self._pause_for_fallbacks()
-            if unknown := self._unknown_host_inputs(task):
-                return self._finish(unknown, (), unknown)
-            self._confirm_guards(task)
-            if task.role is not Role.SYMBOLIC or not self._trusts_symbols:
-                with blaming(task.node, InputError):
-                    self._values.update(zip(task.node.outputs, self._compute(task), strict=True))
-                self._producers |= dict.fromkeys(task.node.outputs, task)
+        while True:
+            if self._position < len(self._route.tasks):
+                segment = self._take_task(self._route.tasks[self._position])
+            elif self._callers:
+                segment = self._leave_body()
+            else:
+                segment = self._finish(self._route.outputs, (), None)
+            if segment:
+                return segment
+
+    def _take_task(self, task: Task) -> Segment | None:
+        if task.role is Role.FALLBACK:
+            return self._pause_for_fallbacks()
+        if unknown := self._unknown(task.host_inputs):
+            return self._finish(unknown, (), unknown)
+        if task.bodies:
+            self._steer(task, None, ())
+            return None
+        self._confirm_guards(task)
+        if task.role is Role.SYMBOLIC and self._trusts_symbols:
             self._position += 1
-        return self._finish(self._route.outputs, (), None)
+            return None
+        with blaming(task.node, InputError):
+            self._complete(task, self._compute(task))
+        return None
+
+    def _complete(self, task: Task, outputs: Sequence[Value]) -> None:
+        self._values.update(zip(task.node.outputs, outputs, strict=True))
+        self._producers |= dict.fromkeys(task.node.outputs, task)
+        self._position += 1
+
+    def _steer(self, task: Task, state: Any, results: Sequence[Value]) -> None:
+        """Enter the body that a control op wants next, or take its outputs."""
+        assert task.op and task.op.control
+        with blaming(task.node, InputError):
+            outcome = task.op.control.advance(self._step(task), state, results)
+        self._assembler.attribute_launches(task.node.name, task.node.label)
+        if not isinstance(outcome, Visit):
+            self._complete(task, outcome[: len(task.node.outputs)])
+            return
+        self._callers.append(Caller(self._route, self._position, outcome.state))
+        self._route, self._position = self._route.bodies[task, outcome.body], 0
+        self._values.update(zip(task.node.bodies[outcome.body].inputs, outcome.inputs, strict=True))
+
+    def _leave_body(self) -> Segment | None:
+        body, caller = self._route, self._callers[-1]
+        task = caller.route.tasks[caller.position]
+        if unknown := self._unknown(task.host_results):
+            return self._finish(unknown, (), unknown)
+        if self._visits and max(self._visits, len(self._recording.launches)) >= _LONGEST_UNROLLING:
+            return self._finish((), (), ())
+        self._visits += 1
+        results = list(map(self._value, body.outputs))
+        for value in body.computed:
+            self._values.pop(value, None)
+        self._callers.pop()
+        self._route, self._position = caller.route, caller.position
+        self._steer(task, caller.state, results)
+        return None
 
     def _value(self, value: ir.Value) -> Value:
         """Shape arithmetic is evaluated only when something asks for its result."""
@@ -65,14 +115,13 @@ class Specialiser:
                 fact = self._analysis.facts[value]
                 assert fact.data is not None
                 sizes = [evaluate(size, self._sizes) for size in fact.data.flat]
-                tensor = Tensor.constant(
-                    value.name or "", np.array(sizes).astype(fact.dtype).reshape(fact.data.shape)
-                )
+                array = np.array(sizes).astype(fact.dtype).reshape(fact.data.shape)
+                tensor = Tensor.constant(value.name or "", array)
             self._values[value] = tensor
         return self._values[value]
 
-    def _unknown_host_inputs(self, task: Task) -> list[ir.Value]:
-        return [value for value in dict.fromkeys(task.host_inputs) if _data(self._value(value)) is None]
+    def _unknown(self, wanted: Iterable[ir.Value]) -> list[ir.Value]:
+        return [value for value in dict.fromkeys(wanted) if _data(self._value(value)) is None]
 
     def _confirm_guards(self, task: Task) -> None:
         """After a failure the rules run again on concrete sizes, and either cope or say what is wrong."""
@@ -83,65 +132,51 @@ class Specialiser:
         except Undecided:
             self._trusts_symbols = False
 
-    def _compute(self, task: Task) -> Sequence[Value]:
-        node, op = task.node, task.op
-        names = tuple(value.name or "" for value in node.outputs)
-        if task.on_host is not None:
-            results = task.on_host({value: _data(self._value(value)) for value in node.reads})
-            return [
-                None if array is None else Tensor.constant(n, array)
-                for n, array in zip(names, results, strict=True)
-            ]
-
-        assert op is not None and self._provider is not None
-        inputs = [None if value is None else self._value(value) for value in node.inputs]
-        dtypes = tuple(cast(DType, self._analysis.facts[value].dtype) for value in node.outputs)
-        if task.shapes is not None and self._trusts_symbols:
-            shapes = tuple(tuple([evaluate(size, self._sizes) for size in shape]) for shape in task.shapes)
-        else:
-            shapes = cast(_Shapes, tuple(op.shape(call_of(node, inputs)))) if op.shape else ()
-        step = Step(
+    def _step(self, task: Task) -> Step:
+        node = task.node
+        return Step(
             node.op_type,
             node.version,
             node.attributes,
-            inputs,
-            names,
+            [None if value is None else self._value(value) for value in node.inputs],
+            [value.name or "" for value in node.outputs],
             recording=self._recording,
             label=node.label,
-            output_dtypes=dtypes,
-            output_shapes=shapes,
+            output_dtypes=tuple([cast(DType, self._analysis.facts[value].dtype) for value in node.outputs]),
         )
+
+    def _compute(self, task: Task) -> Sequence[Value]:
+        node, op = task.node, task.op
+        if task.on_host is not None:
+            results = task.on_host({value: _data(self._value(value)) for value in node.reads})
+            return [
+                None if array is None else Tensor.constant(value.name or "", array)
+                for value, array in zip(node.outputs, results, strict=True)
+            ]
+
+        assert op is not None and self._provider is not None
+        step = self._step(task)
+        if task.shapes is not None and self._trusts_symbols:
+            shapes = tuple(tuple([evaluate(size, self._sizes) for size in shape]) for shape in task.shapes)
+        else:
+            shapes = cast(_Shapes, tuple(op.shape(step))) if op.shape else ()
+        step.output_shapes = shapes
         if op.measure:
             step.measured = [tensor for value in node.captured for tensor in tensors_in(self._value(value))]
-        if task.role is not Role.DEVICE or (op.fold and shapes and self._folds(task, shapes[0], dtypes[0])):
-            return [Tensor.constant(names[0], fold(op, step, shapes[0], dtypes[0]))]
+        if task.role is not Role.DEVICE or (op.fold and shapes and self._folds(task, step)):
+            return [Tensor.constant(step.output_names[0], fold(op, step, shapes[0], step.output_dtypes[0]))]
         outputs = self._provider.lower(op, step)
-        self._name_launches(node.name, node.label)
-        self._offer(task, step, outputs)
+        self._assembler.attribute_launches(node.name, node.label)
+        self._assembler.offer(task, step, outputs)
         return outputs
 
-    def _folds(self, task: Task, shape: tuple[int, ...], dtype: DType) -> bool:
+    def _folds(self, task: Task, step: Step) -> bool:
         """A value that depends only on what the program fixes is computed once, here."""
         values = [self._value(value) for value in task.node.reads]
         if not all(isinstance(value, Tensor) and value.buffer.contents is not None for value in values):
             return False
-        return is_worth_folding(shape, dtype, cast(list[Array], list(map(_data, values))))
-
-    def _name_launches(self, name: str, label: str) -> None:
-        self._launch_names += [(name, label)] * (len(self._recording.launches) - len(self._launch_names))
-
-    def _offer(self, task: Task, step: Step, outputs: Sequence[Value]) -> None:
-        pairs, offers = task.op.may_inplace if task.op else (), self._offers
-        while self._recording.inner_offers:
-            part, sources = self._recording.inner_offers.pop(0)
-            if _needs_a_buffer(part, sources):
-                offers.setdefault(part.buffer, (Offer(part, sources), None))
-        for index, output in enumerate(outputs):
-            positions = [i for i, o in pairs if o == index and step.has(i)]
-            sources = tuple(map(step.tensor, positions))
-            if isinstance(output, Tensor) and _needs_a_buffer(output, sources):
-                values = cast(list[ir.Value], [task.node.inputs[position] for position in positions])
-                offers[output.buffer] = Offer(output, sources), (task, values, task.node.outputs[index])
+        arrays = cast(list[Array], list(map(_data, values)))
+        return is_worth_folding(step.output_shapes[0], step.output_dtypes[0], arrays)
 
     def _pause_for_fallbacks(self) -> Segment:
         """Neighbouring CPU nodes pass values among themselves without visiting the device."""
@@ -168,97 +203,52 @@ class Specialiser:
             copy = self._provider.dense(
                 Step("", 0, {}, (), (), recording=self._recording, label=label), tensor
             )
-            self._name_launches(name, label)
+            self._assembler.attribute_launches(name, label)
             return copy
 
         if isinstance(value, TensorSequence):
-            return replace(value, items=tuple(map(dense, value.items)))
+            return TensorSequence(value.dtype, tuple(map(dense, value.items)))
         return dense(value) if isinstance(value, Tensor) else value
 
     def _finish(
         self, reads: Sequence[ir.Value], tasks: Sequence[Task], yields: Sequence[ir.Value] | None
     ) -> Segment:
-        route, position = self._route, self._position
         results = tuple(map(self._for_host, reads))
-        fetched = [tensor for result in results for tensor in tensors_in(result)]
-        why_fetched = "its buffer is returned" if yields is None else "its buffer is read later by the host"
-        kept = {tensor.buffer: why_fetched for tensor in fetched}
-        carried = {v: value for v, value in self._values.items() if route.last_use.get(v, -1) >= position}
-        needed_later: dict[Buffer, str] = {}
-        for graph_value, value in carried.items():
-            if (last := route.last_read.get(graph_value, -1)) >= position and yields is not None:
-                why = (
-                    f"read later by {route.tasks[last].node.label}" if last < len(route.tasks) else "returned"
-                )
-                needed_later |= {tensor.buffer: f"its buffer is {why}" for tensor in tensors_in(value)}
+        why = "its buffer is returned" if yields is None else "its buffer is read later by the host"
+        kept = {tensor.buffer: why for result in results for tensor in tensors_in(result)}
+        if yields is None:
+            return self._assembler.assemble(results, kept, self._inplace)
 
-        launches = tuple(self._recording.launches)
-        accesses = [launch.pointers() for launch in launches]
-        touched = dict.fromkeys(pointer.tensor.buffer for pointers in accesses for pointer in pointers)
-        uploads = tuple(b for b in touched if b.host_index is not None and b not in self._inherited)
-        memory = plan_memory(
-            accesses,
-            [label for _, label in self._launch_names],
-            [offer for offer, _ in self._offers.values()],
-            inherited=self._inherited,
-            uploaded=uploads,
-            kept=kept | needed_later,
-            inplace=self._inplace,
+        carried, needed_later = self._still_needed()
+        segment = self._assembler.assemble(results, kept | needed_later, self._inplace)
+        frontier = Frontier(
+            self._route,
+            self._position,
+            tuple(self._callers),
+            carried,
+            self._sizes,
+            self._trusts_symbols,
+            {buffer: place for buffer in needed_later if (place := segment.memory.places.get(buffer))},
+            self._recording.collected_bytes,
         )
-        pause = None
-        if yields is not None:
-            places = {buffer: memory.places[buffer] for buffer in needed_later if buffer in memory.places}
-            frontier = Frontier(position, carried, self._sizes, self._trusts_symbols, places)
-            keyed = tuple(value in self._analysis.wanted_on_host for value in yields)
-            pause = Pause(
-                tuple(reads), tuple(tasks), _releases(tasks, yields), tuple(yields), keyed, frontier
-            )
-        on_device = (
-            t for t in fetched if t.size and t.buffer.contents is None and t.buffer.host_index is None
-        )
-        idle = {time for time, copy in self._recording.plain_copies.items() if memory.coincide(*copy)}
-        needed = [time for time in range(len(launches)) if time not in idle]
-        return Segment(
-            tuple(launches[time] for time in needed),
-            tuple(self._launch_names[time][0] for time in needed),
-            tuple(self._recording.faults),
-            bool(self._recording.draws),
-            replace(memory, births=[memory.births[time] for time in needed]),
-            self._inherited,
-            uploads,
-            tuple(buffer for buffer in touched if buffer.contents is not None),
-            results,
-            tuple(dict.fromkeys(on_device)),
-            *self._inplace_records(memory),
-            pause,
-        )
+        keyed = tuple(not tasks or value in self._analysis.wanted_on_host for value in yields)
+        pause = Pause(tuple(reads), tuple(tasks), _releases(tasks, yields), tuple(yields), keyed, frontier)
+        return replace(segment, pause=pause)
 
-    def _inplace_records(
-        self, memory: MemoryPlan
-    ) -> tuple[tuple[dict[str, str], ...], tuple[dict[str, str], ...]]:
-        honoured: list[dict[str, Any]] = []
-        refused: list[dict[str, Any]] = []
-        for (_, declaration), verdict in zip(self._offers.values(), memory.verdicts, strict=True):
-            if declaration is None:
-                continue
-            task, sources, output = declaration
-            record = {"node": task.node.name, "op_type": task.node.op_type}
-            if verdict.taken is not None:
-                honoured.append(record | {"input": sources[verdict.taken].name, "output": output.name})
-            else:
-                reasons = (
-                    f"input '{v.name}': {why}" for v, why in zip(sources, verdict.refusals, strict=True)
-                )
-                refused.append(record | {"reason": printable("; ".join(dict.fromkeys(reasons)))})
-        return tuple(honoured), tuple(refused)
-
-
-def _needs_a_buffer(output: Tensor, sources: Sequence[Tensor]) -> bool:
-    """An empty output has no launch, and a view or a constant has its buffer already."""
-    is_whole = (
-        output.is_dense and output.nbytes == output.buffer.nbytes > 0 and output.buffer.contents is None
-    )
-    return is_whole and bool(sources) and all(output.buffer is not source.buffer for source in sources)
+    def _still_needed(self) -> tuple[dict[ir.Value, Value], dict[Buffer, str]]:
+        """The values that later segments use, and why each buffer of theirs must be kept."""
+        carried: dict[ir.Value, Value] = {}
+        reasons: dict[Buffer, str] = {}
+        for route, position, _ in (*self._callers, Caller(self._route, self._position, None)):
+            for graph_value, value in self._values.items():
+                if route.last_use.get(graph_value, -1) >= position:
+                    carried[graph_value] = value
+                if (last := route.last_read.get(graph_value, -1)) >= position:
+                    is_read = last < len(route.tasks)
+                    why = f"read later by {route.tasks[last].node.label}" if is_read else "returned"
+                    tensors = value.loose if isinstance(value, TensorSequence) else tensors_in(value)
+                    reasons |= {tensor.buffer: f"its buffer is {why}" for tensor in tensors}
+        return carried, reasons
 
 
 def _data(value: Value) -> Array | None:

@@ -21,6 +21,7 @@ class Node:
     inputs: tuple[ir.Value | None, ...]
     captured: tuple[ir.Value, ...]  # what its subgraphs read from this graph
     outputs: tuple[ir.Value, ...]
+    bodies: Mapping[str, "Body"]  # its subgraphs, by attribute
     original: ir.Node
 
     @property
@@ -34,6 +35,13 @@ class Node:
     @property
     def label(self) -> str:
         return printable(f"node '{self.name}' ({self.op_type})")
+
+
+@dataclass(frozen=True)
+class Body:
+    nodes: tuple[Node, ...]
+    inputs: tuple[ir.Value, ...]
+    outputs: tuple[ir.Value, ...]
 
 
 @dataclass(frozen=True)
@@ -52,7 +60,7 @@ class Model:
     inputs: Mapping[str, Port]  # one that is also among the constants has a default
     outputs: Mapping[str, Port]
     returned: tuple[ir.Value, ...]  # the outputs in order; one may be listed twice
-    constants: Mapping[ir.Value, Array]
+    constants: Mapping[ir.Value, Array]  # those of subgraphs too
     opsets: Mapping[str, int]
 
 

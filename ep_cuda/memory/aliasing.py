@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from ep_cuda.core.tensor import Buffer, Tensor
+from ep_cuda.core.tensor import COLLECTED, Buffer, Tensor
 from ep_cuda.device.launch import Pointer
 from ep_cuda.memory.liveness import Lifetime
 
@@ -18,6 +18,8 @@ def refusal(
     buffer, time = source.buffer, lifetimes[output.buffer].first
     if buffer.contents is not None:
         return "it is a weight or a constant"
+    if buffer is COLLECTED:
+        return "a loop collected it"
     if buffer.nbytes != output.buffer.nbytes:
         return f"its buffer has {buffer.nbytes:,} bytes and the output needs {output.buffer.nbytes:,}"
     if buffer not in lifetimes:

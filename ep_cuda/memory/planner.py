@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from ep_cuda.core.tensor import Buffer, Tensor
+from ep_cuda.core.tensor import COLLECTED, Buffer, Tensor
 from ep_cuda.device.launch import PARAMETER_BLOCK, Pointer
 from ep_cuda.memory.aliasing import refusal
 from ep_cuda.memory.liveness import lifetimes
@@ -14,9 +14,11 @@ from ep_cuda.memory.packing import Block, aligned, pack, peak_bytes
 class Slot(Enum):
     INPUTS = "inputs"  # the parameter block and then the feeds, back to back, so that one copy uploads them
     ARENA = "arena"
+    COLLECTED = "values that loops collect"
 
 
 Place = tuple[Slot, int]
+_FIXED_PLACES = {PARAMETER_BLOCK: (Slot.INPUTS, 0), COLLECTED: (Slot.COLLECTED, 0)}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -37,13 +39,14 @@ class Verdict:
 class MemoryPlan:
     places: dict[Buffer, Place]  # constants are not planned
     extents: dict[Slot, int]
+    preserved: list[tuple[Slot, int, int]]  # (slot, offset, nbytes) of what earlier launches left
     live_bytes: int
     verdicts: list[Verdict]  # for each offer
     births: list[list[Buffer]]  # for each launch, the buffers that start life in it over junk
 
     @property
     def arena_bytes(self) -> int:
-        return self.extents[Slot.ARENA]
+        return self.extents[Slot.ARENA] + self.extents.get(Slot.COLLECTED, 0)
 
     def coincide(self, a: Tensor, b: Tensor) -> bool:
         return a.offset == b.offset and self.places.get(a.buffer, 0) == self.places.get(b.buffer, 1)
@@ -57,16 +60,20 @@ def plan_memory(
     inherited: Mapping[Buffer, Place],
     uploaded: Sequence[Buffer],
     kept: Mapping[Buffer, str],
+    collected: range,
     inplace: bool,
 ) -> MemoryPlan:
-    """`accesses` and `labels` describe each launch. `kept` says why a buffer must outlive them all."""
+    """`accesses` and `labels` describe each launch. `kept` says why a buffer must outlive them all.
+
+    `collected` is the bytes that the launches append to COLLECTED.
+    """
     lives = lifetimes(accesses, [*inherited, *uploaded], kept)
 
     def later_use(buffer: Buffer) -> str:
         return kept.get(buffer) or f"its buffer is read later by {labels[lives[buffer].last]}"
 
     first_tenant = {
-        buffer: buffer for buffer in lives if buffer.contents is None and buffer is not PARAMETER_BLOCK
+        buffer: buffer for buffer in lives if buffer.contents is None and buffer not in _FIXED_PLACES
     }
     overwritten: set[Buffer] = set()
     verdicts = []
@@ -84,7 +91,7 @@ def plan_memory(
             refusals.append(reason)
         verdicts.append(Verdict(taken, tuple(refusals)))
 
-    places = {**inherited, PARAMETER_BLOCK: (Slot.INPUTS, 0)}
+    places = {**inherited, **_FIXED_PLACES}
     inputs_end = max(
         offset + buffer.nbytes for buffer, (slot, offset) in places.items() if slot is Slot.INPUTS
     )
@@ -109,4 +116,10 @@ def plan_memory(
 
     arena_end = max((offset + block.nbytes for block, offset in offsets.items()), default=0)
     extents = {Slot.INPUTS: inputs_end, Slot.ARENA: arena_end}
-    return MemoryPlan(places, extents, peak_bytes(list(blocks.values())), verdicts, births)
+    preserved = [(*place, buffer.nbytes) for buffer, place in inherited.items() if buffer.nbytes]
+    if collected.stop:
+        extents[Slot.COLLECTED] = collected.stop
+    if collected.start:
+        preserved.append((Slot.COLLECTED, 0, collected.start))
+    live_bytes = peak_bytes(list(blocks.values())) + collected.stop
+    return MemoryPlan(places, extents, preserved, live_bytes, verdicts, births)

@@ -1,0 +1,54 @@
+"""What loops collect. It is appended to a slot of its own, so the planner need not track it item by item."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ep_cuda.core.tensor import COLLECTED, Tensor, TensorSequence, dense_strides
+from ep_cuda.registry.launching import VECTOR_BYTES
+from ep_cuda.registry.mapping import copy_into
+from ep_cuda.registry.movement import concatenate_into
+from ep_cuda.registry.step import Step
+
+
+def collect(step: Step, tensor: Tensor) -> Tensor:
+    """The tensor in a place that lasts until the run ends."""
+    buffer, recording = tensor.buffer, step.recording
+    if buffer is COLLECTED or buffer.contents is not None or buffer.host_index is not None or not tensor.size:
+        return tensor
+    offset = recording.collected_bytes // tensor.dtype.itemsize
+    recording.collected_bytes += tensor.nbytes + -tensor.nbytes % VECTOR_BYTES
+    copy = Tensor(COLLECTED, tensor.dtype, tensor.shape, dense_strides(tensor.shape), offset)
+    copy_into(step, copy, tensor)
+    return copy
+
+
+def settle(step: Step, sequence: TensorSequence) -> TensorSequence:
+    log = sequence.settled
+    for tensor in sequence.loose:
+        log = log.appended(collect(step, tensor))
+    return TensorSequence(sequence.dtype, (), log)
+
+
+def stack(step: Step, parts: Sequence[Tensor], axis: int) -> Tensor:
+    """The parts along a new axis: a view if they lie evenly spaced in one buffer."""
+    first = parts[0]
+    axis = step.axis(axis, len(first.shape) + 1)
+    for part in parts:
+        step.require(part.shape == first.shape, f"shapes {first.shape} and {part.shape} cannot be stacked")
+
+    def inserted(values: Sequence[int], value: int) -> tuple[int, ...]:
+        return (*values[:axis], value, *values[axis:])
+
+    shape, spacing = inserted(first.shape, len(parts)), parts[1].offset - first.offset if parts[1:] else 0
+    if all(
+        (part.buffer, part.strides, part.offset) == (first.buffer, first.strides, first.offset + i * spacing)
+        for i, part in enumerate(parts)
+    ):
+        return first.view(shape, inserted(first.strides, spacing))
+    known = [data for part in parts if (data := part.data) is not None]
+    if len(known) == len(parts):
+        return Tensor.constant(f"output of {step.label}", np.stack(known, axis))
+    out = Tensor.allocate(f"output of {step.label}", first.dtype, shape)
+    concatenate_into(step, out, [p.view(inserted(p.shape, 1), inserted(p.strides, 0)) for p in parts], axis)
+    return out

@@ -1,0 +1,229 @@
+"""If, Loop, Scan, SequenceMap, and ops that run as their ONNX definitions."""
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import ep_cuda
+from ep_cuda.device.recording import RecordingDevice
+from ep_cuda.executor import specialise
+from ep_cuda.registry.table import entries
+from tests.harness import assert_same, session_on
+from tests.models import build, f32, i64, random
+
+GO = np.array(True)
+
+
+def on_onnxruntime(model, feeds):
+    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
+
+
+@pytest.fixture(params=["whole", "cut"])
+def unrolling(request, monkeypatch):
+    """A long loop is cut into segments. This cuts short ones too."""
+    if request.param == "cut":
+        monkeypatch.setattr(specialise, "_LONGEST_UNROLLING", 1)
+
+
+BRANCHES = """t = Neg(x)  r = Round(t)  {condition}
+              y = If(c) <then_branch = a () => (float[2] p) {{ p = Add(t, r) }},
+                         else_branch = b () => (float[2] q) {{ q = Identity(t) }}>"""
+
+
+@pytest.mark.parametrize(
+    ("condition", "syncs"), [("c = Identity(flag)", 0), ("s = ReduceSum(x)  c = Cast <to = 9> (s)", 1)]
+)
+def test_a_branch_reads_an_outer_value_that_a_kernel_could_overwrite(provider, condition, syncs):
+    model = build(BRANCHES.format(condition=condition), {"x": f32([0, 0]), "flag": GO})
+    session = ep_cuda.InferenceSession(model, provider, cpu_fallback=False)
+    for x, expected in [([0.25, 1.75], [-0.25, -3.75]), ([1.25, -1.25], [-1.25, 1.25])] * 3:
+        feeds = {"x": f32(x), "flag": np.array(sum(x) != 0)}
+        assert_same(session.run(None, feeds), [f32(expected)])
+    assert session.explain(feeds).to_dict()["host_syncs"] == syncs
+
+
+def test_a_branch_that_is_not_taken_may_be_invalid(provider):
+    nodes = """y = If(c) <then_branch = a () => (float p) { p = Squeeze(x, zero) },
+                          else_branch = b () => (float[2] q) { q = Neg(x) }>"""
+    feeds = {"x": f32([1, 2]), "c": ~GO}
+    session = ep_cuda.InferenceSession(build(nodes, feeds, "y", {"zero": i64([0])}), provider)
+    assert_same(session.run(None, feeds), [-feeds["x"]])
+    with pytest.raises(ep_cuda.Error, match=r"\(Squeeze\).*not of size 1"):
+        session.run(None, feeds | {"c": GO})
+
+
+FIBONACCI = """p, q, trace, counts = Loop(n, go, p0, q0) <body = b (int64 i, bool c, float[1] u, float[1] v)
+                   => (bool c2, float[1] u2, float[1] v2, float[1] old, int64 j) {
+                   c2 = Identity(c)  old = Identity(u)  v2 = Identity(u)  u2 = Add(u, v)
+                   j = Identity(i) }>"""
+
+
+@pytest.mark.parametrize(
+    ("count", "go", "p", "q", "trace"),
+    [(4, True, 13, 8, [2, 3, 5, 8]), (0, True, 2, 1, []), (4, False, 2, 1, [])],
+)
+def test_carried_values_change_together(check, unrolling, count, go, p, q, trace):
+    feeds = {"n": i64(count), "go": np.array(go), "p0": f32([2]), "q0": f32([1])}
+    expected = [f32([p]), f32([q]), f32(trace).reshape(-1, 1), np.arange(len(trace))]
+    check(build(FIBONACCI, feeds, "p q trace counts"), feeds, expected)
+
+
+HALVING = """y, trace = Loop(, go, x) <body = b (int64 i, bool c, float[3] u)
+                 => (bool more, float[3] v, float[3] w) {
+                 half = Div(u, two)  v = Round(half)  w = Sub(u, x)
+                 top = ReduceMax <keepdims = 0> (v)  more = Cast <to = 9> (top) }>"""
+
+
+def test_a_condition_that_depends_on_data(provider):
+    model = build(HALVING, {"x": f32([0, 0, 0])}, "y trace", {"go": GO, "two": f32(2)})
+    session = ep_cuda.InferenceSession(model, provider, cpu_fallback=False)
+    for top in (9, 1000, 9, 1, 2**30, 1000):
+        feeds = {"x": f32([1, top, 0])}
+        assert_same(session.run(None, feeds), on_onnxruntime(model, feeds))
+
+
+def test_a_carried_value_may_grow_and_loops_may_nest(check, unrolling):
+    nodes = """y = Loop(n, , x) <body = outer (int64 i, bool c, float[k] u) => (bool c2, float[m] v) {
+                   c2 = Identity(c)
+                   w = Loop(i, , u) <body = inner (int64 j, bool d, float[k] s) => (bool d2, float[k] t) {
+                       d2 = Identity(d)  f = Cast <to = 1> (j)  g = Add(s, f)  t = Neg(g) }>
+                   v = Concat <axis = 0> (w, x) }>"""
+    feeds = {"n": i64(4), "x": random(5)}
+    model = build(nodes, feeds)
+    check(model, feeds, on_onnxruntime(model, feeds))
+
+
+APPENDING = """empty = SequenceEmpty()
+               last, s = Loop(n, go, x, empty) <body = b (int64 i, bool c, float[k] u, seq(float[k]) r)
+                   => (bool c2, float[k] v, seq(float[k]) longer) {{
+                   {condition}  longer = SequenceInsert(r, u)  v = Add(u, one) }}>
+               y = ConcatFromSequence <axis = 0> (s)"""
+CONDITIONS = {"known": "c2 = Identity(c)", "data": "m = ReduceMax <keepdims = 0> (u)  c2 = Cast <to = 9> (m)"}
+
+
+def appending(condition, count, width=6):
+    feeds = {"n": i64(count), "x": np.arange(1, width + 1, dtype="float32")}
+    nodes = APPENDING.format(condition=CONDITIONS[condition])
+    return build(nodes, feeds, "s y", {"go": GO, "one": f32(1)}), feeds
+
+
+@pytest.mark.parametrize("condition", CONDITIONS)
+def test_a_tensor_that_a_loop_appended_is_not_overwritten(check, unrolling, condition):
+    model, feeds = appending(condition, 7)
+    rows = [feeds["x"] + i for i in range(7)]
+    check(model, feeds, [rows, np.concatenate(rows)])
+
+
+@pytest.mark.parametrize("condition", CONDITIONS)
+def test_appending_costs_the_same_for_each_tensor(condition):
+    def cost(count):
+        model, feeds = appending(condition, count, width=256)
+        session = ep_cuda.InferenceSession(model, "emulator")
+        report = session.explain(feeds).to_dict()
+        return np.array([len(report["launches"]), report["arena_bytes"]])
+
+    few, more, most = map(cost, (20, 40, 80))
+    assert (most - more).tolist() == (2 * (more - few)).tolist()
+
+
+def test_iterations_reuse_their_buffers():
+    nodes = """y = Loop(n, , x) <body = b (int64 i, bool c, float[64, 64] u) => (bool c2, float[64, 64] v) {
+                   c2 = Identity(c)  p = MatMul(u, u)  v = MatMul(p, u) }>"""
+    feeds = {"n": i64(0), "x": random((64, 64))}
+    session = session_on(RecordingDevice(), build(nodes, feeds))
+    reports = [session.explain(feeds | {"n": i64(count)}).to_dict() for count in (3, 3000)]
+    assert [len(report["launches"]) for report in reports] == [6, 6000]
+    assert [report["arena_bytes"] for report in reports] == [3 * feeds["x"].nbytes] * 2
+
+
+def test_a_loop_may_edit_its_sequence_anywhere(check, unrolling):
+    nodes = """first = SequenceConstruct(x, x)
+               y = Loop(n, , first) <body = b (int64 i, bool c, seq(float[3]) r)
+                   => (bool c2, seq(float[3]) s) {
+                   c2 = Identity(c)  a = SequenceAt(r, zero)  z = SequenceAt(r, last)  t = Add(a, z)
+                   m = Neg(t)  p = SequenceInsert(r, t)  q = SequenceInsert(p, m, one)
+                   s = SequenceErase(q, zero) }>"""
+    feeds = {"n": i64(5), "x": random(3)}
+    model = build(nodes, feeds, "y", {"zero": i64(0), "one": i64(1), "last": i64(-1)})
+    check(model, feeds, on_onnxruntime(model, feeds))
+
+
+SUMMING = """body = b (float[3] s, float[3] p, float[3] q) => (float[3] t, float[3] u, float[3] v) {
+                 u = Mul(p, q)  t = Add(s, u)  v = Identity(t) }"""
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        "scan_input_axes = [0, 1]",
+        "scan_input_axes = [-2, -1], scan_input_directions = [1, 0], scan_output_directions = [0, 1]",
+        "scan_input_axes = [0, 1], scan_output_axes = [1, -2]",
+    ],
+)
+def test_scan(check, unrolling, attributes):
+    feeds = {"s0": random(3), "a": random((5, 3)), "b": random((3, 5))}
+    model = build(f"x, y, z = Scan(s0, a, b) <num_scan_inputs = 2, {attributes}, {SUMMING}>", feeds, "x y z")
+    check(model, feeds, on_onnxruntime(model, feeds))
+
+
+def test_scan_of_nothing(check):
+    feeds = {"s0": random(3), "a": random((0, 3))}
+    model = build(f"x, y, z = Scan(s0, a, a) <num_scan_inputs = 2, {SUMMING}>", feeds, "x y z")
+    check(model, feeds, [feeds["s0"], feeds["a"], feeds["a"]])
+
+
+def test_scan_of_opset_8_pads_short_examples(check, unrolling):
+    feeds = {
+        "lengths": i64([2, 4, 1]),
+        "s0": random((3, 3)),
+        "a": random((3, 4, 3)),
+        "b": random((3, 4, 3), seed=1),
+    }
+    nodes = f"x, y, z = Scan(lengths, s0, a, b) <num_scan_inputs = 2, directions = [0, 1], {SUMMING}>"
+    model = build(nodes, feeds, "x y z", opset=8)
+    check(model, feeds, on_onnxruntime(model, feeds))
+
+
+def test_sequence_map(check, unrolling):
+    nodes = """y, shapes = SequenceMap(s, t, x) <body = b (float[k] p, float[k] q, float[1] r)
+                   => (float[k] u, int64[1] v) { d = Sub(p, q)  u = Mul(d, r)  v = Shape(p) }>"""
+    feeds = {name: [random(n, seed=seed) for n in (3, 0, 700)] for seed, name in enumerate("st")} | {
+        "x": f32([2])
+    }
+    products = [(p - q) * 2 for p, q in zip(feeds["s"], feeds["t"], strict=True)]
+    check(build(nodes, feeds, "y shapes"), feeds, [products, [i64([3]), i64([0]), i64([700])]])
+
+
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        ("y = Loop(n, , x) <body = b (int64 i, bool c) => (bool c) {}>", "wrong number of inputs"),
+        ("y = Loop(n, , x) <body = b (int64 i, bool c, float u) => (bool c) {}>", "gives 1 outputs"),
+        (
+            "y = Loop(n, , x) <body = b (int64 i, bool c, float u) => (bool c, int64 i) {}>",
+            "starts as a tensor",
+        ),
+        (
+            "y = Loop(n, go) <body = b (int64 i, bool c) => (bool c, float[k] v) "
+            "{ e = Unsqueeze(i, zero)  v = Slice(x, zero, e) }>",
+            r"shapes \(0,\) and \(1,\) cannot be stacked",
+        ),
+        ("y = Scan(x) <num_scan_inputs = 2, body = b (float u) => (float u) {}>", "num_scan_inputs is 2"),
+        (
+            "y = Scan(x, zero) <num_scan_inputs = 2, body = b (float u, int64 v) => (float u) {}>",
+            "must agree",
+        ),
+    ],
+)
+def test_bad_control_flow_is_explained(nodes, message):
+    feeds = {"n": i64(2), "x": random(3)}
+    with pytest.raises(ep_cuda.Error, match=message):
+        session_on(RecordingDevice(), build(nodes, feeds, "y", {"zero": i64([0]), "go": GO})).run(None, feeds)
+
+
+def test_an_op_without_an_entry_runs_as_its_definition(check, monkeypatch):
+    for name in ("ReduceSumSquare", "Clip"):
+        monkeypatch.delitem(entries(), ("", name), raising=False)
+    x = f32([[1, -2], [3, -4]])
+    nodes = "a = ReduceSumSquare <keepdims = 0> (x, one)  b = ReduceSumSquare(x)  c = Clip(x)"
+    check(build(nodes, {"x": x}, "a b c", {"one": i64([1])}), {"x": x}, [f32([5, 25]), f32([[30]]), x])

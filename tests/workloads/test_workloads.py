@@ -1,0 +1,80 @@
+"""Real models run wholly on the device and match onnxruntime, at sizes other than the traced ones."""
+
+import importlib.metadata
+
+import numpy as np
+import onnxruntime
+import pytest
+from huggingface_hub import hf_hub_download
+
+import ep_cuda
+from bench.models import MINILM, encoder_feeds
+from ep_cuda.device.recording import RecordingDevice
+from tests.harness import session_on
+from tests.models import f32, i64, random
+from tests.workloads import exports
+
+pytestmark = [pytest.mark.workload, pytest.mark.download]
+BOTH = ["torchscript", "dynamo"]
+
+
+def compare(provider, path, every_feeds, limit=1e-4):
+    session = ep_cuda.InferenceSession(path, provider, precision="fp32", cpu_fallback=False)
+    oracle = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    for feeds in every_feeds:
+        for actual, expected in zip(session.run(None, feeds), oracle.run(None, feeds), strict=True):
+            assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+            assert np.linalg.norm(actual - expected) <= limit * np.linalg.norm(expected)
+
+
+def test_quantised_minilm(provider):
+    """One rounding that falls the other way spreads, so two correct engines differ by about 0.03."""
+    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
+    compare(provider, path, [encoder_feeds(MINILM, 2, 37), encoder_feeds(MINILM, 1, 128)], limit=0.06)
+
+
+def test_piper(provider):
+    path = hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+    phonemes = i64([1, 0, 20, 0, 59, 0, 24, 0, 120, 0, 27, 0, 100, 0, 3, 0, 35, 0, 62, 0, 24, 0, 17, 0, 2])
+    noiseless = f32([0, 1, 0])
+    every = [{"input": phonemes[None, :n], "input_lengths": i64([n]), "scales": noiseless} for n in (25, 9)]
+    compare(provider, path, every, limit=1e-3)
+
+
+@pytest.mark.parametrize(("rate", "samples"), [(16000, 576), (8000, 288)])
+def test_silero_vad(provider, rate, samples):
+    path = importlib.metadata.distribution("silero-vad").locate_file("silero_vad/data/silero_vad.onnx")
+    every = [
+        {"input": random((batch, samples), seed=seed) / 4, "state": random((2, batch, 128)), "sr": i64(rate)}
+        for seed, batch in enumerate((1, 1, 1, 3))
+    ]
+    compare(provider, str(path), every)
+
+
+@pytest.mark.parametrize("exporter", BOTH)
+def test_resnet(provider, exporter):
+    feeds = exports.RESNET.feeds
+    compare(provider, exports.RESNET.exported(exporter), [feeds(1, 224, 224), feeds(3, 97, 130)])
+
+
+@pytest.mark.parametrize("exporter", BOTH)
+def test_resnets_arena(exporter):
+    session = session_on(RecordingDevice(), exports.RESNET.exported(exporter))
+    assert session.explain(exports.RESNET.feeds(8, 224, 224)).to_dict()["arena_bytes"] <= 61_000_000
+
+
+@pytest.mark.parametrize("exporter", [*BOTH, "dynamo-23"])
+def test_bert(provider, exporter):
+    compare(provider, exports.BERT.exported(exporter), [exports.BERT.feeds(3, 21), exports.BERT.feeds(1, 70)])
+
+
+@pytest.mark.parametrize("exporter", BOTH)
+def test_whisper_encoder(provider, exporter):
+    compare(provider, exports.WHISPER.exported(exporter), [exports.WHISPER.feeds(1)])
+
+
+@pytest.mark.parametrize("exporter", BOTH)
+@pytest.mark.parametrize("model", [exports.DISTILGPT2, exports.SMOLLM2], ids=["distilgpt2", "SmolLM2"])
+def test_decoder_with_its_cache(provider, model, exporter):
+    sizes = [(1, 6, 0), (1, 1, 6), (3, 2, 9)]
+    compare(provider, model.exported(exporter), [model.feeds(*each) for each in sizes])
