@@ -3,6 +3,7 @@
 // The output may be an input's buffer, so no pointer is __restrict__. Each thread issues all its loads
 // before its first store, which keeps them in flight together all the same.
 #include "activations.cuh"
+#include "casts.cuh"
 #include "logic.cuh"
 #include "views.cuh"
 

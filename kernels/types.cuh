@@ -18,8 +18,12 @@ template <class T> constexpr bool is_float = is_half<T> || is_same<T, float> || 
 template <class T>
 constexpr bool is_signed = is_float<T> || is_same<T, i8> || is_same<T, i16> || is_same<T, i32> || is_same<T, i64>;
 
+// Specialised in narrow.cuh, with the type that holds a narrow type's values.
+template <class T> struct Narrow { using Value = T; };
+template <class T> constexpr bool is_narrow = !is_same<typename Narrow<T>::Value, T>;
+
 // The type that arithmetic on T is done in.
-template <class T> using Compute = Choose<is_half<T>, float, T>;
+template <class T> using Compute = Choose<is_half<T>, float, typename Narrow<T>::Value>;
 // Signed overflow is undefined in C++, so integers are added and multiplied as unsigned, which wraps.
 template <class T> using Wrapping = Choose<is_float<T>, Compute<T>, Choose<sizeof(T) == 16, T, Choose<sizeof(T) == 8, u64, u32>>>;
 
@@ -27,6 +31,8 @@ template <class To, class From>
 DEVICE To convert(From x) {
   if constexpr (is_same<To, From>) return x;
   else if constexpr (is_half<From>) return convert<To>(static_cast<float>(x));
+  else if constexpr (is_narrow<From>) return convert<To>(x.value());
+  else if constexpr (is_narrow<To>) return To::from(x);
   else if constexpr (is_same<To, bool>) return x != From(0);
   // Narrow integers are exact in float, and the half types have no constructors for them.
   else if constexpr (is_half<To> && sizeof(From) < 4) return To(static_cast<float>(x));

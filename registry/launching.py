@@ -5,7 +5,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ep_cuda.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INTEGERS, DType
+from ep_cuda.core.dtypes import (
+    BFLOAT16,
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INTEGERS,
+    NARROW_INTEGERS,
+    DType,
+    bit_width,
+)
 from ep_cuda.core.tensor import Tensor, collapse
 from ep_cuda.device.kernel import Kernel, bundled_source
 from ep_cuda.device.launch import Argument, Pointer
@@ -22,16 +32,29 @@ _CUDA_TYPES: dict[DType, str] = {
     FLOAT32: "float",
     FLOAT64: "double",
     INT128: "i128",
-} | {dtype: f"{dtype.kind}{8 * dtype.itemsize}" for dtype in INTEGERS}
+    # From kernels/narrow.cuh.
+    np.dtype("float8_e4m3fn"): "f8e4m3fn",
+    np.dtype("float8_e4m3fnuz"): "f8e4m3fnuz",
+    np.dtype("float8_e5m2"): "f8e5m2",
+    np.dtype("float8_e5m2fnuz"): "f8e5m2fnuz",
+    np.dtype("float8_e8m0fnu"): "f8e8m0",
+    np.dtype("float6_e2m3fn"): "f6e2m3",
+    np.dtype("float6_e3m2fn"): "f6e3m2",
+    np.dtype("float4_e2m1fn"): "f4e2m1",
+} | {dtype: f"{dtype.name[0]}{bit_width(dtype)}" for dtype in INTEGERS | NARROW_INTEGERS}
 _USUAL_MAX_RANK = 6
 # Leaves room for the last block's threads to count past the end.
 _LARGEST_NARROW_INDEX = 2**31 - 2**20
 
 
+def cuda_type(dtype: DType) -> str:
+    return _CUDA_TYPES[dtype]
+
+
 @functools.cache
 def instance(source: str, template: str, *parameters: str | int | DType) -> Kernel:
     """`template<parameters...>` from a file in kernels/. No text from a model may be passed here."""
-    spelled = (_CUDA_TYPES[p] if isinstance(p, np.dtype) else str(p) for p in parameters)
+    spelled = (cuda_type(p) if isinstance(p, np.dtype) else str(p) for p in parameters)
     return Kernel(bundled_source(source), f"{template}<{', '.join(spelled)}>")
 
 

@@ -32,8 +32,23 @@ WIDE_INTEGERS = frozenset(dtype for dtype in INTEGERS if dtype.itemsize >= 4)
 INDICES: frozenset[DType] = frozenset({INT32, INT64})
 FLOATS: frozenset[DType] = frozenset({FLOAT16, BFLOAT16, FLOAT32, FLOAT64})
 NUMBERS = INTEGERS | FLOATS
+FLOAT8S: frozenset[DType] = frozenset(
+    np.dtype(f"float8_{form}") for form in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")
+)
+FLOAT8_E8M0: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
+NARROW_FLOATS = FLOAT8S | {FLOAT8_E8M0, *map(np.dtype, ("float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"))}
+NARROW_INTEGERS: frozenset[DType] = frozenset(map(np.dtype, ("int4", "uint4", "int2", "uint2")))
+NARROW = NARROW_FLOATS | NARROW_INTEGERS
 # Whatever can be moved as plain bytes. Types narrower than a byte take a byte each, as in ml_dtypes.
 STORABLE = frozenset(dtype for dtype in ONNX_CODES if dtype != STRING and dtype.kind != "c")
+
+
+def bit_width(dtype: DType) -> int:
+    """The bits that ONNX gives an element, which for narrow types are fewer than it takes in memory."""
+    if dtype not in NARROW:
+        return 8 * dtype.itemsize
+    describe: Any = ml_dtypes.finfo if dtype in NARROW_FLOATS else ml_dtypes.iinfo
+    return int(describe(dtype).bits)
 
 
 @dataclass(frozen=True, slots=True)
