@@ -27,15 +27,58 @@ struct Reciprocal {
   template <class T> DEVICE T operator()(T x) const { return T(1) / x; }
 };
 
+// The remainder with the dividend's sign.
+struct TruncatedMod {
+  template <class T>
+  DEVICE T operator()(T a, T b) const {
+    if constexpr (is_float<T>) return fmod(a, b);
+    else return b == 0 || (is_signed<T> && b == T(-1)) ? 0 : a % b;  // the lowest value overflows otherwise
+  }
+};
+
+// The remainder with the divisor's sign.
+struct FlooredMod {
+  template <class T>
+  DEVICE T operator()(T a, T b) const {
+    T rest = TruncatedMod()(a, b);
+    if constexpr (is_signed<T>)
+      if (rest != 0 && (rest < 0) != (b < 0)) rest += b;
+    if constexpr (is_float<T>) return copysign(rest, b);
+    else return rest;
+  }
+};
+
+struct Sign {
+  template <class T> DEVICE T operator()(T x) const { return x != x ? x : x == 0 ? T(0) : x > 0 ? T(1) : T(-1); }
+};
+
+// erf in double precision, truncated: it first rounds to 1 at 6.
+struct IntegerErf {
+  template <class T> DEVICE T operator()(T x) const { return x >= 6 || (is_signed<T> && x <= T(-6)) ? Sign()(x) : T(0); }
+};
+
 #define LIBRARY_FUNCTOR(Name, function)                                         \
   struct Name {                                                                 \
     template <class T> DEVICE T operator()(T x) const { return function(x); }   \
   }
 
+LIBRARY_FUNCTOR(Acos, acos);
+LIBRARY_FUNCTOR(Acosh, acosh);
+LIBRARY_FUNCTOR(Asin, asin);
+LIBRARY_FUNCTOR(Asinh, asinh);
+LIBRARY_FUNCTOR(Atan, atan);
+LIBRARY_FUNCTOR(Atanh, atanh);
 LIBRARY_FUNCTOR(Ceil, ceil);
+LIBRARY_FUNCTOR(Cos, cos);
+LIBRARY_FUNCTOR(Cosh, cosh);
 LIBRARY_FUNCTOR(Exp, exp);
+LIBRARY_FUNCTOR(Expm1, expm1);
 LIBRARY_FUNCTOR(Floor, floor);
 LIBRARY_FUNCTOR(Log, log);
+LIBRARY_FUNCTOR(Log1p, log1p);
+LIBRARY_FUNCTOR(Sin, sin);
+LIBRARY_FUNCTOR(Sinh, sinh);
+LIBRARY_FUNCTOR(Tan, tan);
 LIBRARY_FUNCTOR(Tanh, tanh);
 
 #undef LIBRARY_FUNCTOR

@@ -5,7 +5,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from ep_cuda.core.dtypes import FLOATS, NUMBERS, SIGNED
+from ep_cuda.core.dtypes import FLOATS, NUMBERS, SIGNED, WIDE_INTEGERS
+from ep_cuda.core.sizes import Shape
 from ep_cuda.device.launch import Argument
 from ep_cuda.registry.call import Call
 from ep_cuda.registry.mapping import Functor
@@ -33,9 +34,59 @@ def _choose_shrink(call: Call) -> tuple[Functor, int]:
     return Functor("ShrinkInteger", (below, branch(edge + 1, limits.max, -Fraction(bias)))), 1
 
 
+def _choose_celu(call: Call) -> tuple[Functor, int]:
+    call.require(call.attributes["alpha"] != 0, "alpha is 0")
+    return Functor("Celu", (np.float32(call.attributes["alpha"]),)), 1
+
+
+def _gelu_name(call: Call) -> str:
+    approximate = call.attributes["approximate"]
+    call.require(approximate in ("none", "tanh"), f"approximate {approximate!r} is neither none nor tanh")
+    return "TanhGelu" if approximate == "tanh" else "Gelu"
+
+
+def _gated_shape(call: Call) -> list[Shape]:
+    gate, value = call.shape(0), call.shape(1)
+    complaint = f"shapes {gate} and {value} differ"
+    call.require(len(gate) == len(value), complaint)
+    for a, b in zip(gate, value, strict=True):
+        call.require(a == b, complaint)
+    return [gate]
+
+
+def _prelu_shape(call: Call) -> list[Shape]:
+    shape, slope = call.shape(0), call.shape(1)
+    complaint = f"a slope of shape {slope} does not broadcast to {shape}"
+    call.require(len(slope) <= len(shape), complaint)
+    for size, slopes in zip(reversed(shape), reversed(slope), strict=False):
+        call.require((slopes - size) * (slopes - 1) == 0, complaint)
+    return [shape]
+
+
 OPS = [
+    elementwise("Celu", 12, FLOATS, choose=_choose_celu),
+    elementwise("Elu", 6, FLOATS, members=("alpha",)),
+    elementwise(
+        "GeGLU",
+        29,
+        FLOATS,
+        FLOATS,
+        choose=lambda call: (Functor(f"Gated<{_gelu_name(call)}>"), 2),
+        shape=_gated_shape,
+    ),
+    elementwise("Gelu", 20, FLOATS, choose=lambda call: (Functor(_gelu_name(call)), 1)),
+    elementwise("HardSigmoid", 6, FLOATS, members=("alpha", "beta")),
+    elementwise("HardSwish", 14, FLOATS),
+    elementwise("LeakyRelu", 6, FLOATS, members=("alpha",)),
+    elementwise("Mish", 18, FLOATS),
+    elementwise("PRelu", 7, FLOATS | WIDE_INTEGERS, FLOATS | WIDE_INTEGERS, shape=_prelu_shape),
     elementwise("Relu", 6, FLOATS | SIGNED),
+    elementwise("Selu", 6, FLOATS, members=("alpha", "gamma")),
     elementwise("Shrink", 9, NUMBERS, choose=_choose_shrink),
     elementwise("Sigmoid", 6, FLOATS),
+    elementwise("Softplus", 1, FLOATS),
+    elementwise("Softsign", 1, FLOATS),
+    elementwise("SwiGLU", 28, FLOATS, FLOATS, functor="Gated<Swish>", members=("alpha",), shape=_gated_shape),
+    elementwise("Swish", 24, FLOATS, members=("alpha",)),
     elementwise("ThresholdedRelu", 10, FLOATS, members=("alpha",)),
 ]

@@ -2,21 +2,34 @@
 
 import math
 import operator
+from collections.abc import Callable
 
 import numpy as np
 
-from ep_cuda.core.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, SIGNED, Array, DType, ValueType
+from ep_cuda.core.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INT64,
+    NUMBERS,
+    ONNX_DTYPES,
+    SIGNED,
+    Array,
+    DType,
+    ValueType,
+)
 from ep_cuda.core.sizes import Shape, Size, maximum
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import write
 from ep_cuda.registry.call import Call
 from ep_cuda.registry.launching import THREADS, ceil_div, instance, vector_length
-from ep_cuda.registry.mapping import Functor
+from ep_cuda.registry.mapping import Functor, copy_into
 from ep_cuda.registry.op import Layout, Op
 from ep_cuda.registry.step import Step
 
 
-def _generate(step: Step, formula: Functor) -> list[Tensor]:
+def generate(step: Step, formula: Functor) -> list[Tensor]:
     out = step.new_output()
     kernel = instance("generate.cu", "generate", formula.name, THREADS, out.dtype)
     blocks = ceil_div(out.size, THREADS * vector_length(out.dtype))
@@ -24,10 +37,22 @@ def _generate(step: Step, formula: Functor) -> list[Tensor]:
     return [out]
 
 
-def _scalar(call: Call, index: int) -> Array:
+def scalar(call: Call, index: int) -> Array:
     data = call.symbolic_data(index)
     call.require(data.size == 1, f"input {index} has shape {data.shape}, and is no scalar")
     return data.reshape(())
+
+
+def declared_type(attribute: str, allowed: frozenset[DType]) -> Callable[[Call], ValueType]:
+    """A result rule: the type that an attribute names, or else the first input's."""
+
+    def result(call: Call) -> ValueType:
+        code = call.attributes.get(attribute)
+        dtype = call.dtype(0) if code is None else ONNX_DTYPES.get(code)
+        call.require(dtype in allowed, f"its output cannot be of type {code if dtype is None else dtype}")
+        return ValueType(dtype)
+
+    return result
 
 
 def _fill_value(call: Call) -> Array:
@@ -53,7 +78,7 @@ def _range_precision(call: Call) -> DType:
 
 
 def _range_shape(call: Call) -> list[Shape]:
-    start, limit, delta = (_scalar(call, index).item() for index in range(3))
+    start, limit, delta = (scalar(call, index).item() for index in range(3))
     call.require(delta != 0, "delta is 0")
     count: Size
     if call.dtype(0) in FLOATS:
@@ -69,18 +94,34 @@ def _range_shape(call: Call) -> list[Shape]:
 
 
 def _fold_range(call: Call, shape: Shape) -> Array:
-    start, delta, positions = _scalar(call, 0), _scalar(call, 2), np.arange(operator.index(shape[0]))
+    start, delta, positions = scalar(call, 0), scalar(call, 2), np.arange(operator.index(shape[0]))
     if call.dtype(0) in FLOATS:
         return np.asarray(float(start) + positions * float(delta)).astype(_range_precision(call))
     return np.asarray(start + positions * delta)
 
 
 def _lower_range(step: Step) -> list[Tensor]:
-    start, delta = _scalar(step, 0).item(), _scalar(step, 2).item()
+    start, delta = scalar(step, 0).item(), scalar(step, 2).item()
     if step.dtype(0) not in FLOATS:
-        return _generate(step, Functor("IntegerRange", (start, delta)))
+        return generate(step, Functor("IntegerRange", (start, delta)))
     name = "FloatRange<double>" if _range_precision(step) == FLOAT64 else "FloatRange<float>"
-    return _generate(step, Functor(name, (np.float64(start), np.float64(delta))))
+    return generate(step, Functor(name, (np.float64(start), np.float64(delta))))
+
+
+def _eye_shape(call: Call) -> list[Shape]:
+    call.require(len(call.shape(0)) == 2, f"the input has rank {len(call.shape(0))} instead of 2")
+    return [call.shape(0)]
+
+
+def _lower_eye(step: Step) -> list[Tensor]:
+    out, k = step.new_output(), step.attributes["k"]
+    (rows, columns), first_row, first_column = out.shape, max(-k, 0), max(k, 0)
+    length = max(min(rows - first_row, columns - first_column), 0)
+    diagonal = out.view([length], [columns + 1], first_row * columns + first_column)
+    digits = Tensor.constant(f"digits of {step.label}", np.arange(2).astype(out.dtype))
+    for digit, target in enumerate((out, diagonal)):
+        copy_into(step, target, digits.selected(0, digit).broadcast_to(target.shape))
+    return [out]
 
 
 OPS = [
@@ -94,6 +135,15 @@ OPS = [
         fold=lambda call, shape: np.broadcast_to(_fill_value(call), tuple(map(operator.index, shape))),
         reads=Layout.STRIDED,
         host_inputs=(0,),
+    ),
+    Op(
+        name="EyeLike",
+        since=9,
+        dtypes=(NUMBERS | {BOOL},),
+        result=declared_type("dtype", NUMBERS | {BOOL}),
+        shape=_eye_shape,
+        lower=_lower_eye,
+        reads=Layout.STRIDED,
     ),
     Op(
         name="Range",

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ep_cuda.core.dtypes import BOOL, NUMBERS, Array, DType, ValueType
+from ep_cuda.core.dtypes import BOOL, FLOAT8S, FLOATS, INTEGERS, NUMBERS, Array, DType, ValueType
 from ep_cuda.core.sizes import Shape
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.registry.call import Call
@@ -41,6 +41,17 @@ def _fold_equal(call: Call, shape: Shape) -> Array:
     return np.asarray(np.frompyfunc(lambda p, q: not call.assume(p != q), 2, 1)(a, b))
 
 
+def _choose_shift(call: Call) -> tuple[Functor, int]:
+    direction = call.attributes["direction"]
+    call.require(direction in ("LEFT", "RIGHT"), f"direction {direction!r} is neither LEFT nor RIGHT")
+    return Functor("ShiftLeft" if direction == "LEFT" else "ShiftRight"), 2
+
+
+def _choose_is_inf(call: Call) -> tuple[Functor, int]:
+    signs = tuple(np.bool_(call.attributes[name]) for name in ("detect_negative", "detect_positive"))
+    return Functor("IsInf", signs), 1
+
+
 def _lower_where(step: Step) -> list[Tensor]:
     out, (condition, *choices) = step.new_output(), operands(step, 3)
     target, *choices = (replace(tensor, dtype=bits_of(out.dtype)) for tensor in (out, *choices))
@@ -55,6 +66,13 @@ OPS = [
     _comparison("Less", 7, on_sizes(np.less)),
     _comparison("LessOrEqual", 12, on_sizes(np.less_equal)),
     elementwise("And", 7, _TRUTH, _TRUTH, fold=on_numbers(np.logical_and)),
+    elementwise("BitShift", 11, INTEGERS, INTEGERS, choose=_choose_shift),
+    elementwise("BitwiseAnd", 18, INTEGERS, INTEGERS, functor="And", fold=on_numbers(np.bitwise_and)),
+    elementwise("BitwiseNot", 18, INTEGERS, fold=on_numbers(np.bitwise_not)),
+    elementwise("BitwiseOr", 18, INTEGERS, INTEGERS, functor="Or", fold=on_numbers(np.bitwise_or)),
+    elementwise("BitwiseXor", 18, INTEGERS, INTEGERS, functor="Xor", fold=on_numbers(np.bitwise_xor)),
+    elementwise("IsInf", 10, FLOATS | FLOAT8S, choose=_choose_is_inf, result=_truth),
+    elementwise("IsNaN", 9, FLOATS | FLOAT8S, result=_truth),
     elementwise("Not", 1, _TRUTH, fold=on_numbers(np.logical_not)),
     elementwise("Or", 7, _TRUTH, _TRUTH, fold=on_numbers(np.logical_or)),
     elementwise("Xor", 7, _TRUTH, _TRUTH, fold=on_numbers(np.logical_xor)),

@@ -3,10 +3,9 @@
 import functools
 from collections.abc import Callable
 
-import ml_dtypes
 import numpy as np
 
-from ep_cuda.core.dtypes import FLOAT32, FLOATS, NUMBERS, Array, DType
+from ep_cuda.core.dtypes import FLOAT32, FLOATS, NUMBERS, Array, DType, largest_finite
 from ep_cuda.core.sizes import Shape, Size, maximum, minimum, product
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.kernel import Kernel
@@ -89,10 +88,12 @@ def _clip_shape(call: Call) -> list[Shape]:
 def _fixed_bound(call: Call, index: int) -> Array:
     """A bound that is not an input: an attribute before opset 11, or else the type's own limit."""
     dtype = call.dtype(0)
-    limits = ml_dtypes.finfo(dtype) if dtype in FLOATS else np.iinfo(dtype)  # type: ignore[no-untyped-call]
-    bound = call.attributes.get("min" if index == 1 else "max")
-    if bound is None:
-        return np.array(limits.min if index == 1 else limits.max, dtype)
+    limits = (
+        (-largest_finite(dtype), largest_finite(dtype))
+        if dtype in FLOATS
+        else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    )
+    bound = call.attributes.get("min" if index == 1 else "max", limits[index - 1])
     with np.errstate(over="ignore"):
         return np.array(bound).astype(dtype)
 

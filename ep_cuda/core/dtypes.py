@@ -43,6 +43,10 @@ NARROW = NARROW_FLOATS | NARROW_INTEGERS
 STORABLE = frozenset(dtype for dtype in ONNX_CODES if dtype != STRING and dtype.kind != "c")
 
 
+def largest_finite(dtype: DType) -> float:
+    return float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+
+
 def bit_width(dtype: DType) -> int:
     """The bits that ONNX gives an element, which for narrow types are fewer than it takes in memory."""
     if dtype not in NARROW:
