@@ -1,25 +1,29 @@
-// out[outer, k, word] = data[outer, indices[k], word], in the widest words that the rows allow.
-#include "views.cuh"
+// Gathers out[row] = in[locator(row)], or scatters out[locator(row)] = in[row], in the widest words that the
+// rows allow. Neighbouring threads take neighbouring words of the side that is walked in order.
+#include "locators.cuh"
+#include "words.cuh"
 
-template <int WORD_BYTES, class Position, int THREADS, int WORDS, class Index>
+enum Direction { GATHER, SCATTER };
+
+template <Direction DIRECTION, class Locator, int THREADS, int WORDS, class Index>
 __global__ void __launch_bounds__(THREADS)
-    gather(Pointer<Word<WORD_BYTES>> out, Pointer<Word<WORD_BYTES>> data, Pointer<Position> indices, Size count,
-           Divisor row_words, Divisor index_count, Size rows, ErrorWord error) {
-  const Index first = Index(blockIdx.x) * THREADS * WORDS + threadIdx.x;
-  Word<WORD_BYTES> words[WORDS] = {};
+    move_rows(Pointer<u8> out, Pointer<u8> in, Size count, Size word_bytes, Divisor row_words,
+              const __grid_constant__ Locator locator, ErrorWord error) {
+  Index walked[WORDS], located[WORDS];
   bool is_out_of_range = false;
 #pragma unroll
   for (int w = 0; w < WORDS; ++w) {
-    Index outer = first + w * THREADS;
-    if (outer >= Index(count())) break;
-    const Index word = row_words.split(outer);
-    i64 row = indices()[index_count.split(outer)];
-    if (row < 0) row += rows();
-    if (u64(row) < u64(rows())) words[w] = data()[(outer * Index(rows()) + Index(row)) * Index(row_words.size()) + word];
-    else is_out_of_range = true;
+    const Index position = (Index(blockIdx.x) * WORDS + w) * THREADS + threadIdx.x;
+    walked[w] = located[w] = NOWHERE;
+    if (position >= Index(count())) continue;
+    Index row = position;
+    const Index word = row_words.split(row);
+    row = locator(row);
+    is_out_of_range |= row == OUT_OF_RANGE;
+    if (row >= 0) located[w] = row * Index(row_words.size()) + word;
+    if (row >= 0 || DIRECTION == GATHER) walked[w] = position;
   }
-#pragma unroll
-  for (int w = 0; w < WORDS; ++w)
-    if (first + w * THREADS < Index(count())) out()[first + w * THREADS] = words[w];
+  if constexpr (DIRECTION == GATHER) copy_words(word_bytes(), out(), in(), walked, located);
+  else copy_words(word_bytes(), out(), in(), located, walked);
   if (is_out_of_range) error.raise();
 }

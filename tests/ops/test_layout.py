@@ -1,4 +1,4 @@
-"""Views, copies, Concat and Gather."""
+"""Views, copies, Tile, the moves between depth and space, Concat and Gather."""
 
 import itertools
 
@@ -8,8 +8,7 @@ import pytest
 
 import ep_cuda
 from tests.models import Sample, build, dtypes, f32, i64, one_node, random
-
-WIDTHS = ["uint8", "float16", "float32", "int64"]
+from tests.ops.indexing import WIDTHS, check_fed_and_folded, check_nodes, complains, launches
 
 
 @pytest.mark.parametrize("dtype", WIDTHS)
@@ -95,6 +94,64 @@ def test_concat(check, dtype, axis):
     check(one_node("Concat", feeds, axis=axis), feeds, [np.concatenate(list(feeds.values()), axis)])
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_concat_of_many_parts_shares_launches(check, axis):
+    feeds = {f"x{n}": random((n % 9 + 1, 40), "float16", n).swapaxes(0, axis).copy() for n in range(70)}
+    model = one_node("Concat", feeds, axis=axis)
+    check(model, feeds, [np.concatenate(list(feeds.values()), axis)])
+    assert launches(model, feeds) == 2
+
+
+def test_concat_of_views(check):
+    x = random((30, 30))
+    nodes = """a, b = Split <axis = 1> (x, lengths)  t = Transpose(x)  r = Slice(x, last, far, zero, last)
+               y = Concat <axis = 1> (b, t, a, r, x)"""
+    constants = {"lengths": i64([7, 23]), "last": i64([-1]), "far": i64([-99]), "zero": i64([0])}
+    expected = np.concatenate([x[:, 7:], x.T, x[:, :7], x[::-1], x], 1)
+    check(build(nodes, {"x": x}, "y", constants), {"x": x}, [expected])
+
+
+@pytest.mark.parametrize(
+    ("shape", "repeats"),
+    [((5, 7, 9), [2, 1, 11]), ((1, 40), [30, 1]), ((2, 3, 2, 3), [2, 2, 2, 2]), ((3, 2), [0, 2]), ((), [])],
+    ids=str,
+)
+def test_tile(check, shape, repeats):
+    x = random(shape)
+    check_fed_and_folded(check, "y = Tile(x, r)", {"x": x, "r": i64(repeats)}, [np.tile(x, repeats)])
+
+
+def test_tiling_an_axis_of_one_is_a_view():
+    feeds = {"x": random((1, 8)), "z": random((5, 8))}
+    assert launches(build("t = Tile(x, r)  y = Add(t, z)", feeds, "y", {"r": i64([5, 1])}), feeds) == 1
+
+
+@pytest.mark.parametrize("mode", ["DCR", "CRD"])
+@pytest.mark.parametrize("block", [1, 2, 3])
+def test_depth_and_space(check, mode, block):
+    deep = random((2, 3 * block**2, 9, 11))
+    wide = np.empty((2, 3, 9 * block, 11 * block), np.float32)
+    for channel, i, j in np.ndindex(3, block, block):
+        source = (i * block + j) * 3 + channel if mode == "DCR" else (channel * block + i) * block + j
+        wide[:, channel, i::block, j::block] = deep[:, source]
+    attributes = f'<blocksize = {block}, mode = "{mode}">'
+    nodes = f"y = DepthToSpace {attributes} (deep)  z = SpaceToDepth {attributes} (wide)"
+    check_nodes(check, nodes, {"deep": deep, "wide": wide}, [wide, deep], "y z")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "complaint"),
+    [
+        ("y = DepthToSpace <blocksize = 2> (x)", "do not fill"),
+        ("y = SpaceToDepth <blocksize = 2> (x)", "no multiple"),
+        ("y = SpaceToDepth <blocksize = 0> (x)", "not positive"),
+        ("y = Tile(x, r)", "do not fit"),
+    ],
+)
+def test_bad_blocks(provider, nodes, complaint):
+    complains(provider, nodes, {"x": random((1, 6, 4, 3)), "r": i64([2])}, complaint)
+
+
 @pytest.mark.parametrize("index_dtype", dtypes(["int64", "int32"], ["int64"]))
 @pytest.mark.parametrize(
     ("shape", "axis", "dtype"),
@@ -149,5 +206,6 @@ SAMPLES = [
     Sample("y = Transpose(x)", {"x": (256, 384)}, dtypes=WIDTHS, wide=1),
     Sample("y = Transpose <perm = [0, 2, 1, 3]> (x)", {"x": (2, 64, 12, 32)}, wide=1),
     Sample("y = Concat <axis = 1> (a, b)", {"a": (64, 256), "b": (64, 128)}, wide=1),
+    Sample("y = Concat <axis = 1> (a, b, a)", {"a": (64, 256), "b": (64, 128)}, dtypes=("float16",), wide=1),
     Sample("y = Gather(x, i)", {"x": (50, 384), "i": np.arange(-50, 50)}, wide=0.75),
 ]
