@@ -1,7 +1,8 @@
-"""Resize: which launches a node takes. docs/resize.md has the rules for coordinates and rounding."""
+"""Resize and Upsample: which launches a node takes. docs/resize.md has the rules for their numbers."""
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
@@ -113,17 +114,18 @@ def _anticipate(call: Call) -> Iterator[Kernel]:
 _ELEMENTS = NUMBERS | {BOOL}
 _ROI, _SCALES, _SIZES = frozenset({FLOAT16, FLOAT32, FLOAT64}), frozenset({FLOAT32}), frozenset({INT64})
 
-OPS = [
-    Op(
-        name="Resize",
-        since=10,
-        # Opset 10 has its scales where later ones have the roi.
-        dtypes=(_ELEMENTS, _ROI, _SCALES, _SIZES),
-        shape=resized_shape,
-        lower=_lower,
-        anticipate=_anticipate,
-        reads=Layout.STRIDED,
-        host_inputs=(1, 2, 3),
-        alias=((0, 0),),
-    ),
-]
+_RESIZE = Op(
+    name="Resize",
+    since=10,
+    # Opset 10 has its scales where later ones have the roi.
+    dtypes=(_ELEMENTS, _ROI, _SCALES, _SIZES),
+    shape=resized_shape,
+    lower=_lower,
+    anticipate=_anticipate,
+    reads=Layout.STRIDED,
+    host_inputs=(1, 2, 3),
+    alias=((0, 0),),
+)
+
+# Opset 10 renamed Upsample to Resize.
+OPS = [_RESIZE, replace(_RESIZE, name="Upsample", since=7, dtypes=(_ELEMENTS, _SCALES), host_inputs=(1,))]

@@ -10,6 +10,7 @@ import numpy as np
 
 from ep_cuda.core.sizes import Shape, Size, Undecided
 from ep_cuda.registry.call import Call
+from ep_cuda.registry.image_checks import choice
 
 CROP = "tf_crop_and_resize"
 HALF = Fraction(1, 2)
@@ -50,25 +51,19 @@ class Axis:
         return range(start, min(max(math.floor(high) + 1, start), self.length))
 
 
-def _choice(call: Call, name: str, choices: Collection[str], default: str) -> str:
-    value: str = call.attributes.get(name, default)
-    call.require(value in choices, f"{name} is {value!r}, but must be one of {', '.join(choices)}")
-    return value
-
-
 def mode(call: Call) -> str:
-    modes = ("nearest", "linear") if call.version == 10 else ("nearest", "linear", "cubic")
-    return _choice(call, "mode", modes, "nearest")
+    modes = ("nearest", "linear") if call.version <= 10 else ("nearest", "linear", "cubic")
+    return choice(call, "mode", modes, "nearest")
 
 
 def transformation(call: Call) -> str:
-    """Opset 10 has no such attribute, and means asymmetric."""
-    return _choice(call, "coordinate_transformation_mode", _TRANSFORMATIONS, "asymmetric")
+    """Opset 10 and Upsample have no such attribute, and mean asymmetric."""
+    return choice(call, "coordinate_transformation_mode", _TRANSFORMATIONS, "asymmetric")
 
 
 def nearest_mode(call: Call, is_shrinking: bool = False) -> str:
     """Opset 10 has no such attribute, and rounds up when it shrinks and down when it enlarges."""
-    return _choice(call, "nearest_mode", _NEAREST_MODES, "ceil" if is_shrinking else "floor")
+    return choice(call, "nearest_mode", _NEAREST_MODES, "ceil" if is_shrinking else "floor")
 
 
 def named_axes(call: Call) -> list[int]:
@@ -89,7 +84,10 @@ def _require_length(call: Call, index: int, name: str, length: int) -> None:
 
 def _exact_numbers(call: Call, index: int, name: str, length: int) -> list[Fraction]:
     _require_length(call, index, name, length)
-    numbers = call.data(index).tolist()
+    return _exact(call, call.data(index).tolist(), name)
+
+
+def _exact(call: Call, numbers: Collection[float], name: str) -> list[Fraction]:
     call.require(all(map(math.isfinite, numbers)), f"{name} must be finite, but holds {numbers}")
     return list(map(Fraction, numbers))
 
@@ -104,18 +102,30 @@ def _scaled(size: Size, scale: Fraction) -> tuple[Size, Fraction]:
     return length, Fraction(length, size) if is_ratio else scale
 
 
+def _scales(call: Call, length: int) -> list[Fraction]:
+    """Empty if there are none. Upsample has them as an attribute at first, and may only enlarge."""
+    index, is_upsample = 1 if call.version <= 10 else 2, call.op_type == "Upsample"
+    if "scales" in call.attributes:
+        scales = _exact(call, call.attributes["scales"], "scales")
+        call.require(len(scales) == length, f"scales must be a list of {length} numbers")
+    elif is_upsample or _is_given(call, index):
+        scales = _exact_numbers(call, index, "scales", length)
+    else:
+        return []
+    is_allowed, rule = (min(scales) >= 1, "at least 1") if is_upsample else (min(scales) > 0, "positive")
+    call.require(is_allowed, f"scales must be {rule}, but holds {list(map(float, scales))}")
+    return scales
+
+
 def _targets(call: Call) -> dict[int, tuple[Size, Fraction | None]]:
     """The length and the scale of each named axis. No scale means the ratio of the lengths."""
     shape, axes = call.shape(0), named_axes(call)
     if not axes:
         return {}
-    scales_index = 1 if call.version == 10 else 2
-    has_scales = _is_given(call, scales_index)
-    call.require(has_scales != _is_given(call, _SIZES), "exactly one of scales and sizes must be given")
-    policy = _choice(call, "keep_aspect_ratio_policy", _POLICIES, "stretch")
-    if has_scales:
-        scales = _exact_numbers(call, scales_index, "scales", len(axes))
-        call.require(min(scales) > 0, f"scales must be positive, but holds {list(map(float, scales))}")
+    scales = _scales(call, len(axes))
+    call.require(bool(scales) != _is_given(call, _SIZES), "exactly one of scales and sizes must be given")
+    policy = choice(call, "keep_aspect_ratio_policy", _POLICIES, "stretch")
+    if scales:
         return {axis: _scaled(shape[axis], scale) for axis, scale in zip(axes, scales, strict=True)}
 
     _require_length(call, _SIZES, "sizes", len(axes))
