@@ -35,13 +35,12 @@ def download(name: str) -> str:
 
 
 def tokenise(sentences: Sequence[str]) -> dict[str, NDArray[np.int64]]:
-    from tokenizers import Padding, Tokenizer, Truncation
+    from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(download("tokenizer.json")).compile()
-    # Padded to the longest sentence, where the file says 128 tokens.
-    encodings = tokenizer.encode_batch(
-        list(sentences), padding=Padding(), truncation=Truncation(max_length=MOST_TOKENS)
-    )
+    tokenizer = Tokenizer.from_file(download("tokenizer.json"))
+    tokenizer.enable_padding()  # to the longest sentence, where the file says 128 tokens
+    tokenizer.enable_truncation(MOST_TOKENS)
+    encodings = tokenizer.encode_batch(list(sentences))
     return {
         "input_ids": np.array([encoding.ids for encoding in encodings], np.int64),
         "attention_mask": np.array([encoding.attention_mask for encoding in encodings], np.int64),
