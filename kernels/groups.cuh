@@ -5,8 +5,16 @@
 
 template <class T>
 DEVICE T swap_lanes(T value, int distance) {
-  if constexpr (sizeof(T) == 16) return T(swap_lanes(u64(value >> 64), distance)) << 64 | swap_lanes(u64(value), distance);
-  else return T(__shfl_xor_sync(~0u, value, distance));
+  if constexpr (sizeof(T) <= 4) {
+    return T(__shfl_xor_sync(~0u, value, distance));
+  } else {
+    u32 words[sizeof(T) / 4];
+    memcpy(words, &value, sizeof(T));
+#pragma unroll
+    for (u32& word : words) word = __shfl_xor_sync(~0u, word, distance);
+    memcpy(&value, words, sizeof(T));
+    return value;
+  }
 }
 
 template <class T, class Combine>
@@ -53,11 +61,14 @@ DEVICE Vector<T, N> combine_down(Vector<T, N> values, Combine combine) {
   return values;
 }
 
+// As vector_length, but for structs of more than 16 bytes too.
+template <class T> constexpr int per_load = sizeof(T) > 16 ? 1 : vector_length<T>;
+
 // A thread's share of a row at any alignment: visit(position, vector) gets single elements before the first
 // 16-byte boundary and after the last, and whole vectors between, loaded IN_FLIGHT at a time.
 template <class T, class Visit>
 DEVICE void walk_row(const T* row, i64 length, int lane, int lanes, Visit visit) {
-  constexpr int N = vector_length<T>, IN_FLIGHT = 4;
+  constexpr int N = per_load<T>, IN_FLIGHT = 4;
   const i64 head = min(i64(-reinterpret_cast<u64>(row) % 16 / sizeof(T)), length);
   const i64 tail = length - i64(u64(length - head) % N);
 #pragma unroll 1
@@ -87,7 +98,7 @@ DEVICE void walk_columns(const T* top, i64 rows, i64 stride, int valid, Visit vi
 #pragma unroll
     for (int v = 0; v < IN_FLIGHT; ++v) {
       const i64 row = first + v * blockDim.y;
-      if (row < rows) loaded[v] = load_some<N>(top + row * stride, valid, convert<T>(0));
+      if (row < rows) loaded[v] = load_some<N>(top + row * stride, valid, T{});
     }
 #pragma unroll
     for (int v = 0; v < IN_FLIGHT; ++v) {

@@ -1,231 +1,173 @@
-"""Reductions and Softmax: ops that combine the elements along some axes."""
+"""The Reduce ops, the global pools, ArgMax and ArgMin."""
 
-import itertools
-import math
+from collections.abc import Callable
 
 import numpy as np
 
-from ep_cuda.core.dtypes import BOOL, FLOAT32, FLOATS, INDICES, INT64, WIDE_INTEGERS, DType
-from ep_cuda.core.sizes import Shape, product, provable
-from ep_cuda.core.tensor import Tensor
-from ep_cuda.device.interface import Dim3
-from ep_cuda.device.kernel import Kernel
-from ep_cuda.device.launch import read, write
-from ep_cuda.registry.call import Call
-from ep_cuda.registry.launching import (
-    INT128,
-    THREADS,
-    ceil_div,
-    divisor,
-    index_type,
-    instance,
-    next_power_of_two,
-    vector_length,
+from ep_cuda.core.dtypes import (
+    BOOL,
+    FLOAT64,
+    FLOATS,
+    INDICES,
+    INT64,
+    NUMBERS,
+    WIDE_INTEGERS,
+    Array,
+    DType,
+    ValueType,
 )
-from ep_cuda.registry.op import Op
+from ep_cuda.core.sizes import Shape, maximum, minimum, provable
+from ep_cuda.core.tensor import Tensor
+from ep_cuda.device.kernel import Kernel
+from ep_cuda.registry.call import Call
+from ep_cuda.registry.launching import INT128, bits_of
+from ep_cuda.registry.op import Op, same_type
+from ep_cuda.registry.reducing import Reducer, accumulator_for, reduce_into
 from ep_cuda.registry.step import Step
 from ep_cuda.registry.views import reshape
 
-_IN_FLIGHT = 4  # vectors that a thread loads before it uses the first
-_LARGEST_BLOCK = 1024
-# Two waves of resident blocks, so that the last wave's stragglers cost little.
-_BLOCKS_PER_MULTIPROCESSOR = 16
-# Fewer loads than this for each thread do not pay for a second launch.
-_LEAST_LOADS_PER_PIECE = 16
-_COALESCED_LANES = 8  # 128 contiguous bytes
+_Choice = Callable[[Call], Reducer]
+_Fold = Callable[[Call, Shape], Array]
+_KEEP_A_LONE_ELEMENT = {"Sum", "Product", "Largest", "Smallest", "Mean"}
 
 
-def _row_lanes(step: Step, rows: int, vectors: int, most: int) -> int:
-    """Threads for each row: few while rows are plentiful, so that each has loads in flight."""
-    wanted = max(ceil_div(vectors, _IN_FLIGHT), _COALESCED_LANES)
-    wanted = max(wanted, step.recording.multiprocessors * THREADS // rows)
-    return min(next_power_of_two(min(wanted, vectors)), most)
+def _entry(
+    name: str,
+    since: int,
+    dtypes: frozenset[DType],
+    choose: _Choice,
+    reduced_axes: Callable[[Call], list[int]],
+    result: Callable[[Call], ValueType] = same_type,
+    fold: _Fold | None = None,
+) -> Op:
+    def shape(call: Call) -> list[Shape]:
+        axes, keep, sizes = reduced_axes(call), call.attributes.get("keepdims", 1), enumerate(call.shape(0))
+        choose(call)  # a bad attribute is reported at load
+        return [tuple(1 if axis in axes else size for axis, size in sizes if keep or axis not in axes)]
+
+    def lower(step: Step) -> list[Tensor]:
+        source, axes, reducer = step.tensor(0), reduced_axes(step), choose(step)
+        if reducer.name in _KEEP_A_LONE_ELEMENT and all(source.shape[axis] == 1 for axis in axes):
+            return [reshape(step, source, step.output_shapes[0])]
+        out = step.new_output()
+        reduce_into(step, reducer, out, source, axes)
+        return [out]
+
+    def anticipate(call: Call) -> list[Kernel]:
+        by_rows = len(call.shape(0)) - 1 in reduced_axes(call)
+        return choose(call).kernels(by_rows, call.dtype(0), result(call).dtype)
+
+    takes_axes = reduced_axes is _listed_axes
+    return Op(
+        name=name,
+        since=since,
+        dtypes=(dtypes, INDICES) if takes_axes else (dtypes,),
+        result=result,
+        shape=shape,
+        lower=lower,
+        fold=fold,
+        anticipate=anticipate,
+        host_inputs=(1,) if takes_axes else (),
+    )
 
 
-def _column_block(step: Step, tasks: int, row_vectors: int, length: int) -> Dim3:
-    """Threads across the columns and down them: as few down as will fill the GPU."""
-    wanted = ceil_div(step.recording.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR * THREADS, tasks)
-    down = next_power_of_two(min(wanted, ceil_div(length, _IN_FLIGHT)))
-    down = min(down, THREADS // min(next_power_of_two(row_vectors), _COALESCED_LANES))
-    return THREADS // down, down, 1
-
-
-def _reduced_axes(call: Call) -> list[int]:
+def _listed_axes(call: Call) -> list[int]:
     rank, axes = len(call.shape(0)), call.integers("axes", 1)
     if not axes:
         return [] if call.attributes.get("noop_with_empty_axes") else list(range(rank))
     return sorted({call.axis(axis, rank) for axis in axes})
 
 
-def _reduced_shape(call: Call) -> list[Shape]:
-    axes, keep = _reduced_axes(call), call.attributes["keepdims"]
-    return [
-        tuple(
-            1 if axis in axes else size for axis, size in enumerate(call.shape(0)) if keep or axis not in axes
+def _spatial_axes(call: Call) -> list[int]:
+    rank = len(call.shape(0))
+    call.require(rank >= 2, f"the input needs a batch and a channel axis, but has rank {rank}")
+    return list(range(2, rank))
+
+
+def _searched_axis(call: Call) -> list[int]:
+    axis = call.axis(call.attributes["axis"], len(call.shape(0)))
+    call.require(call.shape(0)[axis] > 0, f"axis {axis} is empty, so it has no extreme")
+    return [axis]
+
+
+def _named(name: str, for_integers: DType | None = None) -> _Choice:
+    def choose(call: Call) -> Reducer:
+        dtype = call.dtype(0)
+        return Reducer(
+            name, accumulator_for(dtype) if dtype in FLOATS or for_integers is None else for_integers
         )
-    ]
+
+    return choose
 
 
-def _total_dtype(call: Call) -> DType:
-    dtype = call.dtype(0)
-    if dtype in FLOATS:
-        return FLOAT32 if dtype.itemsize < 4 else dtype
-    if call.op_type == "ReduceMean":  # a mean fits where the sum does not
-        return INT128 if dtype.itemsize == 8 else INT64
-    return dtype
+def _mean(call: Call) -> Reducer:
+    """An integer mean fits where the sum does not."""
+    return _named("Mean", INT128 if call.dtype(0).itemsize == 8 else INT64)(call)
 
 
-def _reduce_kernel(call: Call, by_rows: bool, source: DType, target: DType, index: str = "i32") -> Kernel:
-    template = "reduce_rows" if by_rows else "reduce_columns"
-    return instance("reduce.cu", template, call.op_type, source, _total_dtype(call), target, THREADS, index)
+def _norm(call: Call) -> Reducer:
+    order = call.attributes["p"]
+    call.require(order >= 1, f"p must be at least 1, but is {order}")
+    return Reducer("Norm", accumulator_for(call.dtype(0)), order)
 
 
-def _reduce_middle(
-    step: Step, source: Tensor, sizes: tuple[int, int, int], out: Tensor, count: int, may_cut: bool = True
-) -> None:
-    """Reduce `source`, seen as (outer, length, inner), into `out`. A mean divides by `count`."""
-    outer, length, inner = sizes
-    per_vector = vector_length(source.dtype)
-    row_vectors = ceil_div(inner, per_vector)
-    tasks = outer * row_vectors
-    if inner == 1:
-        lanes = _row_lanes(step, outer, ceil_div(length, per_vector), THREADS)
-        tasks_per_block, stride = THREADS // lanes, lanes * per_vector
-    else:
-        block = _column_block(step, tasks, row_vectors, length)
-        tasks_per_block, stride, _ = block
-
-    wanted = step.recording.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR // ceil_div(tasks, tasks_per_block)
-    pieces = max(min(wanted, length // (stride * _LEAST_LOADS_PER_PIECE)), 1) if may_cut else 1
-    piece_length = ceil_div(length, pieces * stride) * stride
-    pieces = ceil_div(length, piece_length) if length else 1
-    target = out if pieces == 1 else step.new_scratch(_total_dtype(step), (outer, pieces, inner))
-
-    kernel = _reduce_kernel(step, inner == 1, source.dtype, target.dtype, index_type(source, target))
-    blocks = ceil_div(tasks * pieces, tasks_per_block)
-    cut = (length, piece_length, divisor(pieces), count if pieces == 1 else 1)
-    arguments = (write(target), read(source), tasks * pieces, cut)
-    if inner == 1:
-        step.launch(kernel, blocks, THREADS, *arguments, lanes.bit_length() - 1)
-    else:
-        step.launch(kernel, blocks, block, *arguments, inner, divisor(row_vectors))
-    if pieces > 1:
-        _reduce_middle(step, target, (outer, pieces, inner), out, count, may_cut=False)
+def _position(call: Call) -> Reducer:
+    length = call.shape(0)[_searched_axis(call)[0]]
+    is_wide = call.dtype(0).itemsize == 8 or provable(length > 2**32)
+    setting = (call.op_type == "ArgMin") | bool(call.attributes.get("select_last_index")) << 1
+    return Reducer("Position", INT128 if is_wide else bits_of(INT64), setting)
 
 
-def _lower_reduce(step: Step) -> list[Tensor]:
-    """Each run of neighbouring reduced axes takes one pass, innermost first."""
-    source, axes = step.tensor(0), _reduced_axes(step)
-    marked = [(axis in axes, size) for axis, size in enumerate(source.shape) if size != 1]
-    runs = [
-        (mark, math.prod(size for _, size in run)) for mark, run in itertools.groupby(marked, lambda m: m[0])
-    ]
-    passes = [position for position, (is_reduced, _) in enumerate(runs) if is_reduced]
-    if not passes:
-        return [reshape(step, source, step.output_shapes[0])]
-    out = step.new_output()
-    sizes, count = [size for _, size in runs], math.prod(runs[position][1] for position in passes)
-    for position in reversed(passes) if out.size else ():
-        outer, inner = math.prod(sizes[:position]), math.prod(sizes[position + 1 :])
-        is_last = position == passes[0]
-        target = out if is_last else step.new_scratch(_total_dtype(step), (outer, inner))
-        if target.size:
-            _reduce_middle(step, source, (outer, sizes[position], inner), target, count if is_last else 1)
-        source, sizes[position] = target, 1
-    return [out]
+def foldable(call: Call) -> Array:
+    """The first input, as NumPy must see it to accumulate at least as well as the kernels."""
+    data = call.symbolic_data(0)
+    return data.astype(FLOAT64) if data.dtype in FLOATS else data
 
 
-def _anticipate_reduce(call: Call) -> list[Kernel]:
-    by_rows = len(call.shape(0)) - 1 in _reduced_axes(call)
-    dtype, total = call.dtype(0), _total_dtype(call)
-    return [_reduce_kernel(call, by_rows, *pair) for pair in ((dtype, dtype), (dtype, total), (total, dtype))]
-
-
-def _reduction(name: str, dtypes: frozenset[DType]) -> Op:
-    return Op(
-        name=name,
-        since=1,
-        dtypes=(dtypes, INDICES),
-        shape=_reduced_shape,
-        lower=_lower_reduce,
-        anticipate=_anticipate_reduce,
-        host_inputs=(1,),
+def _fold_arithmetic(function: np.ufunc) -> _Fold:
+    return lambda call, shape: function.reduce(
+        foldable(call), tuple(_listed_axes(call)), keepdims=bool(call.attributes["keepdims"])
     )
 
 
-def _softmax_axes(call: Call) -> slice:
-    """Before opset 13, Softmax spans every axis from `axis` on."""
-    axis = call.axis(call.attributes["axis"], len(call.shape(0)))
-    return slice(axis, axis + 1 if call.version >= 13 else len(call.shape(0)))
+def _fold_extreme(call: Call, shape: Shape) -> Array:
+    data, axes, is_max = foldable(call), tuple(_listed_axes(call)), call.op_type == "ReduceMax"
+    keep = bool(call.attributes["keepdims"])
+    if data.dtype == object:
+        on_sizes = np.frompyfunc(maximum if is_max else minimum, 2, 1, identity=None)
+        return np.array(on_sizes.reduce(data, axes, keepdims=keep), object)
+    low, high = _limits(data.dtype)
+    extreme, initial = (np.max, low) if is_max else (np.min, high)
+    return np.asarray(extreme(data, axes, keepdims=keep, initial=initial))
 
 
-def _softmax_shape(call: Call) -> list[Shape]:
-    _softmax_axes(call)  # a bad axis is reported at load
-    return [call.shape(0)]
+def _limits(dtype: DType) -> tuple[float, float]:
+    if dtype in FLOATS:
+        return -np.inf, np.inf
+    return (False, True) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
-def _softmax_rows(dtype: DType) -> Kernel:
-    return instance("softmax.cu", "softmax_rows", dtype, _IN_FLIGHT, _LARGEST_BLOCK)
-
-
-def _softmax_long_rows(dtype: DType) -> Kernel:
-    return instance("softmax.cu", "softmax_long_rows", dtype, _LARGEST_BLOCK)
-
-
-def _longest_row_in_registers(dtype: DType) -> int:
-    return _LARGEST_BLOCK * _IN_FLIGHT * vector_length(dtype)
-
-
-def _lower_softmax(step: Step) -> list[Tensor]:
-    source, out, axes = step.tensor(0), step.new_output(), _softmax_axes(step)
-    if not out.size:
-        return [out]
-    outer, length, inner = map(math.prod, (out.shape[: axes.start], out.shape[axes], out.shape[axes.stop :]))
-    per_vector, pointers = vector_length(out.dtype), (write(out), read(source))
-    if inner > 1:
-        row_vectors = ceil_div(inner, per_vector)
-        tasks = outer * row_vectors
-        block = _column_block(step, tasks, row_vectors, length)
-        kernel = instance("softmax.cu", "softmax_columns", out.dtype, THREADS, index_type(out))
-        step.launch(
-            kernel, ceil_div(tasks, block[0]), block, *pointers, tasks, length, inner, divisor(row_vectors)
-        )
-    elif length > _longest_row_in_registers(out.dtype):
-        step.launch(_softmax_long_rows(out.dtype), outer, _LARGEST_BLOCK, *pointers, length)
-    else:
-        lanes = _row_lanes(step, outer, ceil_div(length, per_vector), _LARGEST_BLOCK)
-        threads = max(lanes, THREADS)
-        blocks = ceil_div(outer * lanes, threads)
-        step.launch(
-            _softmax_rows(out.dtype), blocks, threads, *pointers, outer, length, lanes.bit_length() - 1
-        )
-    return [out]
-
-
-def _anticipate_softmax(call: Call) -> list[Kernel]:
-    shape, axes, dtype = call.shape(0), _softmax_axes(call), call.dtype(0)
-    if axes.stop < len(shape):
-        return []
-    longest = _longest_row_in_registers(dtype)
-    return [_softmax_long_rows(dtype) if provable(product(shape[axes]) > longest) else _softmax_rows(dtype)]
+def _reduction(name: str, dtypes: frozenset[DType], choose: _Choice, fold: _Fold | None = None) -> Op:
+    return _entry(name, 1, dtypes, choose, _listed_axes, fold=fold)
 
 
 _SUMMABLE = FLOATS | WIDE_INTEGERS
 _COMPARABLE = _SUMMABLE | {np.dtype(np.int8), np.dtype(np.uint8), BOOL}
 
 OPS = [
-    _reduction("ReduceMax", _COMPARABLE),
-    _reduction("ReduceMean", _SUMMABLE),
-    _reduction("ReduceMin", _COMPARABLE),
-    _reduction("ReduceProd", _SUMMABLE),
-    _reduction("ReduceSum", _SUMMABLE),
-    Op(
-        name="Softmax",
-        since=1,
-        dtypes=(FLOATS,),
-        shape=_softmax_shape,
-        lower=_lower_softmax,
-        anticipate=_anticipate_softmax,
-        may_inplace=((0, 0),),
-    ),
+    _entry("ArgMax", 1, NUMBERS, _position, _searched_axis, lambda call: ValueType(INT64)),
+    _entry("ArgMin", 1, NUMBERS, _position, _searched_axis, lambda call: ValueType(INT64)),
+    _entry("GlobalAveragePool", 1, FLOATS, _mean, _spatial_axes),
+    _entry("GlobalLpPool", 2, FLOATS, _norm, _spatial_axes),
+    _entry("GlobalMaxPool", 1, FLOATS, _named("Largest"), _spatial_axes),
+    _reduction("ReduceL1", _SUMMABLE, _named("SumOfMagnitudes")),
+    _reduction("ReduceL2", _SUMMABLE, _named("Euclidean", INT128)),
+    _reduction("ReduceLogSum", _SUMMABLE, _named("LogSum", FLOAT64)),
+    _reduction("ReduceLogSumExp", _SUMMABLE, _named("LogSumExp", FLOAT64)),
+    _reduction("ReduceMax", _COMPARABLE, _named("Largest"), _fold_extreme),
+    _reduction("ReduceMean", _SUMMABLE, _mean),
+    _reduction("ReduceMin", _COMPARABLE, _named("Smallest"), _fold_extreme),
+    _reduction("ReduceProd", _SUMMABLE, _named("Product"), _fold_arithmetic(np.multiply)),
+    _reduction("ReduceSum", _SUMMABLE, _named("Sum"), _fold_arithmetic(np.add)),
+    _reduction("ReduceSumSquare", _SUMMABLE, _named("SumOfSquares")),
 ]

@@ -1,14 +1,16 @@
+import math
 from fractions import Fraction
 
 import numpy as np
 import pytest
 
-from tests.models import FLOATS, Sample, build, dtypes, f32, i64, one_node, random
+import ep_cuda
+from tests.harness import assert_same
+from tests.models import FLOATS, INTEGERS, Sample, build, dtypes, f32, i64, one_node, random
+from tests.ops.statistics import TOLERANCE, assert_refused
 
 INF, NAN = np.inf, np.nan
 WIDE = ["int32", "int64", "uint32", "uint64"]
-# Half a unit in the last place for the one rounding of a half type; accumulated error for the others.
-TOLERANCE = {"float32": 2e-6, "float16": 2**-11 + 2e-6, "bfloat16": 2**-8 + 2e-6, "float64": 1e-14}
 ORACLES = {
     "ReduceSum": np.sum,
     "ReduceMean": np.mean,
@@ -107,68 +109,160 @@ def test_empty_axes_can_mean_no_reduction(check):
     check(reduction("ReduceSum", x, [], noop_with_empty_axes=1), {"x": x}, [x])
 
 
-def softmax(x, axis):
+@pytest.mark.parametrize("opset", [17, 18])
+def test_axes_are_an_attribute_until_opset_18(check, opset):
+    x = random((3, 4, 5))
+    node = "y = ReduceL2 <axes = [-1]> (x)" if opset < 18 else "y = ReduceL2(x, axes)"
+    model = build(node, {"x": x}, constants={"axes": i64([-1])}, opset=opset)
+    check(model, {"x": x}, [np.linalg.norm(x, axis=2, keepdims=True)], rtol=1e-6)
+
+
+COMPOSITES = {
+    "ReduceL1": lambda x, axes: np.abs(x).sum(axes),
+    "ReduceL2": lambda x, axes: np.sqrt((x * x).sum(axes)),
+    "ReduceSumSquare": lambda x, axes: (x * x).sum(axes),
+    "ReduceLogSum": lambda x, axes: np.log(x.sum(axes)),
+    "ReduceLogSumExp": np.logaddexp.reduce,
+}
+
+
+@pytest.mark.parametrize("dtype", dtypes(FLOATS, ["float32"]))
+@pytest.mark.parametrize("op", COMPOSITES)
+def test_only_the_first_pass_maps_and_only_the_last_finishes(check, op, dtype):
+    x = (random((9, 5, 301)) + 2).astype(dtype)
+    expected = COMPOSITES[op](x.astype(float), (0, 2)).astype(dtype)
+    check(reduction(op, x, [0, 2], keepdims=0), {"x": x}, [expected], rtol=2 * TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("op", COMPOSITES)
+def test_without_axes_the_elementwise_part_remains(check, op):
+    x = random((7, 301))
     with np.errstate(invalid="ignore"):
-        powers = np.exp(x.astype(float) - x.astype(float).max(axis, keepdims=True))
-    return (powers / powers.sum(axis, keepdims=True)).astype(x.dtype)
+        expected = COMPOSITES[op](x.astype(float), ()).astype(x.dtype)
+    check(reduction(op, x, [], noop_with_empty_axes=1), {"x": x}, [expected], rtol=1e-6)
 
 
-@pytest.mark.parametrize("dtype", dtypes(FLOATS, ["float32", "float16"]))
-@pytest.mark.parametrize(
-    ("shape", "axis"),
-    [
-        ((70, 128), -1),
-        ((300, 37), 1),
-        ((600, 1), 1),
-        ((3, 1000), 1),
-        ((2, 8192), 1),
-        ((3, 5001), 1),
-        ((3, 33001), 1),
-        ((3, 50, 24), 1),
-        ((301, 7), 0),
-        ((2, 3, 1030), 1),
-    ],
-    ids=str,
-)
-def test_softmax(check, dtype, shape, axis):
-    x = (random(shape, "float64") + 50).astype(dtype)
-    smallest = 2**-24 if dtype == "float16" else 0
+@pytest.mark.parametrize("op", COMPOSITES)
+def test_composites_of_nothing(check, op):
+    x = np.zeros((3, 0), "float32")
+    check(reduction(op, x, [1], keepdims=0), {"x": x}, [f32([-INF if "Log" in op else 0] * 3)])
+
+
+def test_log_sum_exp_is_stable(check):
+    x = f32([[1e4, 1e4], [-1e4, -1e4], [-INF, 3], [-INF, -INF], [INF, INF], [INF, NAN], [0, -40]])
+    expected = f32([1e4 + np.log(2), np.log(2) - 1e4, 3, -INF, INF, NAN, np.exp(-40)])
+    check(reduction("ReduceLogSumExp", x, [1], keepdims=0), {"x": x}, [expected], rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", dtypes(WIDE, ["int64"]))
+def test_integer_norms_are_exact(check, dtype):
+    top = int(np.iinfo(dtype).max)
+    x = np.array([[top, 1, 0], [top // 2, top // 2, 3], [3, 4, 1], [-(dtype[0] == "i"), 0, 7]], dtype)
+    squares = (x.astype(object) ** 2).sum(1)
+    nodes = "a = ReduceL1(x, axes)  b = ReduceSumSquare(x, axes)  c = ReduceL2(x, axes)"
+    expected = [
+        np.abs(x).sum(1, dtype),
+        (x * x).sum(1, dtype),
+        np.array(list(map(math.isqrt, squares)), dtype),
+    ]
+    check(build(nodes, {"x": x}, "a b c", {"axes": i64([1])}), {"x": x}, [y[:, None] for y in expected])
+
+
+@pytest.mark.parametrize("dtype", dtypes(WIDE, []))
+def test_integer_logarithms_truncate(check, dtype):
+    x = np.array([[1000, 1000, 1000], [1, 2, 4]], dtype)
+    model = build(
+        "a = ReduceLogSum(x, axes)  b = ReduceLogSumExp(x, axes)", {"x": x}, "a b", {"axes": i64([1])}
+    )
+    check(model, {"x": x}, [np.array([[8], [1]], dtype), np.array([[1001], [4]], dtype)])
+
+
+@pytest.mark.parametrize("op", ["ReduceSum", "ReduceProd", "ReduceMax", "ReduceMin"])
+def test_shape_arithmetic_launches_nothing(provider, op):
+    x, k = random((2, 7, 3)), i64([[2**56, 2**56 + 1, 2], [-5, 3, 1]])
+    nodes = f"s = Shape(x)  y = {op} <keepdims = 0> (s)  z = {op}(k, one)"
+    model = build(nodes, {"x": x}, "y z", {"k": k, "one": i64([1])}, shapes={"x": ["a", "b", 3]})
+    session = ep_cuda.InferenceSession(model, provider, cpu_fallback=False)
+    assert_same(session.run(None, {"x": x}), [i64(ORACLES[op](x.shape)), ORACLES[op](k, 1, keepdims=True)])
+    assert not session.explain({"x": x}).to_dict()["launches"]
+
+
+@pytest.mark.parametrize("dtype", dtypes(FLOATS, ["float32"]))
+@pytest.mark.parametrize("shape", [(2, 37, 7, 7), (1, 2, 70001), (3, 5)], ids=str)
+def test_global_pools(check, dtype, shape):
+    x = (random(shape) + 1).astype(dtype)
+    wide, axes = x.astype(float), tuple(range(2, x.ndim))
+    nodes = "a = GlobalAveragePool(x)  m = GlobalMaxPool(x)  n = GlobalLpPool <p = 3> (x)"
+    expected = [
+        wide.mean(axes, keepdims=True),
+        wide.max(axes, keepdims=True),
+        np.cbrt((abs(wide) ** 3).sum(axes, keepdims=True)),
+    ]
     check(
-        one_node("Softmax", {"x": x}, axis=axis),
+        build(nodes, {"x": x}, "a m n"),
         {"x": x},
-        [softmax(x, axis)],
+        [y.astype(dtype) for y in expected],
         rtol=2 * TOLERANCE[dtype],
-        atol=smallest,
     )
 
 
-@pytest.mark.parametrize(("length", "axis"), [(40, 1), (20001, 1), (40, 0)])
-def test_softmax_with_masks_and_nan(check, length, axis):
-    x = random((5, length))
-    x[0, :-1], x[1], x[2, 7], x[3], x[4, 3] = -INF, -INF, NAN, np.finfo("float32").min, INF
-    x = x if axis else np.ascontiguousarray(x.T)
-    check(one_node("Softmax", {"x": x}, axis=axis), {"x": x}, [softmax(x, axis)], rtol=4e-6)
+def test_lp_pool_survives_powers_out_of_range(check):
+    x = f32([[[3e30, -4e30], [3e-30, 4e-30], [0, 0], [0, NAN], [INF, 1]]])
+    check(
+        one_node("GlobalLpPool", {"x": x}), {"x": x}, [f32([[[5e30], [5e-30], [0], [NAN], [INF]]])], rtol=1e-6
+    )
 
 
-def test_softmax_flattens_before_opset_13(check):
-    x = random((2, 3, 4))
-    check(one_node("Softmax", {"x": x}, opset=11), {"x": x}, [softmax(x, (1, 2))], rtol=4e-6)
+def check_positions(check, x, axis):
+    """Both ops, with both rules for ties."""
+    nodes = " ".join(
+        f"{op}{last} = Arg{op} <axis = {axis}, keepdims = 0, select_last_index = {last}> (x)"
+        for op in ("Max", "Min")
+        for last in (0, 1)
+    )
+    plain = x if x.dtype.kind in "iu" else x.astype(float)
+    expected = [
+        i64(found)
+        for find in (np.argmax, np.argmin)
+        for found in (find(plain, axis), x.shape[axis] - 1 - find(np.flip(plain, axis), axis))
+    ]
+    check(build(nodes, {"x": x}, "Max0 Max1 Min0 Min1"), {"x": x}, expected)
 
 
-def test_misaligned_and_empty_inputs(check):
-    x = random(129)
-    nodes = """s = Slice(x, one, end)  r = Reshape(s, to)  y = Softmax(r)  m = ReduceMax(r, one)
-               none = Slice(r, one, one)  e = Softmax(none)"""
-    model = build(nodes, {"x": x}, "y m e", {"one": i64([1]), "end": i64([129]), "to": i64([2, 64])})
-    r = x[1:].reshape(2, 64)
-    check(model, {"x": x}, [softmax(r, 1), r.max(1, keepdims=True), r[:0]], rtol=4e-6)
+@pytest.mark.parametrize("dtype", dtypes(FLOATS + INTEGERS, ["float32", "int8", "uint64"]))
+@pytest.mark.parametrize("axis", [0, -1])
+def test_positions_of_extremes(check, dtype, axis):
+    x = np.tile(random((35, 67), dtype), (2, 2))
+    if dtype in INTEGERS:
+        x[0], x[:, 0] = np.iinfo(dtype).min, np.iinfo(dtype).max
+    else:
+        x[0], x[:, 0], x[1], x[1, ::3], x[5, [9, 80]], x[[7, 50], 11] = -INF, INF, 0, -0.0, NAN, -NAN
+        x[1, 0] = -0.0
+    check_positions(check, x, axis)
+
+
+@pytest.mark.parametrize("dtype", dtypes(["float32", "int64"], ["float32"]))
+@pytest.mark.parametrize(("shape", "axis"), [((2, 70001), 1), ((9000, 3), 0), ((4, 1, 3), 1)], ids=str)
+def test_positions_count_from_the_start_of_a_cut_axis(check, dtype, shape, axis):
+    check_positions(check, np.rint(random(shape)).astype(dtype), axis)
+
+
+@pytest.mark.parametrize(
+    ("node", "shape", "complaint"),
+    [
+        ("ArgMax <axis = 1>", (2, 0), "axis 1 is empty"),
+        ("ArgMin", (), "axis 0 is out of range"),
+        ("GlobalMaxPool", (4,), "a batch and a channel axis"),
+        ("GlobalLpPool <p = 0>", (1, 2, 3), "p must be at least 1"),
+    ],
+)
+def test_bad_nodes(node, shape, complaint):
+    assert_refused(f"y = {node} (x)", {"x": shape}, complaint)
 
 
 SAMPLES = [
     Sample("y = ReduceMean(x, axes)", {"x": (1024, 384)}, {"axes": i64([1])}),
     Sample("y = ReduceSum(x, axes)", {"x": (512, 1024)}, {"axes": i64([0])}),
     Sample("y = ReduceMax(x)", {"x": (512, 1024)}),
-    Sample("y = Softmax(x)", {"x": (1536, 128)}, wide=1),
-    Sample("y = Softmax(x)", {"x": (2, 65536)}, wide=1),
-    Sample("y = Softmax <axis = 0> (x)", {"x": (128, 1024)}, wide=1),
+    Sample("y = ArgMax <axis = 1> (x)", {"x": (64, 4096)}, dtypes=("float16",)),
 ]
