@@ -97,8 +97,8 @@ class Cut:
         return replace(self, pieces=max(ceil_div(length, piece_length), 1), piece_length=piece_length)
 
 
-def longest_held_row(*dtypes: DType) -> int:
-    return LARGEST_BLOCK * IN_FLIGHT * vector_length(*dtypes)
+def longest_held_row(threads: int, *dtypes: DType) -> int:
+    return threads * IN_FLIGHT * vector_length(*dtypes)
 
 
 def launch_held_rows(
@@ -107,13 +107,14 @@ def launch_held_rows(
     shape: tuple[int, int],
     operands: Sequence[Tensor],
     *arguments: Argument,
+    most_threads: int = LARGEST_BLOCK,
     run: int = 0,
 ) -> None:
     """The kernel takes Rows and then `arguments`. No vector may straddle two stretches of `run` columns."""
     rows, length = shape
     per_vector = vector_length(*(operand.dtype for operand in operands))
     as_vectors = length % per_vector == run % per_vector == 0 and all(map(is_aligned, operands))
-    lanes = _row_lanes(step, rows, ceil_div(length, per_vector), LARGEST_BLOCK)
+    lanes = _row_lanes(step, rows, ceil_div(length, per_vector), most_threads)
     threads = max(lanes, THREADS)
     layout = (rows, length, lanes.bit_length() - 1, int(as_vectors))
     step.launch(kernel, ceil_div(rows * lanes, threads), threads, layout, *arguments)

@@ -127,13 +127,19 @@ class RowNorm:
     def _formula(self) -> str:
         return "ZScore" if self.is_centred else "OverRootMeanSquare"
 
+    @property
+    def _most_threads(self) -> int:
+        """The largest block leaves each thread 64 registers, too few for 32 halves and their terms."""
+        return LARGEST_BLOCK // 2 if self.source.itemsize == self.result.itemsize == 2 else LARGEST_BLOCK
+
     def _holds(self, length: Size) -> bool:
         is_precise_enough = self._accumulator == _widest(self.source, self.result)
-        return is_precise_enough and provable(length <= longest_held_row(self.source, self.result))
+        longest = longest_held_row(self._most_threads, self.source, self.result)
+        return is_precise_enough and provable(length <= longest)
 
     def _held_kernel(self, index: str = "i32") -> Kernel:
         types = str(self.is_centred).lower(), self.source, self.result
-        return instance("normalize.cu", "normalize_rows", *types, IN_FLIGHT, LARGEST_BLOCK, index)
+        return instance("normalize.cu", "normalize_rows", *types, IN_FLIGHT, self._most_threads, index)
 
     def _launch_held(
         self,
@@ -158,6 +164,7 @@ class RowNorm:
             (rows, per_row * run),
             [out, source, *terms] if run == 1 else [out, source],
             *(write(out), read(source), affine, self.epsilon, report),
+            most_threads=self._most_threads,
             run=0 if run == 1 else run,
         )
         return statistics

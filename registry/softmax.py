@@ -58,7 +58,7 @@ def _lower_softmax(step: Step) -> list[Tensor]:
         rescale_into(step, "LogSoftmax" if _is_log(step) else "Softmax", 0, out, source, totals)
     elif inner > 1:
         cut.launch(step, _kernel(step, "softmax_columns", THREADS, index_type(out)), *pointers)
-    elif length > longest_held_row(out.dtype):
+    elif length > longest_held_row(LARGEST_BLOCK, out.dtype):
         step.launch(_rows_kernel(step, is_long=True), outer, LARGEST_BLOCK, *pointers, length)
     else:
         launch_held_rows(step, _rows_kernel(step, is_long=False), (outer, length), (out, source), *pointers)
@@ -69,7 +69,9 @@ def _anticipate_softmax(call: Call) -> list[Kernel]:
     shape, (first, end) = call.shape(0), _axes(call)
     if end < len(shape):
         return []
-    return [_rows_kernel(call, provable(product(shape[first:]) > longest_held_row(call.dtype(0))))]
+    return [
+        _rows_kernel(call, provable(product(shape[first:]) > longest_held_row(LARGEST_BLOCK, call.dtype(0))))
+    ]
 
 
 def _softmax(name: str) -> Op:

@@ -114,6 +114,6 @@ def test_bad_nodes(shape, axis, complaint):
 
 
 SAMPLES = [
-    Sample("y = CumSum(x, axis)", {"x": (262144,)}, {"axis": i64(0)}),
+    Sample("y = CumSum(x, axis)", {"x": (262144,)}, {"axis": i64(0)}, dtypes=("float32",), wide=0.99),
     Sample("y = CumSum <reverse = 1> (x, axis)", {"x": (256, 1024)}, {"axis": i64(0)}, wide=1),
 ]

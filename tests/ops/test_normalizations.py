@@ -23,7 +23,7 @@ def near(dtype):
     return {"rtol": 2 * TOLERANCE[dtype], "atol": 2e-14 if dtype == "float64" else 4e-6}
 
 
-ROWS = [(70, 384), (33, 37), (300, 1), (2, 4096), (3, 5001), (2, 33001)]
+ROWS = [(70, 384), (33, 37), (300, 1), (2, 16384), (3, 5001), (2, 33001)]
 
 
 @pytest.mark.parametrize("dtype", dtypes(FLOATS, ["float32", "float16"]))
