@@ -1,145 +1,104 @@
-// Batched matrix product on the CUDA cores, with register tiles.
-//
-// A block of 256 threads computes a TILE x TILE square of the output. It walks the depth in slabs of
-// 1024 / TILE, so that each thread fetches four elements of each operand per slab. Slabs are double-buffered:
-// the next is in flight while this one is multiplied, and one barrier a slab is enough.
-// A thread accumulates a PATCH x PATCH patch. If fewer than 256 patches cover the square, teams of threads
-// share each slab's depth and add their results at the end, which keeps small products parallel.
-#include "views.cuh"
+// Batched matrix products: in tiles, or streamed where one operand has at most four lines.
+#include "product_arithmetic.cuh"
+#include "product_tiles.cuh"
 
-// One operand as a batch of [lines, depth] matrices: the rows of A, or the columns of B.
-template <class T, int MaxRank>
-struct Operand {
-  View<T, MaxRank> matrices;  // the first element of each
-  Size lines;
-  Size stride;            // along whichever axis is not contiguous
-  Size depth_is_contiguous;
-};
+// Dense matrices of results.
+template <class Finish>
+struct DenseOutput {
+  Pointer<typename Finish::Result> data;
+  Size rows, columns;
+  Finish finish;
 
-// A thread's part in bringing an operand's slabs into shared memory.
-template <class T, int TILE>
-struct Fetcher {
-  static constexpr int SLAB = 1024 / TILE;
-  // Rows are padded by 4, so that the transposing stores of a warp fall into 32 different banks.
-  using Slab = Wrapping<T>[SLAB][TILE + 4];
-
-  const T* next;
-  i64 slab_stride;
-  int line, depth, lines_left;
-  bool along_depth;
-  Vector<T, 4> fetched;
-
-  template <int MaxRank>
-  DEVICE Fetcher(const Operand<T, MaxRank>& operand, i32 matrix, i64 first_line) {
-    const u32 thread = threadIdx.x;
-    along_depth = operand.depth_is_contiguous();
-    line = along_depth ? thread / 2 % TILE : thread % (TILE / 4) * 4;
-    depth = along_depth ? thread % 2 * 4 + thread / (2 * TILE) * 8 : thread / (TILE / 4);
-    lines_left = min(operand.lines() - first_line - line, 4LL);
-    const i64 line_stride = along_depth ? operand.stride() : 1, depth_stride = along_depth ? 1 : operand.stride();
-    next = operand.matrices.data() + operand.matrices.layout.template locate<i64>(matrix) +
-           (first_line + line) * line_stride + depth * depth_stride;
-    slab_stride = SLAB * depth_stride;
-  }
-
-  // What lies beyond the matrix counts as zero.
   template <class Index>
-  DEVICE void fetch(Index depth_left) {
-    const int deep = int(min(depth_left, Index(SLAB))) - depth;
-    const int valid = min(deep, lines_left) <= 0 ? 0 : along_depth ? deep : lines_left;
-    fetched = load_some<4>(next, valid, convert<T>(0));
-    next += slab_stride;
-  }
-
-  DEVICE void deposit(Slab& slab) const {
-    Vector<Wrapping<T>, 4> widened;
-#pragma unroll
-    for (int j = 0; j < 4; ++j) widened.at[j] = convert<Wrapping<T>>(fetched.at[j]);
-    if (!along_depth) return store_aligned<SHARED>(&slab[depth][line], widened);
-#pragma unroll
-    for (int j = 0; j < 4; ++j) slab[depth + j][line] = widened.at[j];
+  DEVICE auto strip(Index matrix, i64 column, int valid) const {
+    const auto results = finish.strip(matrix, column, valid);
+    const auto top = data() + matrix * rows() * columns() + column;
+    return [=](i64 row, const auto& sums) { store_some(top + row * columns(), valid, results(row, sums)); };
   }
 };
 
-template <class T, int TILE, int PATCH, int MaxRank, class Index>
+template <Arithmetic KIND, class T, int MaxRank> using Operand = Matrices<CodecOf<KIND, T, MaxRank>, MaxRank>;
+template <Arithmetic KIND, class T, int MaxRank> using Output = DenseOutput<FinishOf<KIND, T, MaxRank>>;
+
+template <Arithmetic KIND, class T, int MaxRank, class Index, int TILE, int PATCH>
 __global__ void __launch_bounds__(256, sizeof(T) == 8 ? 1 : 2)
-    matmul(Pointer<T> out, const __grid_constant__ Operand<T, MaxRank> a, const __grid_constant__ Operand<T, MaxRank> b,
-           Size depth, Divisor row_tiles, Divisor column_tiles) {
-  using Sum = Wrapping<T>;
-  using Fetch = Fetcher<T, TILE>;
-  constexpr int SIDE = TILE / PATCH;  // patches along each side of the square
-  constexpr int TEAMS = 256 / (SIDE * SIDE);
-  constexpr int TEAM_DEPTH = Fetch::SLAB / TEAMS;
-  // A patch is made of 4 x 4 quads that lie SIDE * 4 apart, so neighbouring threads read neighbouring vectors.
-  constexpr int QUADS = PATCH / 4;
+    matmul(const __grid_constant__ Tiling<Wrapping<T>> tiling, const __grid_constant__ Operand<KIND, T, MaxRank> a,
+           const __grid_constant__ Operand<KIND, T, MaxRank> b, const __grid_constant__ Output<KIND, T, MaxRank> output) {
+  multiply_tile<TILE, PATCH, Index>(tiling, a, b, output);
+}
 
-  __shared__ union __align__(16) {
-    typename Fetch::Slab slabs[2][2];  // [stage][operand]
-    Sum of_team[TEAMS][TEAMS > 1 ? TILE * TILE : 1];
-  } shared;
+template <Arithmetic KIND, class T, int MaxRank, class Index>
+__global__ void __launch_bounds__(256)
+    matmul_add_parts(const __grid_constant__ Work<Wrapping<T>> work, Divisor vectors_in_row, Divisor rows, Size vectors,
+                     const __grid_constant__ Output<KIND, T, MaxRank> output) {
+  add_parts(work, vectors_in_row, rows, vectors(), output);
+}
 
-  i32 matrix = blockIdx.x;
-  const i64 first_column = i64(column_tiles.split(matrix)) * TILE;
-  const i64 first_row = i64(row_tiles.split(matrix)) * TILE;
-  const u32 column = threadIdx.x % SIDE * 4, row = threadIdx.x / SIDE % SIDE * 4, team = threadIdx.x / (SIDE * SIDE);
+// Walks four lines of an operand in squares of 4 x 4, each loaded as vectors along the contiguous axis.
+template <class Operand>
+struct SquareReader {
+  using T = typename Operand::Stored;
+  using Sum = typename Operand::Sum;
 
-  Fetch from_a(a, matrix, first_row), from_b(b, matrix, first_column);
-  from_a.fetch(Index(depth()));
-  from_b.fetch(Index(depth()));
+  const Operand& operand;
+  const T* next;
+  int lines;
+  Vector<T, 4> zeros, fetched[4];
 
-  Sum sums[PATCH][PATCH] = {};
-  int stage = 0;
+  template <class Index>
+  DEVICE SquareReader(const Operand& operand, Index matrix, i64 line, i64 depth)
+      : operand(operand), next(operand.at(matrix, line, depth)), lines(min(operand.lines() - line, 4LL)),
+        zeros(operand.zeros(matrix, line, 1)) {}
+
+  // What lies beyond the depth counts as zero.
+  DEVICE void fetch(int deep, i64 advance) {
+    const bool along_depth = operand.depth_is_contiguous();
+#pragma unroll
+    for (int v = 0; v < 4; ++v) {
+      fetched[v] = zeros;
+      if (v < (along_depth ? lines : deep))
+        fetched[v] = load_some<4>(next + v * operand.stride(), along_depth ? deep : lines, zeros.at[v]);
+    }
+    next += advance * operand.depth_stride();
+  }
+
+  DEVICE Sum factor(int line, int depth) const {
+    const T along = fetched[line].at[depth], across = fetched[depth].at[line];
+    return operand.decode(operand.depth_is_contiguous() ? along : across, zeros.at[line]);
+  }
+};
+
+// Such a product is bound by reading its long operand, so that goes straight into registers, once.
+// threadIdx.x walks the 4 x 4 squares of results, of all matrices, and threadIdx.y the depth.
+template <Arithmetic KIND, class T, int MaxRank, class Index>
+__global__ void __launch_bounds__(256)
+    matmul_thin(const __grid_constant__ Work<Wrapping<T>> work, Divisor row_squares, Divisor column_squares, Size squares,
+                const __grid_constant__ Operand<KIND, T, MaxRank> a, const __grid_constant__ Operand<KIND, T, MaxRank> b,
+                const __grid_constant__ Output<KIND, T, MaxRank> output) {
+  i32 block = blockIdx.x;
+  const i32 part = work.parts.split(block);
+  Index matrix = Index(block) * blockDim.x + threadIdx.x;
+  const bool is_inside = matrix < squares();
+  const i64 column = i64(column_squares.split(matrix)) * 4, row = i64(row_squares.split(matrix)) * 4;
+
+  Vector<Wrapping<T>, 4> sums[4] = {};
+  if (is_inside) {
+    const int start = threadIdx.y * 4, advance = blockDim.y * 4;
+    SquareReader<Operand<KIND, T, MaxRank>> from_a(a, matrix, row, part * work.part_depth() + start),
+        from_b(b, matrix, column, part * work.part_depth() + start);
 #pragma unroll 1
-  for (Index left = depth(); left > 0; left -= Fetch::SLAB, stage ^= 1) {
-    from_a.deposit(shared.slabs[stage][0]);
-    from_b.deposit(shared.slabs[stage][1]);
-    __syncthreads();
-    from_a.fetch(left - Fetch::SLAB);
-    from_b.fetch(left - Fetch::SLAB);
+    for (Index left = work.depth_of(part) - start; left > 0; left -= advance) {
+      from_a.fetch(min(left, Index(4)), advance);
+      from_b.fetch(min(left, Index(4)), advance);
 #pragma unroll
-    for (int k = 0; k < TEAM_DEPTH; ++k) {
-      Vector<Sum, 4> of_a[QUADS], of_b[QUADS];
+      for (int k = 0; k < 4; ++k)
 #pragma unroll
-      for (int q = 0; q < QUADS; ++q) {
-        of_a[q] = load_aligned<4, SHARED>(&shared.slabs[stage][0][team * TEAM_DEPTH + k][row + q * SIDE * 4]);
-        of_b[q] = load_aligned<4, SHARED>(&shared.slabs[stage][1][team * TEAM_DEPTH + k][column + q * SIDE * 4]);
-      }
-#pragma unroll
-      for (int i = 0; i < PATCH; ++i)
-#pragma unroll
-        for (int j = 0; j < PATCH; ++j) sums[i][j] += of_a[i / 4].at[i % 4] * of_b[j / 4].at[j % 4];
+        for (int n = 0; n < 16; ++n) sums[n / 4].at[n % 4] += from_a.factor(n / 4, k) * from_b.factor(n % 4, k);
     }
   }
-
-  const auto store = [&](u32 i, u32 j, const Sum* four) {
-    if (first_row + i >= a.lines()) return;
-    Vector<T, 4> results;
 #pragma unroll
-    for (int n = 0; n < 4; ++n) results.at[n] = convert<T>(four[n]);
-    T* target = out() + (matrix * a.lines() + first_row + i) * b.lines() + first_column + j;
-    store_some(target, b.lines() - first_column - j, results);
-  };
-
-  if constexpr (TEAMS == 1) {
-#pragma unroll
-    for (int i = 0; i < PATCH; ++i)
-#pragma unroll
-      for (int q = 0; q < QUADS; ++q) store(row + i / 4 * SIDE * 4 + i % 4, column + q * SIDE * 4, &sums[i][q * 4]);
-  } else {
-    static_assert(PATCH == 4 && TILE * TILE == 256 * 4, "each thread adds up one vector of the square");
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      store_aligned<SHARED>(&shared.of_team[team][(row + i) * TILE + column],
-                    Vector<Sum, 4>{sums[i][0], sums[i][1], sums[i][2], sums[i][3]});
-    __syncthreads();
-    Sum total[4] = {};
-#pragma unroll
-    for (int t = 0; t < TEAMS; ++t) {
-      const Vector<Sum, 4> part = load_aligned<4, SHARED>(&shared.of_team[t][threadIdx.x * 4]);
-#pragma unroll
-      for (int n = 0; n < 4; ++n) total[n] += part.at[n];
-    }
-    store(threadIdx.x * 4 / TILE, threadIdx.x * 4 % TILE, total);
-  }
+  for (int i = 0; i < 4; ++i)
+    if (i < work.rows()) sums[i] = combine_down<256>(sums[i], Add());
+  if (is_inside && threadIdx.y == 0)
+    work.template deliver<4, true>(output, matrix, part, row, column, [](int i) { return i; }, [&](int i) { return sums[i]; });
 }

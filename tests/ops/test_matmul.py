@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import ep_cuda
-from ep_cuda.registry import products
+from ep_cuda.registry import product_tiles
 from tests.models import FLOATS, Sample, build, dtypes, f32, i64, one_node, random
 
 EVERY = [*FLOATS, "int32", "int64", "uint32", "uint64"]
@@ -23,8 +23,8 @@ def product(a, b):
 @pytest.fixture(params=[128, 64, 32])
 def tile(request, monkeypatch):
     """Small products would always choose the small tile."""
-    sides = products._tile_sides
-    monkeypatch.setattr(products, "_tile_sides", lambda dtype: [min(request.param, max(sides(dtype)))])
+    sides = product_tiles._tile_sides
+    monkeypatch.setattr(product_tiles, "_tile_sides", lambda family: [min(request.param, max(sides(family)))])
 
 
 @pytest.mark.parametrize("dtype", dtypes(EVERY, ["float32"]))

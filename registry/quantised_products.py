@@ -1,0 +1,185 @@
+"""Products and convolutions of bytes with zero points. Their sums are exact in int32."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ep_cuda.core.dtypes import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    INT32,
+    ONNX_CODES,
+    DType,
+    ValueType,
+)
+from ep_cuda.core.sizes import Shape, product
+from ep_cuda.core.tensor import Tensor
+from ep_cuda.registry.call import Call
+from ep_cuda.registry.compose import apply
+from ep_cuda.registry.conv import conv_kernels, conv_shape, convolve
+from ep_cuda.registry.op import Layout, Op
+from ep_cuda.registry.product_arithmetic import Arithmetic, integer_sums, requantise
+from ep_cuda.registry.product_launches import multiply, product_kernels
+from ep_cuda.registry.products import product_shape, require_broadcast
+from ep_cuda.registry.step import Step
+
+_BYTES: frozenset[DType] = frozenset({np.dtype(np.int8), np.dtype(np.uint8)})
+_FLOAT8 = frozenset(dtype for dtype in ONNX_CODES if dtype.name.startswith(("float8_e4m3fn", "float8_e5m2")))
+_FLOAT32, _SCALES = frozenset({FLOAT32}), frozenset({FLOAT32, FLOAT16, BFLOAT16})
+# The inputs of QLinearMatMul and QLinearConv.
+_A, _A_SCALE, _A_ZERO, _B, _B_SCALE, _B_ZERO, _Y_SCALE, _Y_ZERO, _BIAS = range(9)
+
+
+def _optional(step: Step, index: int) -> Tensor | None:
+    return step.tensor(index) if step.has(index) else None
+
+
+def _require_scalars(call: Call, *indices: int) -> None:
+    for index in filter(call.has, indices):
+        call.require(product(call.shape(index)) == 1, f"input {index} must be a scalar")
+
+
+def _product_shape(call: Call, a: int, b: int, of_rows: list[int], of_columns: list[int]) -> list[Shape]:
+    """`of_rows` and `of_columns` are the scales and zero points of inputs `a` and `b`."""
+    left, right = call.shape(a), call.shape(b)
+    result = product_shape(call, left, right)
+    for index in filter(call.has, of_rows):
+        shape = call.shape(index)
+        rows = left[-2:-1] if len(shape) == 1 else (*left[:-1], 1)
+        require_broadcast(call, f"input {index}", shape, rows or (1,))
+    for index in filter(call.has, of_columns):
+        columns = (*right[:-2], 1, right[-1]) if len(right) > 1 else (1,)
+        require_broadcast(call, f"input {index}", call.shape(index), columns)
+    return [result]
+
+
+def _by_row(values: Tensor) -> Tensor:
+    """A vector holds a value for each row, unlike one that broadcasts."""
+    return values.view((values.size, 1), (values.strides[0], 0)) if len(values.shape) == 1 else values
+
+
+def _lower_matmul_integer(step: Step) -> list[Tensor]:
+    a_zeros, b_zeros = _optional(step, 2), _optional(step, 3)
+    return [multiply(step, step.tensor(0), step.tensor(1), integer_sums(), a_zeros and _by_row(a_zeros), b_zeros)]
+
+
+def _qlinear_matmul_shape(call: Call) -> list[Shape]:
+    _require_scalars(call, _Y_SCALE, _Y_ZERO)
+    return _product_shape(call, _A, _B, [_A_SCALE, _A_ZERO], [_B_SCALE, _B_ZERO])
+
+
+def _as_float(step: Step, index: int) -> Tensor:
+    tensor = step.tensor(index)
+    return tensor if tensor.dtype == FLOAT32 else apply(step, "Cast", tensor, to=ONNX_CODES[FLOAT32])
+
+
+def _has_only_bytes(call: Call) -> bool:
+    return all(call.dtype(index) in _BYTES for index in (_A, _B, _Y_ZERO))
+
+
+def _lower_qlinear_matmul(step: Step) -> list[Tensor]:
+    a_scales, b_scales, y_scale = (_as_float(step, index) for index in (_A_SCALE, _B_SCALE, _Y_SCALE))
+    finish = requantise(None, _by_row(a_scales), b_scales, y_scale, step.tensor(_Y_ZERO))
+    zeros = _by_row(step.tensor(_A_ZERO)), step.tensor(_B_ZERO)
+    return [multiply(step, step.tensor(_A), step.tensor(_B), finish, *zeros)]
+
+
+def _lower_float8_matmul(step: Step) -> list[Tensor]:
+    def dequantised(values: int, scales: int, zeros: int, spread: Callable[[Tensor], Tensor]) -> Tensor:
+        def parameter(index: int) -> Tensor:
+            tensor = _as_float(step, index)
+            return tensor.view((), ()) if tensor.size == 1 else spread(tensor)
+
+        return apply(step, "Mul", apply(step, "Sub", _as_float(step, values), parameter(zeros)), parameter(scales))
+
+    a = dequantised(_A, _A_SCALE, _A_ZERO, _by_row)
+    b = dequantised(_B, _B_SCALE, _B_ZERO, lambda tensor: tensor)
+    scale, zero = _as_float(step, _Y_SCALE).view((), ()), step.tensor(_Y_ZERO).view((), ())
+    return [apply(step, "QuantizeLinear", apply(step, "MatMul", a, b), scale, zero)]
+
+
+def _conv_shape(call: Call, w: int, scalars: list[int], of_filters: list[int], bias: int | None) -> list[Shape]:
+    result = conv_shape(call, call.shape(0), call.shape(w), bias)
+    _require_scalars(call, *scalars)
+    for index in filter(call.has, of_filters):
+        require_broadcast(call, f"input {index}", call.shape(index), result[1:2])
+    return [result]
+
+
+def _scalar(tensor: Tensor | None) -> Tensor | None:
+    return tensor and tensor.view((), ())
+
+
+def _lower_conv_integer(step: Step) -> list[Tensor]:
+    zeros = _scalar(_optional(step, 2)), _optional(step, 3)
+    return [convolve(step, step.tensor(0), step.tensor(1), integer_sums(), *zeros)]
+
+
+def _lower_qlinear_conv(step: Step) -> list[Tensor]:
+    finish = requantise(_optional(step, _BIAS), *map(step.tensor, (_B_SCALE, _A_SCALE, _Y_SCALE, _Y_ZERO)))
+    zeros = _scalar(step.tensor(_A_ZERO)), step.tensor(_B_ZERO)
+    return [convolve(step, step.tensor(_A), step.tensor(_B), finish, *zeros)]
+
+
+def _qlinear_dtypes(values: frozenset[DType], scales: frozenset[DType]) -> tuple[frozenset[DType], ...]:
+    return values, scales, values, values, scales, values, scales, values
+
+
+def _zero_point_type(call: Call) -> ValueType:
+    return ValueType(call.dtype(_Y_ZERO))
+
+
+OPS = [
+    Op(
+        name="ConvInteger",
+        since=10,
+        dtypes=(_BYTES,),
+        result=lambda call: ValueType(INT32),
+        shape=lambda call: _conv_shape(call, 1, [2], [3], None),
+        lower=_lower_conv_integer,
+        anticipate=lambda call: conv_kernels(call, call.shape(1), Arithmetic.QUANTISED, INT32),
+    ),
+    Op(
+        name="MatMulInteger",
+        since=10,
+        dtypes=(_BYTES,),
+        result=lambda call: ValueType(INT32),
+        shape=lambda call: _product_shape(call, 0, 1, [2], [3]),
+        lower=_lower_matmul_integer,
+        anticipate=lambda call: product_kernels(Arithmetic.QUANTISED, INT32),
+        reads=Layout.STRIDED,
+    ),
+    Op(
+        name="QLinearConv",
+        since=10,
+        dtypes=(*_qlinear_dtypes(_BYTES, _FLOAT32), frozenset({INT32})),
+        result=_zero_point_type,
+        shape=lambda call: _conv_shape(
+            call, _B, [_A_SCALE, _A_ZERO, _Y_SCALE, _Y_ZERO], [_B_SCALE, _B_ZERO], _BIAS
+        ),
+        lower=_lower_qlinear_conv,
+        anticipate=lambda call: conv_kernels(call, call.shape(_B), Arithmetic.REQUANTISED, call.dtype(_Y_ZERO)),
+    ),
+    Op(
+        name="QLinearMatMul",
+        since=10,
+        dtypes=_qlinear_dtypes(_BYTES, _SCALES),
+        result=_zero_point_type,
+        shape=_qlinear_matmul_shape,
+        lower=_lower_qlinear_matmul,
+        anticipate=lambda call: product_kernels(Arithmetic.REQUANTISED, call.dtype(_Y_ZERO)),
+        reads=Layout.STRIDED,
+    ),
+    Op(
+        name="QLinearMatMul",
+        since=21,
+        dtypes=_qlinear_dtypes(_BYTES | _FLOAT8, _SCALES),
+        accepts=lambda call: not _has_only_bytes(call),
+        result=_zero_point_type,
+        shape=_qlinear_matmul_shape,
+        lower=_lower_float8_matmul,
+        anticipate=lambda call: product_kernels(Arithmetic.PLAIN, FLOAT32),
+        reads=Layout.STRIDED,
+    ),
+]
