@@ -61,7 +61,7 @@ def convolve(
     x_zero: Tensor | None = None,
     w_zeros: Tensor | None = None,
 ) -> Tensor:
-    """The step's output. All tensors are dense; `w_zeros` and the finish's terms are scalars or per channel."""
+    """The step's output. All is dense; `w_zeros` and the finish's terms are scalars or per channel."""
     out, groups = step.new_output(), group_count(step)
     if not out.size:
         return out

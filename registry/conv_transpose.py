@@ -52,21 +52,27 @@ def _windows(call: Call) -> list[Window[Size]]:
     extras = list(call.attributes.get("output_padding") or [0] * rank)
     call.require(len(extras) == rank, f"output_padding has {len(extras)} entries for {rank} spatial axes")
     wanted = list(call.attributes.get("output_shape") or ())
-    # Some exporters include the batch and the channels.
-    call.require(len(wanted) in (0, rank, rank + 2), f"output_shape has {len(wanted)} entries for {rank} axes")
-    strides, dilations, padding = steps(call, "strides", rank), steps(call, "dilations", rank), pads(call, rank)
+    call.require(len(wanted) in (0, rank), f"output_shape has {len(wanted)} entries for {rank} axes")
+    strides, dilations, padding = (
+        steps(call, "strides", rank),
+        steps(call, "dilations", rank),
+        pads(call, rank),
+    )
     result: list[Window[Size]] = []
-    for axis, (size, taps, stride, dilation) in enumerate(zip(x[2:], kernel, strides, dilations, strict=True)):
+    for axis, (size, taps, stride, dilation) in enumerate(
+        zip(x[2:], kernel, strides, dilations, strict=True)
+    ):
         call.require(taps > 0, "the kernel's sizes must be positive")
         call.require(
-            0 <= extras[axis] < max(stride, dilation), "output_padding must be below the stride or the dilation"
+            0 <= extras[axis] < max(stride, dilation),
+            "output_padding must be below the stride or the dilation",
         )
         unpadded = stride * (size - 1) + extras[axis] + (taps - 1) * dilation + 1
         before: Size = padding[axis][0]
         after: Size = padding[axis][1]
         length = unpadded - before - after
         if wanted or mode.startswith("SAME"):
-            length = wanted[axis - rank] if wanted else size * stride
+            length = wanted[axis] if wanted else size * stride
             before, after = split_padding(maximum(unpadded - length, 0), mode)
         call.require(length >= 0, f"the output would have a size of {length}")
         result.append(Window(length, size, taps, stride, dilation, before, after))

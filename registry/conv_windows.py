@@ -29,7 +29,7 @@ class _Run(IntEnum):
 
 @dataclass(frozen=True)
 class Axis:
-    """Tap t of the window at position p is the element origin + p * stride + t * dilation, if there is one."""
+    """Tap t of the window at position p is the element origin + p * stride + t * dilation, if any."""
 
     positions: int = 1
     taps: int = 1

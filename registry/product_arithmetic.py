@@ -36,7 +36,9 @@ class Family:
 
     def kernel(self, template: str, *parameters: int) -> Kernel:
         dtype = bits_of(self.dtype) if self.arithmetic is Arithmetic.REQUANTISED else self.dtype
-        return instance(self.source, template, self.arithmetic.name, dtype, self.rank, self.index, *parameters)
+        return instance(
+            self.source, template, self.arithmetic.name, dtype, self.rank, self.index, *parameters
+        )
 
 
 @dataclass(frozen=True)

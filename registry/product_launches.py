@@ -69,7 +69,9 @@ def multiply(
     output = write(out), rows, columns, finish.argument(rank)
     left, right = Operand(a, a_zeros), Operand(b, b_zeros)
     if _is_thin(work):
-        family = Family("matmul.cu", finish.arithmetic, out.dtype, rank, index_for(max(depth, work.tiles(_SQUARE))))
+        family = Family(
+            "matmul.cu", finish.arithmetic, out.dtype, rank, index_for(max(depth, work.tiles(_SQUARE)))
+        )
         _launch_thin(step, family, work, left, right, output)
     else:
         family = Family("matmul.cu", finish.arithmetic, out.dtype, rank, index_for(depth))
@@ -99,7 +101,7 @@ def _launch_thin(step: Step, family: Family, work: Work, a: Operand, b: Operand,
         family.kernel("matmul_thin"),
         blocks * work.parts,
         (THREADS // down, down, 1),
-        work.argument(sums and write(sums)),
+        work.argument(write(sums) if sums else None),
         divisor(ceil_div(work.rows, _SQUARE)),
         divisor(ceil_div(work.columns, _SQUARE)),
         squares,

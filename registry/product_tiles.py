@@ -97,7 +97,7 @@ def launch_tiles(
     side, work = min(_plans(family, work, multiprocessors), key=time)
     sums = work.new_partial_sums(step, family)
     tiling = (
-        work.argument(sums and write(sums)),
+        work.argument(write(sums) if sums else None),
         divisor(ceil_div(work.rows, side)),
         divisor(ceil_div(work.columns, side)),
     )

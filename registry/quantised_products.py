@@ -61,7 +61,9 @@ def _by_row(values: Tensor) -> Tensor:
 
 def _lower_matmul_integer(step: Step) -> list[Tensor]:
     a_zeros, b_zeros = _optional(step, 2), _optional(step, 3)
-    return [multiply(step, step.tensor(0), step.tensor(1), integer_sums(), a_zeros and _by_row(a_zeros), b_zeros)]
+    return [
+        multiply(step, step.tensor(0), step.tensor(1), integer_sums(), a_zeros and _by_row(a_zeros), b_zeros)
+    ]
 
 
 def _qlinear_matmul_shape(call: Call) -> list[Shape]:
@@ -91,7 +93,9 @@ def _lower_float8_matmul(step: Step) -> list[Tensor]:
             tensor = _as_float(step, index)
             return tensor.view((), ()) if tensor.size == 1 else spread(tensor)
 
-        return apply(step, "Mul", apply(step, "Sub", _as_float(step, values), parameter(zeros)), parameter(scales))
+        return apply(
+            step, "Mul", apply(step, "Sub", _as_float(step, values), parameter(zeros)), parameter(scales)
+        )
 
     a = dequantised(_A, _A_SCALE, _A_ZERO, _by_row)
     b = dequantised(_B, _B_SCALE, _B_ZERO, lambda tensor: tensor)
@@ -99,7 +103,9 @@ def _lower_float8_matmul(step: Step) -> list[Tensor]:
     return [apply(step, "QuantizeLinear", apply(step, "MatMul", a, b), scale, zero)]
 
 
-def _conv_shape(call: Call, w: int, scalars: list[int], of_filters: list[int], bias: int | None) -> list[Shape]:
+def _conv_shape(
+    call: Call, w: int, scalars: list[int], of_filters: list[int], bias: int | None
+) -> list[Shape]:
     result = conv_shape(call, call.shape(0), call.shape(w), bias)
     _require_scalars(call, *scalars)
     for index in filter(call.has, of_filters):
@@ -159,7 +165,9 @@ OPS = [
             call, _B, [_A_SCALE, _A_ZERO, _Y_SCALE, _Y_ZERO], [_B_SCALE, _B_ZERO], _BIAS
         ),
         lower=_lower_qlinear_conv,
-        anticipate=lambda call: conv_kernels(call, call.shape(_B), Arithmetic.REQUANTISED, call.dtype(_Y_ZERO)),
+        anticipate=lambda call: conv_kernels(
+            call, call.shape(_B), Arithmetic.REQUANTISED, call.dtype(_Y_ZERO)
+        ),
     ),
     Op(
         name="QLinearMatMul",

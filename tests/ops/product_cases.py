@@ -1,0 +1,75 @@
+"""Operands and oracles for the tests of products and convolutions."""
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import ep_cuda
+from ep_cuda.registry import product_tiles
+from tests.harness import launched_kernels
+from tests.models import FLOATS, random
+
+TILES = [128, 64, 32]
+
+
+def operand(shape, dtype="float32", seed=0):
+    """Small whole floats, whose products are exact in float32 and so test the one rounding of a half type."""
+    return (random(shape, "int8", seed) // 8).astype(dtype) if dtype in FLOATS else random(shape, dtype, seed)
+
+
+def use_tile(monkeypatch, side):
+    """Small products would always choose the small tile."""
+    sides = product_tiles._tile_sides
+    monkeypatch.setattr(product_tiles, "_tile_sides", lambda family: [min(side, max(sides(family)))])
+
+
+def templates(model, feeds):
+    return {kernel.expression.partition("<")[0] for kernel in launched_kernels(model, feeds)}
+
+
+def assert_refused(model, feeds, complaint):
+    with pytest.raises(ep_cuda.Error, match=complaint):
+        ep_cuda.InferenceSession(model, "emulator", cpu_fallback=False).run(None, feeds)
+
+
+def run_onnxruntime(model, feeds):
+    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
+
+
+def convolution(x, w, group=1, strides=None, dilations=None, pads=None):
+    """The sums, tap by tap, in float64 or int64."""
+    rank, wide = x.ndim - 2, np.int64 if x.dtype.kind in "iu" else np.float64
+    strides, dilations, pads = strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank
+    x = np.pad(x.astype(wide), [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:], strict=True)])
+    sizes = (np.array(x.shape[2:]) - (np.array(w.shape[2:]) - 1) * dilations - 1) // strides + 1
+    x = x.reshape(len(x), group, w.shape[1], *x.shape[2:])
+    filters = w.astype(wide).reshape(group, len(w) // group, *w.shape[1:])
+    sums = sum(
+        np.einsum("ngc...,gmc->ngm...", x[_reached(tap, sizes, strides, dilations)], filters[(..., *tap)])
+        for tap in np.ndindex(w.shape[2:])
+    )
+    return sums.reshape(len(x), len(w), *sizes)
+
+
+def transposed_convolution(x, w, group=1, strides=None, dilations=None, pads=None, output_padding=None):
+    """The sums in float64, with each tap scattered into the unpadded output."""
+    rank, sizes = x.ndim - 2, np.array(x.shape[2:])
+    strides, dilations, pads = strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank
+    full = (sizes - 1) * strides + (np.array(w.shape[2:]) - 1) * dilations + 1 + (output_padding or 0)
+    x = x.astype(float).reshape(len(x), group, len(w) // group, *sizes)
+    filters = w.astype(float).reshape(group, len(w) // group, *w.shape[1:])
+    sums = np.zeros((len(x), group, w.shape[1], *full))
+    for tap in np.ndindex(w.shape[2:]):
+        reached = _reached(tap, sizes, strides, dilations)
+        sums[reached] += np.einsum("ngc...,gcm->ngm...", x, filters[(..., *tap)])
+    kept = map(slice, pads[:rank], full - pads[rank:])
+    return sums.reshape(len(x), group * w.shape[1], *full)[(..., *kept)]
+
+
+def per_channel(values, rank):
+    return values.reshape(-1, *[1] * (rank - 2))
+
+
+def _reached(tap, sizes, strides, dilations):
+    starts = np.array(tap) * dilations
+    return ..., *map(slice, starts, starts + sizes * strides, strides)
