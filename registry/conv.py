@@ -1,6 +1,7 @@
 """Convolution, which kernels/conv.cu computes without unfolding its input."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from ep_cuda.core.dtypes import FLOATS, DType
@@ -42,15 +43,18 @@ def conv_shape(call: Call, x: Shape, w: Shape, bias_index: int | None = None) ->
     return x[0], w[0], *(window.output for window in windows(call, x[2:], kernel))
 
 
-def conv_kernels(call: Call, w: Shape, arithmetic: Arithmetic, dtype: DType) -> list[Kernel]:
-    """What the number of windows may choose. The weights alone choose among the direct kernels."""
+def conv_kernels(call: Call, w: Shape, arithmetic: Arithmetic, dtype: DType) -> Iterator[Kernel]:
+    """All that `convolve` may choose for these weights."""
     family = Family("conv.cu", arithmetic, dtype, len(w) - 2)
-    depth = product(w[1:])
-    if not may_be_direct(w[0] // group_count(call), depth):
-        return tiled_kernels(family, "conv")
-    if provable(depth <= LONGEST_WALK):
-        return []
-    return [*tiled_kernels(family, "conv"), family.kernel("conv_direct")]
+    filters, depth = w[0] // group_count(call), product(w[1:])
+    if not (may_be_direct(filters, depth) and provable(depth <= LONGEST_WALK)):
+        yield from tiled_kernels(family, "conv")
+    if may_be_direct(filters, depth):
+        inner = windows(call, call.shape(0)[2:], w[2:])[-1]
+        axis = Axis(
+            taps=int(inner.taps), origin=-int(inner.before), stride=inner.stride, dilation=inner.dilation
+        )
+        yield _depthwise_kernel(family, int(filters), axis) or family.kernel("conv_direct")
 
 
 def convolve(
@@ -79,8 +83,8 @@ def convolve(
     if not is_direct(step, source, filters):
         work = Work(groups, filters, source.lines, depth)
         launch_tiles(step, family, "conv", work, weights.argument(1), source.argument(), output)
-    elif filters == 1 and _slides(source.axes[-1]):
-        _launch_depthwise(step, family, weights, source, out, finish)
+    elif depthwise := _depthwise_kernel(family, filters, source.axes[-1]):
+        _launch_depthwise(step, depthwise, weights, source, out, finish)
     else:
         launch_direct(step, family, "conv", weights, source, output)
     return out
@@ -98,19 +102,21 @@ def _axes(step: Step, x: Tensor, w: Tensor) -> list[Axis]:
     return [*[Axis()] * (len(axes) - 1), Axis(positions=pixels, size=pixels)]
 
 
-def _slides(axis: Axis) -> bool:
-    is_compact = axis.dilation == 1 and axis.stride <= _LONGEST_DEPTHWISE_STRIDE
-    return is_compact and -axis.origin < axis.taps <= _MOST_DEPTHWISE_TAPS
+def _depthwise_kernel(family: Family, filters: int, inner: Axis) -> Kernel | None:
+    is_compact = inner.dilation == 1 and inner.stride <= _LONGEST_DEPTHWISE_STRIDE
+    if filters == 1 and is_compact and -inner.origin < inner.taps <= _MOST_DEPTHWISE_TAPS:
+        return family.kernel("conv_depthwise", inner.taps, inner.stride, -inner.origin)
+    return None
 
 
 def _launch_depthwise(
-    step: Step, family: Family, weights: Operand, source: Windows, out: Tensor, finish: Finish
+    step: Step, kernel: Kernel, weights: Operand, source: Windows, out: Tensor, finish: Finish
 ) -> None:
     *outer, inner = source.axes
     source = replace(source, axes=[*outer, replace(inner, positions=ceil_div(inner.positions, 4))])
     threads = source.groups * source.lines
     step.launch(
-        family.kernel("conv_depthwise", inner.taps, inner.stride, -inner.origin),
+        kernel,
         ceil_div(threads, THREADS),
         THREADS,
         divisor(source.lines // out.shape[0]),

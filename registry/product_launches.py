@@ -20,6 +20,7 @@ _THIN_LINES = 8
 # Each step waits for memory. Beyond this many, a second launch costs less than a longer walk.
 _MOST_THIN_STEPS = 8
 _SECTOR_BYTES = 32
+_WARP = 32
 
 
 def product_kernels(arithmetic: Arithmetic, dtype: DType) -> list[Kernel]:
@@ -89,7 +90,8 @@ def _launch_thin(step: Step, family: Family, work: Work, a: Operand, b: Operand,
     # Threads go down the depth until the GPU is full, while each warp still reads whole sectors.
     long = a if work.rows > work.columns else b
     vectors_in_sector = _SECTOR_BYTES // (_SQUARE * long.matrices.dtype.itemsize)
-    across, narrowest = (2, 1) if long.along_depth else (32, vectors_in_sector)
+    across = _WARP // max(vectors_in_sector, 4) if long.along_depth else _WARP
+    narrowest = 1 if long.along_depth else vectors_in_sector
     while across > narrowest and ceil_div(squares, across) < multiprocessors:
         across //= 2
     down = min(THREADS // min(across, next_power_of_two(squares)), next_power_of_two(ceil_div(steps, 2)))

@@ -131,8 +131,9 @@ def test_padding_beyond_32_bits_does_not_wrap_into_the_image(check):
     check(model, feeds, [f32([[[10, 20, 30]]])])
 
 
-def test_new_sizes_need_no_compile_and_little_scratch():
-    constants = {"w": random((128, 64, 3, 3))}
+@pytest.mark.parametrize("filters", [1, 128])
+def test_new_sizes_need_no_compile_and_little_scratch(filters):
+    constants = {"w": random((filters, 64, 3, 3))}
     model = build(
         "y = Conv(x, w)", {"x": random((1, 64, 3, 3))}, "y", constants, shapes={"x": ["n", 64, "h", "w"]}
     )
@@ -171,10 +172,12 @@ def sample(attributes, x, w, dtype="float32", **limits):
     )
 
 
+# Pointwise, whose only narrow loads are the bias; few pixels; patches; depthwise, whose halo touches the
+# sectors that its vectors do; and few filters.
 SAMPLES = [
-    sample("group = 1", (2, 16, 88, 88), (128, 16, 1, 1)),
-    sample("pads = [1, 1, 1, 1]", (1, 128, 8, 8), (32, 128, 3, 3)),
-    sample("strides = [16, 16]", (1, 1, 128, 128), (64, 1, 16, 16)),
-    sample("group = 8, pads = [1, 1, 1, 1]", (1, 8, 56, 56), (8, 1, 3, 3)),
-    sample("dilations = [3], pads = [3, 3]", (1, 4, 4096), (4, 4, 3)),
+    sample("group = 1", (2, 16, 88, 88), (128, 16, 1, 1), wide=0.83),
+    sample("pads = [1, 1, 1, 1]", (1, 128, 8, 8), (32, 128, 3, 3), wide=0.78),
+    sample("strides = [16, 16]", (1, 1, 128, 128), (64, 1, 16, 16), wide=0.98),
+    sample("group = 8, pads = [1, 1, 1, 1]", (1, 8, 56, 56), (8, 1, 3, 3), sectors=1.79, wide=0.5),
+    sample("dilations = [3], pads = [3, 3]", (1, 4, 4096), (4, 4, 3), sectors=1.08, wide=0),
 ]

@@ -200,7 +200,7 @@ SAMPLES = [
     Sample("y = MatMul(a, b)", {"a": (704, 32), "b": (32, 768)}, dtypes=("float32",), wide=1),
     Sample("y = MatMul(a, b)", {"a": (128, 64), "b": (64, 384)}, dtypes=("float32",), wide=1),
     Sample("y = MatMul(a, b)", {"a": (1408, 32), "b": (32, 1536)}, dtypes=("float16",), wide=0, sectors=1.17),
-    Sample("y = Gemm(a, b, c)", {"a": (1, 256), "b": (256, 1536), "c": (1536,)}, dtypes=("float32",)),
-    Sample("y = Gemm <transB = 1> (a, b)", {"a": (1, 512), "b": (768, 512)}, dtypes=("float32",)),
-    Sample("y = MatMul(a, b)", {"a": (65536,), "b": (65536,)}, dtypes=("float32",)),
+    Sample("y = Gemm(a, b, c)", {"a": (1, 256), "b": (256, 1536), "c": (1536,)}, dtypes=("float32",), wide=1),
+    Sample("y = Gemm <transB = 1> (a, b)", {"a": (1, 512), "b": (768, 512)}, dtypes=("float32",), wide=1),
+    Sample("y = MatMul(a, b)", {"a": (65536,), "b": (65536,)}, dtypes=("float32",), wide=0.99),
 ]

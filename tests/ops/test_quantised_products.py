@@ -175,11 +175,14 @@ def test_bad_zero_points(op_type, shapes, complaint):
     assert_refused(one_node(op_type, feeds), feeds, complaint)
 
 
+# Four bytes a thread: a row of a slab is half a sector.
 SAMPLES = [
     Sample(
         "y = QLinearMatMul(a, s, z, b, s, z, s, z)",
         {"a": (704, 32), "b": (32, 768)},
         {"s": f32(0.01), "z": np.uint8(128)},
         dtypes=("uint8",),
+        sectors=1.49,
+        wide=0,
     ),
 ]
