@@ -111,6 +111,6 @@ struct Winners {
 
   DEVICE Index operator()(Index update) const {
     const Index target = targets()[update];
-    return target != OUT_OF_RANGE && table()[slots()[update]] == update ? target : SKIPPED;
+    return target != OUT_OF_RANGE && table()[slots()[update]] == update + 1 ? target : SKIPPED;
   }
 };

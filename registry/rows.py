@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from ep_cuda.core.dtypes import Array, DType
+from ep_cuda.core.dtypes import INT64, Array, DType
 from ep_cuda.core.sizes import Shape
 from ep_cuda.core.tensor import Tensor, collapse, dense_strides
 from ep_cuda.device.kernel import Kernel
@@ -48,6 +48,11 @@ def locator_name(template: str, indices: DType, *rank: int) -> str:
 
 def rows_kernel(direction: Direction, locator: str, index: str = "i32") -> Kernel:
     return instance("gather.cu", "move_rows", direction, locator, THREADS, WORDS_PER_THREAD, index)
+
+
+def list_kernel(indices: DType = INT64) -> Kernel:
+    """Gather's."""
+    return rows_kernel("GATHER", locator_name("ByList", indices))
 
 
 def widest_word(dtype: DType, *element_counts: int) -> int:
@@ -113,12 +118,12 @@ def by_element(step: Step) -> Locator:
     )
 
 
-def element_coordinates(call: Call) -> tuple[Array, ...]:
-    """For folds: what `by_element` finds, as a NumPy index."""
+def pick_elements(call: Call, data: Array) -> Array:
+    """For folds: what `by_element` finds in `data`."""
     indices, axis = call.data(1), element_axis(call)
     coordinates: list[Array] = list(np.indices(indices.shape, sparse=True))
-    coordinates[axis] = resolved_indices(call, indices, call.symbolic_data(0).shape[axis])
-    return tuple(coordinates)
+    coordinates[axis] = resolved_indices(call, indices, data.shape[axis])
+    return data[tuple(coordinates)]
 
 
 def tuple_axes(call: Call) -> range:
@@ -150,11 +155,12 @@ def by_tuple(step: Step) -> Locator:
     return Locator(locator_name("ByTuple", indices.dtype, rank), members, indices, complaint)
 
 
-def tuple_coordinates(call: Call) -> tuple[Array, ...]:
-    """For folds: what `by_tuple` finds, as a NumPy index into the data with a new first axis of size 1."""
-    indices, shape, axes = call.data(1), call.symbolic_data(0).shape, tuple_axes(call)
-    return (
-        np.zeros(indices.shape[:-1], int),
+def pick_tuples(call: Call, data: Array) -> Array:
+    """For folds: what `by_tuple` finds in `data`."""
+    indices, axes = call.data(1), tuple_axes(call)
+    coordinates = (
+        np.zeros(indices.shape[:-1], int),  # into a new axis, so that empty tuples select something too
         *np.indices(indices.shape[:-1])[: axes.start],
-        *(resolved_indices(call, indices[..., i], shape[axis]) for i, axis in enumerate(axes)),
+        *(resolved_indices(call, indices[..., i], data.shape[axis]) for i, axis in enumerate(axes)),
     )
+    return np.asarray(data[None][coordinates], data.dtype)
