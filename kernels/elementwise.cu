@@ -5,7 +5,7 @@
 #include "activations.cuh"
 #include "casts.cuh"
 #include "logic.cuh"
-#include "views.cuh"
+#include "strided.cuh"
 
 template <class T, int N, int VECTORS>
 struct Tile {
@@ -69,7 +69,7 @@ DEVICE Tile<T, N, VECTORS> load_tile(const View<T, MaxRank>& view, Index first, 
 #pragma unroll
   for (int v = 0; v < VECTORS; ++v) {
     const Index position = first + v * THREADS * N;
-    if (position < end) tile.vectors[v] = view.template load<N>(position, end);
+    if (position < end) tile.vectors[v] = load_strided<N>(view, position, end);
   }
   return tile;
 }
@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(THREADS)
 #pragma unroll
     for (int v = 0; v < VECTORS; ++v) {
       const Index position = first + v * THREADS * N;
-      if (position < end) out.store(position, end, apply<Out>(op, tiles.vectors[v]...));
+      if (position < end) store_strided(out, position, end, apply<Out>(op, tiles.vectors[v]...));
     }
   }(load_tile<N, THREADS, VECTORS>(in, first, end)...);
 }

@@ -4,19 +4,19 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
+import ep_cuda
 from tests.models import FLOATS, INTEGERS, SIGNED, Sample, build, dtypes, f32, i64, one_node, random
+from tests.ops.operands import (
+    COUNT,
+    ULP,
+    assert_refused,
+    check_row,
+    exact_integers,
+    precisely,
+    sweep,
+)
 
-INF, NAN = np.inf, np.nan
-# Past one block of any dtype, and off every vector width.
-COUNT = 8192 + 531
-# One unit in the last place; CUDA documents 2 for erff and 4 for powf.
-ULP = {"float32": 2**-23, "float16": 2**-10, "bfloat16": 2**-7, "float64": 2**-52}
-
-
-def exact_integers(function, *arrays):
-    """Python's integers, wrapped into the first array's dtype."""
-    results = [function(*numbers) % 2**64 for numbers in zip(*(a.tolist() for a in arrays), strict=True)]
-    return np.array(results, np.uint64).astype(arrays[0].dtype)
+NUMBERS = FLOATS + INTEGERS
 
 
 def divide(a, b):
@@ -27,53 +27,53 @@ def divide(a, b):
     )
 
 
-# op, dtypes, those that always run, the oracle, the error allowed in ULPs
+erf = np.vectorize(math.erf, otypes=[float])
+# The errors that CUDA documents for the function in either precision, in ULPs.
+LIBRARY = {
+    "Acos": (np.arccos, 2),
+    "Acosh": (np.arccosh, 4),
+    "Asin": (np.arcsin, 2),
+    "Asinh": (np.arcsinh, 3),
+    "Atan": (np.arctan, 2),
+    "Atanh": (np.arctanh, 3),
+    "Cos": (np.cos, 2),
+    "Cosh": (np.cosh, 2),
+    "Exp": (np.exp, 2),
+    "Expm1": (np.expm1, 1),
+    "Log": (np.log, 1),
+    "Log1p": (np.log1p, 1),
+    "Sin": (np.sin, 2),
+    "Sinh": (np.sinh, 3),
+    "Tan": (np.tan, 4),
+    "Tanh": (np.tanh, 2),
+}
 ROWS = [
-    ("Abs", FLOATS + INTEGERS, ["float32", "int8"], lambda x: np.abs(x), 0),
-    ("Add", FLOATS + INTEGERS, ["float32", "float16", "int64"], lambda a, b: a + b, 0),
-    ("Div", FLOATS + INTEGERS, ["float32", "int32", "int64"], divide, 0),
-    ("Erf", FLOATS, ["float32", "float64"], lambda x: np.vectorize(math.erf)(x.astype(float)), 3),
-    ("Mul", FLOATS + INTEGERS, ["float32", "uint16"], lambda a, b: a * b, 0),
-    ("Neg", FLOATS + SIGNED, ["float32", "int32"], lambda x: -x, 0),
-    ("Relu", FLOATS + SIGNED, ["float32", "int16"], lambda x: np.where(x < 0, 0, x), 0),
-    ("Round", FLOATS, FLOATS, lambda x: np.rint(x.astype(float)), 0),
-    ("Sqrt", FLOATS, ["float32"], lambda x: np.sqrt(x), 0),
-    ("Sub", FLOATS + INTEGERS, ["float32", "bfloat16"], lambda a, b: a - b, 0),
-    ("ThresholdedRelu", FLOATS, FLOATS, lambda x: np.where(x > 1, x, 0), 0),
+    ("Abs", NUMBERS, ["int8"], np.abs, {}),
+    ("Add", NUMBERS, ["float32", "float16", "int64"], np.add, {}),
+    ("Ceil", FLOATS, ["float32"], np.ceil, {}),
+    ("Div", NUMBERS, ["float32", "int32", "int64"], divide, {}),
+    ("Erf", FLOATS, ["float32", "float64"], lambda x: erf(x.astype(float)), {"ulps": 3}),
+    ("Erf", INTEGERS, ["int8"], lambda x: erf(x.astype(float)), {"opset": 9}),
+    ("Floor", FLOATS, ["float32"], np.floor, {}),
+    ("Mod", NUMBERS, ["float32", "int64"], np.mod, {}),
+    ("Mod", NUMBERS, ["int32"], np.fmod, {"fmod": 1}),
+    ("Mul", NUMBERS, ["float32", "uint16"], np.multiply, {}),
+    ("Neg", FLOATS + SIGNED, ["float32", "int32"], np.negative, {}),
+    ("Reciprocal", FLOATS, ["float32"], np.reciprocal, {}),
+    ("Round", FLOATS, FLOATS, lambda x: np.rint(x.astype(float)), {}),
+    ("Sign", NUMBERS, ["float32"], np.sign, {}),
+    ("Sqrt", FLOATS, ["float32"], np.sqrt, {}),
+    ("Sub", NUMBERS, ["float32", "bfloat16"], np.subtract, {}),
+    *(
+        (op, FLOATS, ["float32"], precisely(function), {"ulps": ulps})
+        for op, (function, ulps) in LIBRARY.items()
+    ),
 ]
 
 
-def operand(dtype, seed):
-    x = random(COUNT, dtype, seed)
-    if dtype in FLOATS:
-        edges = [0.5, 1, 1.5, 2.5, -6.5, 1022.5, 0.49976, 0, -0.0, INF, -INF, NAN, 1e-7, 1e-40, 1e-310]
-        x = (x.astype(float) * 3).astype(dtype)
-    else:
-        edges = [np.iinfo(dtype).min, np.iinfo(dtype).max, 0, 1, -1 if dtype in SIGNED else 2]
-    # Between two operands, every edge meets every other.
-    pairs = (
-        np.repeat(np.array(edges, dtype), len(edges)) if seed else np.tile(np.array(edges, dtype), len(edges))
-    )
-    x[: len(pairs)] = pairs
-    return x
-
-
-@pytest.mark.parametrize(
-    ("op", "dtype", "oracle", "ulps"),
-    [
-        pytest.param(
-            op, dtype, oracle, ulps, id=f"{op}-{dtype}", marks=() if dtype in quick else pytest.mark.full
-        )
-        for op, every, quick, oracle, ulps in ROWS
-        for dtype in every
-    ],
-)
-def test_against_numpy(check, op, dtype, oracle, ulps):
-    feeds = {name: operand(dtype, seed) for seed, name in enumerate("ab"[: oracle.__code__.co_argcount])}
-    with np.errstate(all="ignore"):
-        expected = oracle(*feeds.values()).astype(dtype)
-    error = ulps * ULP.get(dtype, 0)
-    check(one_node(op, feeds), feeds, [expected], rtol=error, atol=1e-40 if ulps else 0)
+@sweep(ROWS)
+def test_against_numpy(check, op, dtype, oracle, options):
+    check_row(check, op, dtype, oracle, **options)
 
 
 @pytest.mark.parametrize(("op", "opset"), [("Round", 11), ("ThresholdedRelu", 10), ("Shrink", 9)])
@@ -83,52 +83,15 @@ def test_first_opset(check, op, opset):
     check(one_node(op, feeds, opset=opset), feeds, [f32(expected[op])])
 
 
-@pytest.mark.parametrize("alpha", [0.0, -1.5, 2.5])
-def test_thresholded_relu_is_strict(check, alpha):
-    feeds = {"x": f32([alpha, np.nextafter(f32(alpha), f32(INF)), -INF, INF, NAN])}
-    check(one_node("ThresholdedRelu", feeds, alpha=alpha), feeds, [f32([0, feeds["x"][1], 0, INF, 0])])
+def test_a_remainder_of_zero_has_the_divisors_sign(provider):
+    feeds = {"a": f32([0, -0.0, 4, -4]), "b": f32([-2, 2, -2, 2])}
+    (y,) = ep_cuda.InferenceSession(one_node("Mod", feeds, opset=28), provider).run(None, feeds)
+    assert y.tobytes() == f32([-0.0, 0, -0.0, 0]).tobytes()
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
-def test_shrink_floats(check, dtype):
-    feeds = {"x": operand(dtype, 0)}
-    x = feeds["x"].astype(np.promote_types(dtype, "float32"))
-    expected = np.where(x < -1.5, x + 0.75, np.where(x > 1.5, x - 0.75, 0)).astype(dtype)
-    check(one_node("Shrink", feeds, lambd=1.5, bias=0.75), feeds, [expected])
-
-
-@pytest.mark.parametrize("dtype", INTEGERS)
-def test_shrink_integers(check, dtype):
-    settings = [
-        (3, 2),
-        (0.5, 0),
-        (1.5, 1.5),
-        (2.5, 7.25),
-        (2, -3.5),
-        (-2.5, 1),
-        (-2, 0.5),
-        (100, 2.0**40),
-        (1e30, 1),
-        (0, -1e30),
-        (NAN, 1),
-        (-INF, 1),
-    ]
-    x = operand(dtype, 0)
-    x[-41:] = np.arange(-20, 21).astype(dtype)
-
-    def oracle(lambd, bias):
-        lambd, bias = float(np.float32(lambd)), Fraction(float(np.float32(bias)))
-        return exact_integers(lambda n: int(n + bias if n < -lambd else n - bias if n > lambd else 0), x)
-
-    names = [f"y{index}" for index in range(len(settings))]
-    model = build(
-        " ".join(f"{name} = Shrink <lambd = 0.0, bias = 0.0> (x)" for name in names),
-        {"x": x},
-        " ".join(names),
-    )
-    for node, (lambd, bias) in zip(model.graph.node, settings, strict=True):
-        node.attribute[0].f, node.attribute[1].f = lambd, bias
-    check(model, {"x": x}, [oracle(*setting) for setting in settings])
+def test_mod_has_two_modes():
+    feeds = {"a": i64([1]), "b": i64([1])}
+    assert_refused(one_node("Mod", feeds, fmod=2), feeds, "fmod is 2")
 
 
 @pytest.mark.parametrize("exponent", dtypes(FLOATS + INTEGERS, ["float32", "int64"]))
@@ -161,38 +124,6 @@ def test_square_broadcasts_to_the_exponents_rank(check):
     check(one_node("Pow", feeds, {"two": f32([[2]])}), feeds, [feeds["x"][None] ** 2])
 
 
-CASTABLE = [*FLOATS, *INTEGERS, "bool"]
-QUICK_CASTS = {
-    ("int64", "float32"),
-    ("float32", "float16"),
-    ("bfloat16", "bool"),
-    ("int8", "bfloat16"),
-    ("float64", "uint8"),
-    ("int32", "float32"),
-}
-
-
-@pytest.mark.parametrize(
-    ("source", "target"),
-    [
-        pytest.param(s, t, marks=() if (s, t) in QUICK_CASTS else pytest.mark.full)
-        for s in CASTABLE
-        for t in CASTABLE
-    ],
-)
-def test_cast(check, source, target):
-    from onnx.helper import np_dtype_to_tensor_dtype
-
-    x = operand(source, 0) if source != "bool" else random(COUNT, "bool")
-    if source in FLOATS and target in INTEGERS:  # the spec leaves values out of range undefined
-        x = np.random.default_rng(0).uniform(-100 if target in SIGNED else 0, 100, COUNT).astype(source)
-    if target == "bfloat16" and x.itemsize >= 4 and source != "float32":  # ml_dtypes would round these twice
-        x = (x % 2**24 if source in INTEGERS else x.astype("float32")).astype(source)
-    with np.errstate(all="ignore"):
-        expected = x.astype(target)
-    check(one_node("Cast", {"x": x}, to=np_dtype_to_tensor_dtype(np.dtype(target))), {"x": x}, [expected])
-
-
 BROADCASTS = [
     ((), ()),
     ((3, 0, 5), (1, 5)),
@@ -213,20 +144,29 @@ def test_broadcasting(check, dtype, a, b):
     check(one_node("Sub", feeds), feeds, [np.asarray(feeds["a"] - feeds["b"])])
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int8"])
 @pytest.mark.parametrize("view", [np.s_[1:], np.s_[:, 1:], np.s_[::-1, ::-1], np.s_[3::2, 5:90:3]], ids=str)
-def test_operands_that_are_misaligned_or_strided(check, view):
-    x = random((67, 101))
+def test_operands_that_are_misaligned_or_strided(check, view, dtype):
+    x = random((67, 101), dtype)
     slices = [s.indices(n) for s, n in zip(np.index_exp[view], x.shape, strict=False)]
     starts, ends, steps = (i64(column) for column in zip(*slices, strict=True))
     constants = {"starts": starts, "ends": np.where(ends < 0, -1000, ends), "steps": steps}
     model = build("v = Slice(x, starts, ends, , steps)  y = Add(v, v)", {"x": x}, "y", constants)
-    check(model, {"x": x}, [x[view] * 2])
+    check(model, {"x": x}, [x[view] + x[view]])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
+@pytest.mark.parametrize("widths", [(1, 3, 2), (7, 48, 9), (32, 33, 31)], ids=str)
+def test_targets_whose_rows_cut_through_vectors(check, dtype, widths):
+    feeds = {name: random((301, width), dtype) for name, width in zip("abc", widths, strict=True)}
+    check(one_node("Concat", feeds, axis=1), feeds, [np.hstack(list(feeds.values()))])
 
 
 SAMPLES = [
     Sample("y = Shrink(x)", {"x": (64, 1024)}, dtypes=("float32", "bfloat16", "int8", "int64"), wide=1),
     Sample("y = Erf(x)", {"x": (64, 1024)}, wide=1),
-    Sample("y = Add(x, row)", {"x": (64, 1024), "row": (1024,)}, wide=1),
+    Sample(
+        "y = Add(x, row)", {"x": (64, 1024), "row": (1024,)}, dtypes=("float32", "float16", "int8"), wide=1
+    ),
     Sample("y = Div(x, column)", {"x": (64, 1024), "column": (64, 1)}, wide=0.85),
-    Sample("y = Range(a, b, c)", {"a": i64(0), "b": i64(2**20), "c": i64(1)}, dtypes=("int64",), wide=1),
 ]

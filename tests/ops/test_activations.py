@@ -1,0 +1,159 @@
+import math
+from fractions import Fraction
+
+import numpy as np
+import pytest
+
+from tests.models import FLOATS, INTEGERS, SIGNED, build, f32, one_node, random
+from tests.ops.operands import (
+    INF,
+    NAN,
+    ULP,
+    assert_refused,
+    check_row,
+    exact_integers,
+    operand,
+    precisely,
+    sweep,
+)
+
+erf = np.vectorize(math.erf, otypes=[float])
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def gelu(x):
+    return x / 2 * (1 + erf(x.astype(float) / math.sqrt(2)))
+
+
+def tanh_gelu(x):
+    return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+
+def elu(x, alpha):
+    return np.where(x < 0, alpha * np.expm1(x), x)
+
+
+def row(op, function, quick="float32", **options):
+    return op, FLOATS, [quick], precisely(function), options
+
+
+# Functions of the math library are good to 2 ULPs, and each further operation adds a half. Gelu's 1 + erf and
+# 1 + tanh cancel, which leaves the errors of numbers near 1, times an operand of up to 12, or two of them.
+ROWS = [
+    row("Celu", lambda x: np.maximum(0, x) + np.minimum(0, 1.5 * np.expm1(x / 1.5)), alpha=1.5, ulps=4),
+    row("Elu", lambda x: elu(x, 1.5), alpha=1.5, ulps=3),
+    row("GeGLU", lambda a, b: gelu(a) * b, "bfloat16", ulps=4, floor=64),
+    row("GeGLU", lambda a, b: tanh_gelu(a) * b, None, approximate="tanh", ulps=4, floor=64),
+    row("Gelu", gelu, ulps=4, floor=8),
+    row("Gelu", tanh_gelu, approximate="tanh", ulps=4, floor=8),
+    row("HardSigmoid", lambda x: np.clip(0.375 * x + 0.25, 0, 1), alpha=0.375, beta=0.25, ulps=1, floor=1),
+    row("HardSwish", lambda x: x * np.clip(x / 6 + 0.5, 0, 1), ulps=2, floor=1),
+    row("LeakyRelu", lambda x: np.where(x < 0, 0.25 * x, x), alpha=0.25),
+    row("Mish", lambda x: x * np.tanh(np.logaddexp(0, x)), ulps=5),
+    row("Selu", lambda x: 2.5 * elu(x, 1.5), alpha=1.5, gamma=2.5, ulps=3),
+    row("Sigmoid", sigmoid, ulps=4),
+    row("Softplus", lambda x: np.logaddexp(0, x), ulps=4),
+    row("Softsign", lambda x: np.where(np.isinf(x), np.sign(x), x / (1 + np.abs(x))), ulps=1),
+    row("SwiGLU", lambda a, b: a * sigmoid(a / 2) * b, "float16", alpha=0.5, ulps=5),
+    row("Swish", lambda x: x * sigmoid(2 * x), alpha=2.0, ulps=4),
+    (
+        "PRelu",
+        [*FLOATS, "int32", "int64", "uint32", "uint64"],
+        ["int32"],
+        lambda x, slope: np.where(x < 0, x * slope, x),
+        {},
+    ),
+    ("Relu", FLOATS + SIGNED, ["float32", "int16"], lambda x: np.where(x < 0, 0, x), {}),
+    ("ThresholdedRelu", FLOATS, FLOATS, lambda x: np.where(x > 1, x, 0), {}),
+]
+
+
+@sweep(ROWS)
+def test_against_numpy(check, op, dtype, oracle, options):
+    check_row(check, op, dtype, oracle, **options)
+
+
+@pytest.mark.parametrize(
+    ("op", "expected"),
+    [
+        ("Sigmoid", [0, math.exp(-80), 1, 1]),
+        ("Softplus", [0, math.exp(-80), 100, 1e30]),
+        ("Mish", [0, -80 * math.exp(-80), 100, 1e30]),
+    ],
+)
+def test_exponentials_do_not_overflow(check, op, expected):
+    feeds = {"x": f32([-1e30, -80, 100, 1e30])}
+    check(one_node(op, feeds), feeds, [f32(expected)], rtol=5 * ULP["float32"])
+
+
+def test_prelu_broadcasts_its_slope(check):
+    feeds = {"x": random((2, 5, 31, 33)), "slope": random((5, 1, 1))}
+    x, slope = feeds.values()
+    check(one_node("PRelu", feeds, opset=7), feeds, [np.where(x < 0, x * slope, x)])
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "attributes", "complaint"),
+    [
+        ("Celu", [(2,)], {"alpha": 0.0}, "alpha is 0"),
+        ("Gelu", [(2,)], {"approximate": "fast"}, "neither none nor tanh"),
+        ("PRelu", [(1, 3), (2, 3)], {}, "does not broadcast"),
+        ("PRelu", [(3,), (1, 3)], {}, "does not broadcast"),
+        ("SwiGLU", [(2, 3), (1, 3)], {}, "differ"),
+        ("GeGLU", [(3,), (1, 3)], {}, "differ"),
+    ],
+)
+def test_bad_nodes(op, shapes, attributes, complaint):
+    feeds = {name: random(shape) for name, shape in zip("ab", shapes, strict=False)}
+    assert_refused(one_node(op, feeds, opset=29, **attributes), feeds, complaint)
+
+
+@pytest.mark.parametrize("alpha", [0.0, -1.5, 2.5])
+def test_thresholded_relu_is_strict(check, alpha):
+    feeds = {"x": f32([alpha, np.nextafter(f32(alpha), f32(INF)), -INF, INF, NAN])}
+    check(one_node("ThresholdedRelu", feeds, alpha=alpha), feeds, [f32([0, feeds["x"][1], 0, INF, 0])])
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_shrink_floats(check, dtype):
+    feeds = {"x": operand(dtype, 0)}
+    x = feeds["x"].astype(np.promote_types(dtype, "float32"))
+    expected = np.where(x < -1.5, x + 0.75, np.where(x > 1.5, x - 0.75, 0)).astype(dtype)
+    check(one_node("Shrink", feeds, lambd=1.5, bias=0.75), feeds, [expected])
+
+
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_shrink_integers(check, dtype):
+    settings = [
+        (3, 2),
+        (0.5, 0),
+        (1.5, 1.5),
+        (2.5, 7.25),
+        (2, -3.5),
+        (-2.5, 1),
+        (-2, 0.5),
+        (100, 2.0**40),
+        (1e30, 1),
+        (0, -1e30),
+        (NAN, 1),
+        (-INF, 1),
+    ]
+    x = operand(dtype, 0)
+    x[-41:] = np.arange(-20, 21).astype(dtype)
+
+    def oracle(lambd, bias):
+        lambd, bias = float(np.float32(lambd)), Fraction(float(np.float32(bias)))
+        return exact_integers(lambda n: int(n + bias if n < -lambd else n - bias if n > lambd else 0), x)
+
+    names = [f"y{index}" for index in range(len(settings))]
+    model = build(
+        " ".join(f"{name} = Shrink <lambd = 0.0, bias = 0.0> (x)" for name in names),
+        {"x": x},
+        " ".join(names),
+    )
+    for node, (lambd, bias) in zip(model.graph.node, settings, strict=True):
+        node.attribute[0].f, node.attribute[1].f = lambd, bias
+    check(model, {"x": x}, [oracle(*setting) for setting in settings])
