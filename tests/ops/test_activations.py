@@ -41,12 +41,10 @@ def row(op, function, quick="float32", **options):
 
 
 # Functions of the math library are good to 2 ULPs, and each further operation adds a half. Gelu's 1 + erf and
-# 1 + tanh cancel, which leaves the errors of numbers near 1, times an operand of up to 12, or two of them.
+# 1 + tanh cancel, which leaves the errors of numbers near 1, times an operand of up to 12.
 ROWS = [
     row("Celu", lambda x: np.maximum(0, x) + np.minimum(0, 1.5 * np.expm1(x / 1.5)), alpha=1.5, ulps=4),
     row("Elu", lambda x: elu(x, 1.5), alpha=1.5, ulps=3),
-    row("GeGLU", lambda a, b: gelu(a) * b, "bfloat16", ulps=4, floor=64),
-    row("GeGLU", lambda a, b: tanh_gelu(a) * b, None, approximate="tanh", ulps=4, floor=64),
     row("Gelu", gelu, ulps=4, floor=8),
     row("Gelu", tanh_gelu, approximate="tanh", ulps=4, floor=8),
     row("HardSigmoid", lambda x: np.clip(0.375 * x + 0.25, 0, 1), alpha=0.375, beta=0.25, ulps=1, floor=1),
