@@ -4,8 +4,9 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from tests.models import FLOATS, INTEGERS, SIGNED, build, f32, one_node, random
+from tests.models import FLOATS, INTEGERS, SIGNED, build, dtypes, f32, one_node, random
 from tests.ops.operands import (
+    COUNT,
     INF,
     NAN,
     ULP,
@@ -55,7 +56,7 @@ ROWS = [
     row("Sigmoid", sigmoid, ulps=4),
     row("Softplus", lambda x: np.logaddexp(0, x), ulps=4),
     row("Softsign", lambda x: np.where(np.isinf(x), np.sign(x), x / (1 + np.abs(x))), ulps=1),
-    row("SwiGLU", lambda a, b: a * sigmoid(a / 2) * b, "float16", alpha=0.5, ulps=5),
+    row("SwiGLU", lambda a, b: (a * sigmoid(a / 2)).astype(float) * b, "float16", alpha=0.5, ulps=5),
     row("Swish", lambda x: x * sigmoid(2 * x), alpha=2.0, ulps=4),
     (
         "PRelu",
@@ -85,6 +86,18 @@ def test_against_numpy(check, op, dtype, oracle, options):
 def test_exponentials_do_not_overflow(check, op, expected):
     feeds = {"x": f32([-1e30, -80, 100, 1e30])}
     check(one_node(op, feeds), feeds, [f32(expected)], rtol=5 * ULP["float32"])
+
+
+@pytest.mark.parametrize(("approximate", "gate"), [("none", gelu), ("tanh", tanh_gelu)])
+@pytest.mark.parametrize("dtype", dtypes(FLOATS, ["bfloat16"]))
+def test_geglu(check, dtype, approximate, gate):
+    """The values are below 1, so that they do not magnify what the gate loses by cancelling."""
+    feeds = {"a": operand(dtype), "b": np.tanh(random(COUNT)).astype(dtype)}
+    with np.errstate(all="ignore"):
+        expected = precisely(lambda a, b: gate(a) * b)(*feeds.values()).astype(dtype)
+    model = one_node("GeGLU", feeds, opset=29, approximate=approximate)
+    rtol = ULP[dtype] * (1 if expected.itemsize == 2 else 4)
+    check(model, feeds, [expected], rtol=rtol, atol=8 * min(ULP[dtype], ULP["float32"]))
 
 
 def test_prelu_broadcasts_its_slope(check):

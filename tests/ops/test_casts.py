@@ -35,7 +35,7 @@ def every_value(dtype):
 
 
 def around_every_tie(target, source):
-    """The target's values, the points halfway between them and beyond them, and the neighbours of all those."""
+    """The target's values, the ties between and beyond them, and the neighbours of all those."""
     values = np.unique(every_value(target).astype(float))
     values = values[np.isfinite(values)]
     values = np.concatenate([[2 * values[0] - values[1]], values, [2 * values[-1] - values[-2]]])

@@ -174,10 +174,10 @@ def test_bad_nodes(op, inputs, attributes, complaint):
 
 ONE_TYPE = ("float32",)
 TRAINING = {"training": np.array(True)}
-# Each warp also reads the run's counter, which is a sector of its own.
+# Each thread also reads the run counter, with a narrow access.
 SAMPLES = [
-    Sample("y = RandomNormalLike(x)", {"x": (64, 1024)}, dtypes=ONE_TYPE, wide=0.6),
-    Sample("y = Bernoulli(x)", {"x": (64, 1024)}, dtypes=ONE_TYPE, wide=0.8),
-    Sample("y = Dropout(x, , training)", {"x": (64, 1024)}, TRAINING, dtypes=ONE_TYPE, wide=0.8),
-    Sample("y = Multinomial(x)", {"x": (64, 1024)}, dtypes=ONE_TYPE),
+    Sample("y = RandomNormalLike(x)", {"x": (64, 1024)}, dtypes=ONE_TYPE, wide=0.8),
+    Sample("y = Bernoulli(x)", {"x": (64, 1024)}, dtypes=ONE_TYPE, wide=0.88),
+    Sample("y = Dropout(x, , training)", {"x": (64, 1024)}, TRAINING, dtypes=ONE_TYPE, wide=0.88),
+    Sample("y = Multinomial(x)", {"x": (64, 1024)}, dtypes=ONE_TYPE, sectors=1.01, wide=0.88),
 ]

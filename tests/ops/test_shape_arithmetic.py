@@ -1,4 +1,4 @@
-"""The folds of the elementwise ops: they launch nothing, work on symbolic sizes, and agree with the kernels."""
+"""The folds of elementwise ops launch nothing, work on symbolic sizes, and agree with the kernels."""
 
 import numpy as np
 import pytest
@@ -47,7 +47,8 @@ def on_host(nodes, shape, constants=None):
         ("end = Add(m, three)  y = Range(m, end, one)", lambda m, n: [m, m + 1, m + 2]),
         ("y = ConstantOfShape(shape)", lambda m, n: np.zeros((m, n), "float32")),
         (
-            "f = CastLike(n, half)  h = Mul(f, half)  a = Floor(h)  b = Ceil(h)  r = Reciprocal(a)  y = Add(r, b)",
+            """f = CastLike(n, half)  h = Mul(f, half)  a = Floor(h)  b = Ceil(h)
+               r = Reciprocal(a)  y = Add(r, b)""",
             lambda m, n: f32(1 / (n // 2) + (n + 1) // 2),
         ),
         ("y = CastLike(three, x)", lambda m, n: f32(3)),
