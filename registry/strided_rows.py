@@ -1,0 +1,72 @@
+"""The host side of kernels/strided_rows.cuh, and the shape checks of the ops that use it."""
+
+from collections.abc import Callable
+
+from ep_cuda.core.sizes import Shape, Size
+from ep_cuda.core.tensor import Tensor
+from ep_cuda.device.launch import Argument, Pointer
+from ep_cuda.registry.call import Call
+from ep_cuda.registry.mapping import copy_into, dense
+from ep_cuda.registry.step import Step
+
+
+def strided_rows(access: Callable[[Tensor], Pointer], tensor: Tensor | None, axes: int) -> Argument:
+    """A StridedRows<T, axes>. A tensor of just that many axes has rows of one element."""
+    return (0,) * (1 + axes) if tensor is None else (access(tensor), *tensor.strides[:axes])
+
+
+def with_contiguous_rows(step: Step, tensor: Tensor) -> Tensor:
+    is_contiguous = not tensor.shape or tensor.strides[-1] == 1 or tensor.shape[-1] == 1
+    return tensor if is_contiguous else dense(step, tensor)
+
+
+def input_rows(step: Step, index: int) -> Tensor | None:
+    """An optional input, with its last axis contiguous."""
+    return with_contiguous_rows(step, step.tensor(index)) if step.has(index) else None
+
+
+def apart_from(step: Step, tensor: Tensor, overwritten: Tensor | None) -> Tensor:
+    """An operand that many threads read may not share a buffer with one that is updated in place."""
+    if overwritten is None or tensor.buffer is not overwritten.buffer:
+        return tensor
+    copy = step.new_scratch(tensor.dtype, tensor.shape)
+    copy_into(step, copy, tensor)
+    return copy
+
+
+def split_heads(tensor: Tensor, heads: int) -> Tensor:
+    """[..., heads * size] as [..., heads, size]."""
+    size, stride = tensor.shape[-1] // heads, tensor.strides[-1]
+    return tensor.view((*tensor.shape[:-1], heads, size), (*tensor.strides[:-1], size * stride, stride))
+
+
+def head_size(call: Call, name: str, packed: Size, heads: int) -> Size:
+    call.require(
+        packed % heads == 0, f"the last axis of {name}, {packed}, does not divide into {heads} heads"
+    )
+    return packed // heads
+
+
+def shape_of_rank(call: Call, index: int, name: str, *ranks: int) -> Shape:
+    shape = call.shape(index)
+    call.require(
+        len(shape) in ranks, f"{name} must have rank {' or '.join(map(str, ranks))}, not shape {shape}"
+    )
+    return shape
+
+
+def require_shape(call: Call, index: int, name: str, expected: Shape) -> None:
+    """An input that is omitted passes."""
+    if call.has(index):
+        shape = call.shape(index)
+        complaint = f"{name} must have shape {expected}, not {shape}"
+        call.require(len(shape) == len(expected), complaint)
+        for size, wanted in zip(shape, expected, strict=True):
+            call.require(size == wanted, complaint)
+
+
+def require_broadcast(call: Call, name: str, shape: Shape, target: Shape) -> None:
+    complaint = f"{name} has sizes {shape} that do not broadcast to {target}"
+    call.require(len(shape) <= len(target), complaint)
+    for size, wanted in zip(reversed(shape), reversed(target), strict=False):
+        call.require((size - wanted) * (size - 1) == 0, complaint)
