@@ -1,0 +1,158 @@
+"""Attention: its shapes, its cache and its masks."""
+
+import math
+
+from ep_cuda.core.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, NUMBERS, ONNX_DTYPES, ValueType
+from ep_cuda.core.sizes import Shape
+from ep_cuda.core.tensor import Tensor
+from ep_cuda.registry.attention_launches import PROBABILITIES, Attention, Types
+from ep_cuda.registry.call import Call
+from ep_cuda.registry.movement import concatenate_into
+from ep_cuda.registry.op import Layout, Op
+from ep_cuda.registry.step import Step
+from ep_cuda.registry.strided_rows import (
+    head_size,
+    input_rows,
+    require_broadcast,
+    require_shape,
+    shape_of_rank,
+    split_heads,
+    with_contiguous_rows,
+)
+
+_Q, _K, _V, _MASK, _PAST_KEY, _PAST_VALUE, _UNPADDED = range(7)
+_Y, _PRESENT_KEY, _PRESENT_VALUE, _SCORES = range(4)
+_WINDOW = ("left_window_size", "right_window_size")
+_FIRST_TO_PAD_MASKS = 24
+
+
+def _heads_attribute(index: int) -> str:
+    return "q_num_heads" if index == _Q else "kv_num_heads"
+
+
+def _shape_by_head(call: Call, index: int) -> Shape:
+    """Q, K or V as [batch, head, position, element]."""
+    name, attribute = "QKV"[index], _heads_attribute(index)
+    shape = shape_of_rank(call, index, name, len(shape_of_rank(call, _Q, "Q", 3, 4)))
+    heads = call.attributes.get(attribute, 0)
+    if len(shape) == 4:
+        call.require(not heads or shape[1] == heads, f"{attribute} is {heads}, but {name} has shape {shape}")
+        return shape
+    call.require(heads > 0, f"inputs of rank 3 need a positive {attribute}")
+    return shape[0], heads, shape[1], head_size(call, name, shape[2], heads)
+
+
+def _check_attributes(call: Call) -> None:
+    mode = call.attributes["qk_matmul_output_mode"]
+    call.require(0 <= mode <= PROBABILITIES, f"qk_matmul_output_mode {mode} is unknown")
+    for name in _WINDOW:
+        call.require(call.attributes.get(name, -1) >= -1, f"{name} must be -1 or more")
+    if (precision := call.attributes.get("softmax_precision")) is not None:
+        call.require(
+            ONNX_DTYPES.get(precision) in FLOATS, f"softmax_precision {precision} is not a float type"
+        )
+
+
+def _shapes(call: Call) -> list[Shape]:
+    _check_attributes(call)
+    (batch, heads, queries, size), k, v = (_shape_by_head(call, index) for index in (_Q, _K, _V))
+    (_, key_heads, keys, _), value_size = k, v[3]
+    complaint = f"Q, K and V of shapes {call.shape(_Q)}, {call.shape(_K)} and {call.shape(_V)} do not match"
+    for actual, expected in zip((k[0], k[3], *v[:3]), (batch, size, *k[:3]), strict=True):
+        call.require(actual == expected, complaint)
+    complaint = f"{heads} query heads cannot share {key_heads} key heads"
+    call.require(key_heads > 0, complaint)
+    call.require(heads % key_heads == 0, complaint)
+
+    call.require(call.has(_PAST_KEY) == call.has(_PAST_VALUE), "past_key and past_value must come together")
+    if call.has(_PAST_KEY):
+        call.require(not call.has(_UNPADDED), "nonpad_kv_seqlen cannot be used with past_key")
+        past = shape_of_rank(call, _PAST_KEY, "past_key", 4)[2]
+        require_shape(call, _PAST_KEY, "past_key", (batch, key_heads, past, size))
+        require_shape(call, _PAST_VALUE, "past_value", (batch, key_heads, past, value_size))
+        keys = past + keys
+    require_shape(call, _UNPADDED, "nonpad_kv_seqlen", (batch,))
+    if call.has(_MASK) and (mask := call.shape(_MASK)):
+        require_broadcast(call, "attn_mask", mask[:-1], (batch, heads, queries))
+        if call.version < _FIRST_TO_PAD_MASKS:
+            require_broadcast(call, "attn_mask", mask[-1:], (keys,))
+        else:
+            call.require(mask[-1] <= keys, f"attn_mask of shape {mask} is longer than the {keys} keys")
+
+    y: Shape = (
+        (batch, heads, queries, value_size)
+        if len(call.shape(_Q)) == 4
+        else (batch, queries, heads * value_size)
+    )
+    presents: list[Shape] = [(batch, key_heads, keys, elements) for elements in (size, value_size)]
+    return [y, *presents, (batch, heads, queries, keys)][: call.output_count]
+
+
+def _types(call: Call) -> Types:
+    query, value = call.dtype(_Q), call.dtype(_V)
+    bias = call.dtype(_MASK) if call.has(_MASK) and call.dtype(_MASK) != BOOL else query
+    softmax = ONNX_DTYPES.get(call.attributes.get("softmax_precision", 0), FLOAT32)
+    return Types(query, value, bias, FLOAT64 if FLOAT64 in (query, value, softmax) else FLOAT32)
+
+
+def _by_head(step: Step, tensor: Tensor, index: int) -> Tensor:
+    if len(tensor.shape) == 4:
+        return tensor
+    return split_heads(tensor, step.attributes[_heads_attribute(index)]).permuted((0, 2, 1, 3))
+
+
+def _present(step: Step, index: int, past_index: int, output: int) -> Tensor:
+    new = _by_head(step, step.tensor(index), index)
+    if not step.has(past_index):
+        return new
+    past = step.tensor(past_index)
+    shape = (*new.shape[:2], past.shape[2] + new.shape[2], new.shape[3])
+    present = step.new_output(output) if step.wants(output) else step.new_scratch(new.dtype, shape)
+    concatenate_into(step, present, [past, new], 2)
+    return present
+
+
+def _mask(step: Step, q: Tensor, keys: int) -> Tensor | None:
+    if not step.has(_MASK):
+        return None
+    mask = step.tensor(_MASK)
+    if step.version < _FIRST_TO_PAD_MASKS or not mask.shape:
+        mask = mask.broadcast_to((*mask.shape[:-1], keys))
+    return with_contiguous_rows(step, mask).broadcast_to((*q.shape[:3], mask.shape[-1]))
+
+
+def _lower(step: Step) -> list[Tensor | None]:
+    y, scores = step.new_output(_Y), step.new_output(_SCORES) if step.wants(_SCORES) else None
+    q = _by_head(step, with_contiguous_rows(step, step.tensor(_Q)), _Q)
+    k, v = _present(step, _K, _PAST_KEY, _PRESENT_KEY), _present(step, _V, _PAST_VALUE, _PRESENT_VALUE)
+    left, right = (step.attributes.get(name, -1) for name in _WINDOW)
+    attention = Attention(
+        types=_types(step),
+        q=q,
+        k=with_contiguous_rows(step, k),
+        v=with_contiguous_rows(step, v),
+        mask=_mask(step, q, k.shape[2]),
+        unpadded_lengths=input_rows(step, _UNPADDED),
+        past_length=step.tensor(_PAST_KEY).shape[2] if step.has(_PAST_KEY) else 0,
+        left=left,
+        right=0 if step.attributes["is_causal"] else right,
+        scale=float(step.attributes.get("scale", 1 / math.sqrt(max(q.shape[3], 1)))),
+        softcap=float(step.attributes["softcap"]),
+    )
+    attention.launch(step, _by_head(step, y, _Q), scores, step.attributes["qk_matmul_output_mode"])
+    return [y, k if step.wants(_PRESENT_KEY) else None, v if step.wants(_PRESENT_VALUE) else None, scores]
+
+
+OPS = [
+    Op(
+        name="Attention",
+        since=23,
+        dtypes=(FLOATS, FLOATS, FLOATS, NUMBERS | {BOOL}, FLOATS, FLOATS, frozenset({INT64})),
+        result=lambda call: [ValueType(call.dtype(index)) for index in (_Q, _K, _V, _Q)],
+        shape=_shapes,
+        lower=_lower,
+        anticipate=lambda call: _types(call).for_any_size(),
+        reads=Layout.STRIDED,
+        alias=((_K, _PRESENT_KEY), (_V, _PRESENT_VALUE)),
+    )
+]
