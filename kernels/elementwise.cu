@@ -75,8 +75,9 @@ DEVICE Tile<T, N, VECTORS> load_tile(const View<T, MaxRank>& view, Index first, 
 }
 
 // Operands and output of any layout, each collapsed on its own: a dense one costs no division.
+// Unless told that one resident block will do, ptxas spills a few bytes to fit another.
 template <class Op, int THREADS, int VECTORS, class Index, int MaxRank, class Out, class... In>
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS, 1)
     map_strided(Op op, Size count, const __grid_constant__ View<Out, MaxRank> out,
                 const __grid_constant__ View<In, MaxRank>... in) {
   constexpr int N = vector_length<Out, In...>;
