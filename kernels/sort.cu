@@ -2,6 +2,7 @@
 // further launches merge them. A run is cut to `kept` entries at every stage, so a small TopK does little work.
 //
 // The runs of a row lie back to back, and all but the last are equally long.
+// The launch bounds ask for half a multiprocessor's threads, or ptxas would spill to fit them all.
 #include "keys.cuh"
 
 // Half is u32 where both the keys and the positions fit, and u64 otherwise.
@@ -35,7 +36,6 @@ struct Sorted {
 };
 
 // A bitonic network over runs of 2^span_bits elements. Short rows share a block.
-// Asking for only two blocks on a multiprocessor keeps ptxas from spilling to fit four.
 template <class T, class Half, int THREADS>
 __global__ void __launch_bounds__(THREADS, 2)
     sort_runs(Sorted<Half> out, Keys<T> keys, Size rows, Size length, Divisor runs, int span_bits, int kept_bits) {
@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(THREADS, 2)
 // Merges groups of 2^way_bits runs. Each entry finds its rank by a binary search of the group's other runs;
 // neighbouring threads search along nearly the same path, so they share their loads.
 template <class T, class Half, int THREADS>
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS, 4)
     merge_runs(Sorted<Half> out, Keys<T> keys, Pointer<Entry<Half>> in, Size count, Divisor row_length,
                Divisor run_length, int way_bits) {
   const i64 at = i64(blockIdx.x) * THREADS + threadIdx.x;

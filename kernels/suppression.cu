@@ -122,19 +122,14 @@ __global__ void __launch_bounds__(THREADS) choose_boxes(Stage stage) {
   if (threadIdx.x == 0) stage.counts()[row] = min(count, stage.limit());
 }
 
-// out[n] = (image, class, box)
+// out[n] = (image, class, box). A block lists a row.
 template <int THREADS>
 __global__ void __launch_bounds__(THREADS)
-    list_boxes(Pointer<i64> out, Size count, Pointer<i64> chosen, Size limit, Pointer<i64> ends, Size rows, Divisor classes) {
-  const i64 at = i64(blockIdx.x) * THREADS + threadIdx.x, n = at / 3;
-  if (at >= count()) return;
-  i32 row = 0;
-  for (i32 last = rows() - 1; row < last;) {
-    const i32 middle = row + (last - row) / 2;
-    if (ends()[middle] <= n) row = middle + 1;
-    else last = middle;
-  }
-  const i64 box = chosen()[row * limit() + n - (row ? ends()[row - 1] : 0)];
-  const i32 label = classes.split(row);
-  out()[at] = at % 3 == 0 ? row : at % 3 == 1 ? label : box;
+    list_boxes(Pointer<i64> out, Pointer<i64> chosen, Size limit, Pointer<i64> ends, Divisor classes) {
+  const i32 row = blockIdx.x;
+  i32 image = row;
+  const i32 label = classes.split(image);
+  const i64 start = row ? ends()[row - 1] : 0, words = 3 * (ends()[row] - start);
+  for (i64 at = threadIdx.x; at < words; at += THREADS)
+    out()[3 * start + at] = at % 3 == 0 ? image : at % 3 == 1 ? label : chosen()[row * limit() + at / 3];
 }

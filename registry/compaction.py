@@ -72,7 +72,7 @@ def count_nonzero(step: Step, tensor: Tensor) -> list[Tensor]:
 def nonzero_coordinates(step: Step, shape: Sequence[int]) -> Tensor:
     """[rank, count] for the tensor of this shape whose measurement leads `step.measured`."""
     out = step.new_scratch(INT64, (len(shape), measured_count(step)))
-    if out.size:
+    if shape and len(step.measured) > 1:
         ends, marks = step.measured[1:3]
         rank = max(max_rank(), len(shape))
         sizes = len(shape), *map(divisor, shape), *[divisor(1)] * (rank - len(shape))

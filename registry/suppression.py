@@ -78,10 +78,10 @@ def _measure(step: Step) -> list[Tensor]:
 
 def _lower(step: Step) -> list[Tensor]:
     out = Tensor.allocate(step.output_names[0], INT64, (measured_count(step), 3))
-    if out.size:
+    if len(step.measured) > 1:
         _, ends, chosen = step.measured
-        sources = read(chosen), chosen.shape[1], read(ends), ends.size, divisor(_sizes(step)[1])
-        step.launch(_kernels()[-1], ceil_div(out.size, THREADS), THREADS, write(out), out.size, *sources)
+        sources = read(chosen), chosen.shape[1], read(ends), divisor(_sizes(step)[1])
+        step.launch(_kernels()[-1], ends.size, THREADS, write(out), *sources)
     return [out]
 
 

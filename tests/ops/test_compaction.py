@@ -61,6 +61,13 @@ def test_the_count_follows_the_data_from_run_to_run(provider):
         assert count == np.count_nonzero(x)
 
 
+def test_non_zero_inside_a_loop(check):
+    nodes = """y = Loop(n, , x) <body = b (int64 i, bool c, float[k] u) => (bool c, float[m] v) {
+                   less = Sub(u, one)  at = NonZero(less)  t = Transpose(at)  v = GatherND(less, t) }>"""
+    feeds = {"n": i64(3), "x": f32([1, 5, 2, 7, 3])}
+    check(build(nodes, feeds, "y", {"one": f32(1)}), feeds, [f32([2, 4])])
+
+
 @pytest.mark.parametrize("source", ["constant", "shape", "feed"])
 def test_non_zero_steers_a_view(check, source):
     x, mask = random((2, 1, 3)), {"m": i64([0, 1, 0])}
