@@ -84,7 +84,7 @@ OPS = [
     elementwise("Neg", 6, FLOATS | SIGNED, fold=on_sizes(np.negative)),
     elementwise("Pow", 7, FLOATS | INDICES, NUMBERS, choose=_choose_pow),
     elementwise("Reciprocal", 6, FLOATS, fold=on_numbers(np.reciprocal)),
-    elementwise("Round", 11, FLOATS, fold=on_numbers(np.rint)),
+    elementwise("Round", 11, FLOATS),
     elementwise("Sign", 9, NUMBERS, fold=on_numbers(np.sign)),
     elementwise("Sin", 7, FLOATS),
     elementwise("Sinh", 9, FLOATS),

@@ -76,7 +76,6 @@ def test_the_guard_that_exporters_put_around_expand():
         ("Div", "int64", 2),
         ("Equal", "float32", 2),
         ("Reciprocal", "float32", 1),
-        ("Round", "bfloat16", 1),
         ("Sign", "float32", 1),
     ],
 )
