@@ -1,0 +1,87 @@
+"""Writes docs/op-table.md from the registry: python -m tests.op_table"""
+
+import itertools
+from collections import defaultdict
+from pathlib import Path
+
+import onnx
+
+from ep_cuda.core.dtypes import ONNX_DTYPES, STORABLE, ValueType
+from ep_cuda.registry.op import NEWEST_OPSET
+from ep_cuda.registry.table import entries
+
+PATH = Path(__file__).parent.parent / "docs" / "op-table.md"
+OLDEST_OPSET = 7
+HEADER = f"""# Op table
+
+Generated from the registry by `python -m tests.op_table`, for opsets {OLDEST_OPSET} to {NEWEST_OPSET}.
+
+The dtypes are those of an op's first input (its output, if it has none) that the opset allows and the device runs.
+An op marked "definition" runs as the function that ONNX defines it by. No op runs on the device for strings or
+complex numbers.
+
+| group | dtypes |
+| --- | --- |
+"""
+GROUPS = {
+    "floats": ["float16", "float32", "float64"],
+    "integers": [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)],
+    "wide integers": ["int32", "int64", "uint32", "uint64"],
+    "float8": ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"],
+}
+
+
+def allowed_dtypes(schema, formal):
+    constraints = {rule.type_param_str: rule.allowed_type_strs for rule in schema.type_constraints}
+    texts = " ".join(constraints.get(formal.type_str, [formal.type_str]))
+    return {dtype for dtype in ONNX_DTYPES.values() if str(ValueType(dtype)) in texts} & STORABLE
+
+
+def schemas():
+    """{name: {opset: schema}} of the standard domain."""
+    found = defaultdict(dict)
+    for name in sorted({s.name for s in onnx.defs.get_all_schemas_with_history() if not s.domain}):
+        for opset in range(OLDEST_OPSET, NEWEST_OPSET + 1):
+            if onnx.defs.has(name, opset) and not (schema := onnx.defs.get_schema(name, opset)).deprecated:
+                found[name][opset] = schema
+    return found
+
+
+def entries_for(schema):
+    return [op for op in entries().get(("", schema.name), ()) if op.since <= schema.since_version <= op.until]
+
+
+def spelled(dtypes):
+    names, words = {dtype.name for dtype in dtypes}, []
+    for group, members in GROUPS.items():
+        if names.issuperset(members):
+            names.difference_update(members)
+            words.append(group)
+    return ", ".join(words + sorted(names))
+
+
+def support(schema):
+    allowed, ops = allowed_dtypes(schema, [*schema.inputs, *schema.outputs][0]), entries_for(schema)
+    if schema.name == "Constant":
+        return spelled(allowed), "weight"
+    if not ops:
+        is_defined = schema.has_function or schema.has_context_dependent_function
+        return (spelled(allowed), "definition") if is_defined else ("", "CPU")
+    if schema.inputs:
+        allowed &= {dtype for op in ops for dtype in op.dtypes[0]}
+    return spelled(allowed), "in place" if ops[0].may_inplace else "view" if ops[0].alias else ""
+
+
+def table():
+    lines = [f"| {group} | {', '.join(members)} |" for group, members in GROUPS.items()]
+    lines += ["", "| op | opsets | dtypes | notes |", "| --- | --- | --- | --- |"]
+    for name, versions in schemas().items():
+        cells = {opset: support(schema) for opset, schema in versions.items()}
+        for (dtypes, notes), run in itertools.groupby(cells, cells.get):
+            first, *later = run
+            lines.append(f"| {name} | {first}{f'-{later[-1]}' if later else ''} | {dtypes} | {notes} |")
+    return HEADER + "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    PATH.write_text(table(), encoding="utf-8")

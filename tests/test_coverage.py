@@ -1,0 +1,35 @@
+"""The registry against ONNX's schemas."""
+
+import onnx
+import pytest
+
+from ep_cuda.registry.op import NEWEST_OPSET
+from tests import op_table
+
+ON_THE_CPU = {"ImageDecoder", "RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit"}
+
+
+def gaps(schema):
+    ops = op_table.entries_for(schema)
+    if not ops:
+        return [] if op_table.support(schema)[1] != "CPU" else ["no entry"]
+    found = []
+    for index, formal in enumerate(schema.inputs):
+        covered = {dtype for op in ops for dtype in op.dtypes[min(index, len(op.dtypes) - 1)]}
+        found += [f"{formal.name}: {dtype}" for dtype in op_table.allowed_dtypes(schema, formal) - covered]
+    return found
+
+
+def test_every_numeric_op_is_registered_in_every_opset_and_dtype():
+    missing = {
+        f"{name}-{schema.since_version}": gaps(schema)
+        for name, versions in op_table.schemas().items()
+        for schema in versions.values()
+        if name not in ON_THE_CPU and gaps(schema)
+    }
+    assert missing == {}
+
+
+@pytest.mark.skipif(onnx.defs.onnx_opset_version() < NEWEST_OPSET, reason="this onnx lacks the newest schemas")
+def test_the_op_table_is_current():
+    assert op_table.PATH.read_text(encoding="utf-8") == op_table.table(), "run python -m tests.op_table"
