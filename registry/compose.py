@@ -52,8 +52,8 @@ def apply(step: Step, op_type: str, *inputs: Tensor | Array | None, **attributes
     part.output_dtypes = (cast(DType, op.result_types(part)[0].dtype),)
     part.output_shapes = (cast(tuple[int, ...], op.shape(part)[0]),)
     out = cast(Tensor, lower(op, part)[0])
-    sources = tuple(part.tensor(index) for index, _ in op.may_inplace if part.has(index))
-    step.recording.inner_offers.append((out, sources))
+    positions = [index for index, output in op.may_inplace if output == 0 and part.has(index)]
+    step.recording.inner_offers.append(part.offer(out, positions))
     return out
 
 

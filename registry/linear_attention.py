@@ -11,7 +11,6 @@ from ep_cuda.registry.launching import THREADS, ceil_div, divisor, instance, nex
 from ep_cuda.registry.op import Layout, Op
 from ep_cuda.registry.step import Step
 from ep_cuda.registry.strided_rows import (
-    apart_from,
     head_size,
     input_rows,
     require_broadcast,
@@ -90,7 +89,7 @@ def _lower(step: Step) -> list[Tensor | None]:
     past = input_rows(step, _PAST)
 
     def by_head(index: int, count: int) -> Tensor:
-        return split_heads(apart_from(step, with_contiguous_rows(step, step.tensor(index)), past), count)
+        return split_heads(with_contiguous_rows(step, step.tensor(index)), count)
 
     decay = by_head(_DECAY, heads) if step.has(_DECAY) else None
     decays = (decay, None) if decay and decay.shape[3] == 1 else (None, decay)

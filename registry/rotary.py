@@ -11,7 +11,6 @@ from ep_cuda.registry.launching import THREADS, ceil_div, divisor, index_type, i
 from ep_cuda.registry.op import Layout, Op
 from ep_cuda.registry.step import Step
 from ep_cuda.registry.strided_rows import (
-    apart_from,
     head_size,
     require_broadcast,
     require_shape,
@@ -49,7 +48,7 @@ def _lower(step: Step) -> list[Tensor]:
     if not out.size:
         return [out]
     x = with_contiguous_rows(step, step.tensor(_X))
-    caches = [apart_from(step, with_contiguous_rows(step, step.tensor(i)), x) for i in (_COSINES, _SINES)]
+    caches = [with_contiguous_rows(step, step.tensor(i)) for i in (_COSINES, _SINES)]
     tokens, is_packed = (x.shape[0], x.shape[-2]), len(x.shape) == 3
     target, source = (split_heads(t, step.attributes["num_heads"]) if is_packed else t for t in (out, x))
 

@@ -17,6 +17,15 @@ from ep_cuda.registry.call import Call
 FIRST_FAULT_CODE = 2**32 - 1
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Offer:
+    """A kernel's MayInplace declarations for one output."""
+
+    output: Tensor
+    sources: tuple[Tensor, ...]  # in order of preference
+    others: tuple[Tensor, ...]  # the remaining operands, which any thread may read
+
+
 @dataclass
 class Recording:
     """What the steps of one segment share."""
@@ -26,8 +35,7 @@ class Recording:
     launches: list[Launch] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # faults[i] explains the code FIRST_FAULT_CODE - i
     dense_copies: dict[Tensor, Tensor] = field(default_factory=dict)
-    # (output, operands that it may overwrite) for the parts of composed ops.
-    inner_offers: list[tuple[Tensor, tuple[Tensor, ...]]] = field(default_factory=list)
+    inner_offers: list[Offer] = field(default_factory=list)  # from the parts of composed ops
     # By position: the launches that only copy (target, source), and are dropped if the two share a place.
     plain_copies: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
     draws: int = 0  # random streams handed out
@@ -54,6 +62,12 @@ class Step(Call):
     def new_output(self, index: int = 0) -> Tensor:
         """A dense tensor in a buffer of its own. The planner may later lay it over an input."""
         return Tensor.allocate(self.output_names[index], self.output_dtypes[index], self.output_shapes[index])
+
+    def offer(self, output: Tensor, positions: Sequence[int]) -> Offer:
+        others = (
+            x for index, x in enumerate(self.inputs) if index not in positions and isinstance(x, Tensor)
+        )
+        return Offer(output, tuple(map(self.tensor, positions)), tuple(others))
 
     def new_scratch(self, dtype: DType, shape: tuple[int, ...]) -> Tensor:
         return Tensor.allocate(f"scratch of {self.label}", dtype, shape)

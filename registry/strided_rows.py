@@ -6,7 +6,7 @@ from ep_cuda.core.sizes import Shape, Size
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import Argument, Pointer
 from ep_cuda.registry.call import Call
-from ep_cuda.registry.mapping import copy_into, dense
+from ep_cuda.registry.mapping import dense
 from ep_cuda.registry.step import Step
 
 
@@ -23,15 +23,6 @@ def with_contiguous_rows(step: Step, tensor: Tensor) -> Tensor:
 def input_rows(step: Step, index: int) -> Tensor | None:
     """An optional input, with its last axis contiguous."""
     return with_contiguous_rows(step, step.tensor(index)) if step.has(index) else None
-
-
-def apart_from(step: Step, tensor: Tensor, overwritten: Tensor | None) -> Tensor:
-    """An operand that many threads read may not share a buffer with one that is updated in place."""
-    if overwritten is None or tensor.buffer is not overwritten.buffer:
-        return tensor
-    copy = step.new_scratch(tensor.dtype, tensor.shape)
-    copy_into(step, copy, tensor)
-    return copy
 
 
 def split_heads(tensor: Tensor, heads: int) -> Tensor:

@@ -38,7 +38,10 @@ def run_case(case, device):
         prepared = ep_cuda.backend.prepare(case.model, device, precision="fp32")
     for inputs, outputs in case.data_sets:
         feeds = {port.name: as_value(x) for port, x in zip(case.model.graph.input, inputs, strict=False)}
-        assert_same(list(prepared.run(feeds)), as_value(list(outputs)), case.rtol, case.atol)
+        for actual, expected in zip(prepared.run(feeds), as_value(list(outputs)), strict=True):
+            is_bfloat16 = getattr(expected, "dtype", None) == "bfloat16"
+            # ONNX's runner allows bfloat16 two units in the last place, whatever the case says.
+            assert_same(actual, expected, max(case.rtol, 2**-6 * is_bfloat16), case.atol)
     return next((str(w.message) for w in caught if w.category is ep_cuda.FallbackWarning), None)
 
 

@@ -16,9 +16,9 @@ HEADER = f"""# Op table
 
 Generated from the registry by `python -m tests.op_table`, for opsets {OLDEST_OPSET} to {NEWEST_OPSET}.
 
-The dtypes are those of an op's first input (its output, if it has none) that the opset allows and the device runs.
-An op marked "definition" runs as the function that ONNX defines it by. No op runs on the device for strings or
-complex numbers.
+The dtypes are those of an op's first input (its output, if it has none) that the opset allows and the device
+runs. An op marked "definition" runs as the function that ONNX defines it by. No op runs on the device for
+strings or complex numbers.
 
 | group | dtypes |
 | --- | --- |

@@ -30,6 +30,8 @@ def test_every_numeric_op_is_registered_in_every_opset_and_dtype():
     assert missing == {}
 
 
-@pytest.mark.skipif(onnx.defs.onnx_opset_version() < NEWEST_OPSET, reason="this onnx lacks the newest schemas")
+@pytest.mark.skipif(
+    onnx.defs.onnx_opset_version() < NEWEST_OPSET, reason="this onnx lacks the newest schemas"
+)
 def test_the_op_table_is_current():
     assert op_table.PATH.read_text(encoding="utf-8") == op_table.table(), "run python -m tests.op_table"

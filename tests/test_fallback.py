@@ -105,6 +105,15 @@ def test_cpu_sequence_insert(position):
     assert_same(on_cpu(one_node("SequenceInsert", feeds), feeds), [expected])
 
 
+@pytest.mark.parametrize("weights", [{}, {"weights": [1.0, 10.0, 100.0]}], ids=str)
+def test_cpu_tfidf_weighs_each_ngram(weights):
+    feeds = {"x": np.array(["a", "b", "b"], object)}
+    grams = {"min_gram_length": 1, "max_gram_length": 1, "max_skip_count": 0, "ngram_counts": [0]}
+    pool = {"pool_strings": ["a", "b", "c"], "ngram_indexes": [2, 0, 1]}
+    model = one_node("TfIdfVectorizer", feeds, mode="TFIDF", **grams, **pool, **weights)
+    assert_same(on_cpu(model, feeds), on_onnxruntime(model, feeds))
+
+
 def test_cpu_integers_are_exact():
     feeds = {"x": i64([2**53 + 3, -(2**53) - 3, 3])}
     assert_same(

@@ -49,11 +49,11 @@ REFUSALS = {
         [X.round() @ X.T],
         "read later by node 'z'",
     ),
-    "weight": ("y = Round(w)  z = Add(y, x)", "z w", [(X * 3).round() + X, X * 3], "weight"),
+    "weight": ("y = Shrink(w)  z = Add(y, x)", "z w", [X * 4, X * 3], "weight"),
     "view of a weight": (
-        "v = Identity(w)  y = Round(v)  z = Add(y, x)",
+        "v = Identity(w)  y = Shrink(v)  z = Add(y, x)",
         "z",
-        [(X * 3).round() + X],
+        [X * 4],
         "weight",
     ),
     "wider output": ("y = Cast <to = 11> (x)", "y", [X.astype(float)], "16 bytes and the output needs 32"),
@@ -102,6 +102,13 @@ def test_grants(check, case):
     model = build(nodes, {"x": X}, outputs, CONSTANTS)
     check(model, {"x": X}, expected)
     assert [r["input"] for r in explain(model, {"x": X})["inplace"] if r["node"] == "y"] == [overwritten]
+
+
+def test_an_operand_in_another_role_keeps_its_buffer(check):
+    feeds = {"x": random(3000), "i": np.arange(3000)[::-1, None]}
+    model = build("y = ScatterND(x, i, x)", feeds)
+    check(model, feeds, [feeds["x"][::-1]])
+    assert not explain(model, feeds)["inplace"]
 
 
 def test_adding_a_matrix_to_its_own_transpose(check):

@@ -10,8 +10,8 @@ from ep_cuda.core.tensor import Buffer, Tensor, Value, tensors_in
 from ep_cuda.executor.facts import Task
 from ep_cuda.executor.program import Segment
 from ep_cuda.graph.model import Node
-from ep_cuda.memory.planner import MemoryPlan, Offer, Place, plan_memory
-from ep_cuda.registry.step import Recording, Step
+from ep_cuda.memory.planner import MemoryPlan, Place, plan_memory
+from ep_cuda.registry.step import Offer, Recording, Step
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,17 +36,19 @@ class Assembler:
         self._owners += [(name, label)] * (len(self.recording.launches) - len(self._owners))
 
     def offer(self, task: Task, step: Step, outputs: Sequence[Value]) -> None:
-        for part, sources in self.recording.inner_offers:
-            if _needs_a_buffer(part, sources):
-                self._offers.setdefault(part.buffer, (Offer(part, sources), None))
+        for offer in filter(_needs_a_buffer, self.recording.inner_offers):
+            self._offers.setdefault(offer.output.buffer, (offer, None))
         self.recording.inner_offers.clear()
         node, pairs = task.node, task.op.may_inplace if task.op else ()
         for index, output in enumerate(outputs):
             positions = [i for i, o in pairs if o == index and step.has(i)]
-            sources = tuple(map(step.tensor, positions))
-            if isinstance(output, Tensor) and _needs_a_buffer(output, sources):
+            if (
+                positions
+                and isinstance(output, Tensor)
+                and _needs_a_buffer(offer := step.offer(output, positions))
+            ):
                 declaration = _Declaration(node, [node.inputs[i] for i in positions], node.outputs[index])
-                self._offers[output.buffer] = Offer(output, sources), declaration
+                self._offers[output.buffer] = offer, declaration
 
     def assemble(self, results: tuple[Value, ...], kept: Mapping[Buffer, str], inplace: bool) -> Segment:
         """`kept` says why a buffer must outlive the launches. The segment has no pause yet."""
@@ -103,8 +105,8 @@ class Assembler:
         return tuple(honoured), tuple(refused)
 
 
-def _needs_a_buffer(output: Tensor, sources: Sequence[Tensor]) -> bool:
+def _needs_a_buffer(offer: Offer) -> bool:
     """An empty output has no launch, and a view or a constant has its buffer already."""
-    buffer = output.buffer
+    output, buffer, sources = offer.output, offer.output.buffer, offer.sources
     is_whole = output.is_dense and output.nbytes == buffer.nbytes > 0 and buffer.contents is None
     return is_whole and bool(sources) and all(buffer is not source.buffer for source in sources)

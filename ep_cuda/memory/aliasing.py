@@ -5,17 +5,19 @@ from collections.abc import Callable, Mapping, Sequence
 from ep_cuda.core.tensor import COLLECTED, Buffer, Tensor
 from ep_cuda.device.launch import Pointer
 from ep_cuda.memory.liveness import Lifetime
+from ep_cuda.registry.step import Offer
 
 
 def refusal(
     source: Tensor,
-    output: Tensor,
+    offer: Offer,
     accesses: Sequence[Sequence[Pointer]],
     lifetimes: Mapping[Buffer, Lifetime],
     later_use: Callable[[Buffer], str],
 ) -> str | None:
-    """Why `output` cannot be laid over `source`, or None if it can. `later_use` words a buffer's last use."""
-    buffer, time = source.buffer, lifetimes[output.buffer].first
+    """Why the output cannot lie over `source`, or None if it can. `later_use` words a buffer's last use."""
+    buffer, output = source.buffer, offer.output
+    time = lifetimes[output.buffer].first
     if buffer.contents is not None:
         return "it is a weight or a constant"
     if buffer is COLLECTED:
@@ -27,6 +29,8 @@ def refusal(
     if lifetimes[buffer].last > time:
         return later_use(buffer)
     # Another thread could overwrite an element before the thread that needs it has read it.
+    if any(other.buffer is buffer for other in offer.others):
+        return "another operand reads its buffer"
     for pointer in accesses[time]:
         operand = pointer.tensor
         if operand.buffer is buffer and not (operand.is_dense and operand.nbytes == buffer.nbytes):

@@ -9,6 +9,7 @@ from ep_cuda.device.launch import PARAMETER_BLOCK, Pointer
 from ep_cuda.memory.aliasing import refusal
 from ep_cuda.memory.liveness import lifetimes
 from ep_cuda.memory.packing import Block, aligned, pack, peak_bytes
+from ep_cuda.registry.step import Offer
 
 
 class Slot(Enum):
@@ -19,14 +20,6 @@ class Slot(Enum):
 
 Place = tuple[Slot, int]
 _FIXED_PLACES = {PARAMETER_BLOCK: (Slot.INPUTS, 0), COLLECTED: (Slot.COLLECTED, 0)}
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Offer:
-    """A kernel's MayInplace declarations for one output, in order of preference."""
-
-    output: Tensor
-    sources: tuple[Tensor, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +73,7 @@ def plan_memory(
     for offer in offers:
         taken, refusals = None, []
         for index, source in enumerate(offer.sources):
-            reason = refusal(source, offer.output, accesses, lives, later_use) if inplace else "inplace=False"
+            reason = refusal(source, offer, accesses, lives, later_use) if inplace else "inplace=False"
             if reason is None and source.buffer in overwritten:
                 reason = "another output took its buffer"
             if reason is None:

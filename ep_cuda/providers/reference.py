@@ -9,6 +9,7 @@ import numpy as np
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 from onnx.reference.ops.op_layer_normalization import LayerNormalization as ReferenceLayerNormalization
+from onnx.reference.ops.op_tfidf_vectorizer import TfIdfVectorizer as ReferenceTfIdfVectorizer
 
 from ep_cuda.core.dtypes import FLOAT32, INTEGERS, Array
 from ep_cuda.providers.reference_resize import Resize
@@ -61,6 +62,16 @@ class LayerNormalization(ReferenceLayerNormalization):
         widened = [None if array is None else array.astype(wide) for array in (x, *parameters)]
         y, mean, inverse_deviation = super()._run(*widened, **attributes)  # type: ignore[no-untyped-call]
         return y.astype(x.dtype), mean.astype(FLOAT32), inverse_deviation.astype(FLOAT32)
+
+
+class TfIdfVectorizer(ReferenceTfIdfVectorizer):
+    """The reference takes the weights to be in the output's order, and fails without any."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)  # type: ignore[no-untyped-call]
+        by_column = np.ones(self.output_size_, FLOAT32)
+        by_column[self.ngram_indexes_] = self.weights_ or 1
+        self.weights_ = by_column
 
 
 class AveragePool(OpRun):
@@ -123,7 +134,17 @@ class Loop(OpRun):
         )
 
 
-_REPLACEMENTS = [AveragePool, Identity, LayerNormalization, Loop, Optional, Resize, SequenceInsert, Shrink]
+_REPLACEMENTS = [
+    AveragePool,
+    Identity,
+    LayerNormalization,
+    Loop,
+    Optional,
+    Resize,
+    SequenceInsert,
+    Shrink,
+    TfIdfVectorizer,
+]
 
 
 class Evaluator(ReferenceEvaluator):
