@@ -1,4 +1,5 @@
 // Normalisations. Each element is written by the thread that read it, so the output may be the input's buffer.
+// The launch bounds name a number of blocks because ptxas otherwise spills to fit in one more.
 #include "held_row.cuh"
 #include "reducers.cuh"
 
@@ -31,7 +32,7 @@ struct RowStatistics {
 
 // Rows that fit in registers: LayerNormalization and its kin, or RMSNormalization if not IS_CENTRED.
 template <bool IS_CENTRED, class In, class Out, int VECTORS, int MAX_THREADS, class Index>
-__global__ void __launch_bounds__(MAX_THREADS)
+__global__ void __launch_bounds__(MAX_THREADS, 1)
     normalize_rows(Rows rows, Pointer<Out> out, Pointer<In> in, Affine<Out> affine, float epsilon,
                    RowStatistics<Widest<In, Out>> statistics) {
   using F = Widest<In, Out>;
@@ -117,7 +118,7 @@ using LogSoftmax = Share<true>;
 // out = formula(in, first, second) * scale + bias, for statistics that are given or that an earlier launch found.
 // `in` and `out` are dense. `first` and `second` share a layout, and so do the first `terms` of `scale` and `bias`.
 template <class Formula, class In, class Out, class Statistic, class Term, int THREADS, int VECTORS, class Index, int MaxRank>
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS, 1)
     rescale(Formula formula, Size count, Pointer<Out> out, Pointer<In> in,
             const __grid_constant__ View<Statistic, MaxRank> first, const __grid_constant__ View<Statistic, MaxRank> second,
             const __grid_constant__ View<Term, MaxRank> scale, const __grid_constant__ View<Term, MaxRank> bias, int terms) {

@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(MAX_THREADS) softmax_rows(Rows rows, Pointer<T
 
 // inner = 1 and the row is too long for registers. A block takes a row and reads it twice.
 template <bool IS_LOG, class T, int THREADS>
-__global__ void __launch_bounds__(THREADS) softmax_long_rows(Pointer<T> out, Pointer<T> in, Size length) {
+__global__ void __launch_bounds__(THREADS, 1) softmax_long_rows(Pointer<T> out, Pointer<T> in, Size length) {
   using F = Compute<T>;
   const T* source = in() + blockIdx.x * length();
   T* target = out() + blockIdx.x * length();

@@ -13,12 +13,13 @@ from ep_cuda.registry.cuts import IN_FLIGHT, LARGEST_BLOCK, Cut, around, launch_
 from ep_cuda.registry.launching import THREADS, index_type, instance, vector_length
 from ep_cuda.registry.op import Op
 from ep_cuda.registry.reducing import Reducer, accumulator_for, statistics_of
-from ep_cuda.registry.rescaling import rescale_into
+from ep_cuda.registry.rescaling import rescale_into, rescale_kernel
 from ep_cuda.registry.step import Step
 from ep_cuda.registry.views import reshape
 
 # With fewer pieces than this to be had, one launch on part of the GPU beats three on all of it.
-_LEAST_PIECES = 16
+_LEAST_PIECES = 4
+_LONG_ROW_THREADS = 512
 
 
 def _axes(call: Call) -> tuple[int, int]:
@@ -36,13 +37,21 @@ def _is_log(call: Call) -> bool:
     return call.op_type == "LogSoftmax"
 
 
+def _formula(call: Call) -> str:
+    return "LogSoftmax" if _is_log(call) else "Softmax"
+
+
+def _reducer(call: Call) -> Reducer:
+    return Reducer("LogSumExp", accumulator_for(call.dtype(0)))
+
+
 def _kernel(call: Call, template: str, *parameters: int | str) -> Kernel:
     return instance("softmax.cu", template, str(_is_log(call)).lower(), call.dtype(0), *parameters)
 
 
 def _rows_kernel(call: Call, is_long: bool) -> Kernel:
     if is_long:
-        return _kernel(call, "softmax_long_rows", LARGEST_BLOCK)
+        return _kernel(call, "softmax_long_rows", _LONG_ROW_THREADS)
     return _kernel(call, "softmax_rows", IN_FLIGHT, LARGEST_BLOCK)
 
 
@@ -54,12 +63,12 @@ def _lower_softmax(step: Step) -> list[Tensor]:
     cut, pointers = Cut.whole(step, sizes, vector_length(out.dtype)), (write(out), read(source))
     if cut.spread(step).pieces >= _LEAST_PIECES:
         source = reshape(step, source, sizes)
-        totals = statistics_of(step, Reducer("LogSumExp", accumulator_for(out.dtype)), source, (1,))
-        rescale_into(step, "LogSoftmax" if _is_log(step) else "Softmax", 0, out, source, totals)
+        totals = statistics_of(step, _reducer(step), source, (1,))
+        rescale_into(step, _formula(step), 0, out, source, totals)
     elif inner > 1:
         cut.launch(step, _kernel(step, "softmax_columns", THREADS, index_type(out)), *pointers)
     elif length > longest_held_row(LARGEST_BLOCK, out.dtype):
-        step.launch(_rows_kernel(step, is_long=True), outer, LARGEST_BLOCK, *pointers, length)
+        step.launch(_rows_kernel(step, is_long=True), outer, _LONG_ROW_THREADS, *pointers, length)
     else:
         launch_held_rows(step, _rows_kernel(step, is_long=False), (outer, length), (out, source), *pointers)
     return [out]
@@ -69,9 +78,11 @@ def _anticipate_softmax(call: Call) -> list[Kernel]:
     shape, (first, end) = call.shape(0), _axes(call)
     if end < len(shape):
         return []
-    return [
-        _rows_kernel(call, provable(product(shape[first:]) > longest_held_row(LARGEST_BLOCK, call.dtype(0))))
-    ]
+    dtype, reducer = call.dtype(0), _reducer(call)
+    if not provable(product(shape[first:]) > longest_held_row(LARGEST_BLOCK, dtype)):
+        return [_rows_kernel(call, is_long=False)]
+    rescale = rescale_kernel(_formula(call), dtype, dtype, reducer.accumulator, reducer.accumulator)
+    return [_rows_kernel(call, is_long=True), *reducer.kernels(True, dtype, None), rescale]
 
 
 def _softmax(name: str) -> Op:

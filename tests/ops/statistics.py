@@ -8,6 +8,21 @@ from tests.models import build, random
 
 # Half a unit in the last place for the one rounding of a half type; accumulated error for the others.
 TOLERANCE = {"float32": 2e-6, "float16": 2**-11 + 2e-6, "bfloat16": 2**-8 + 2e-6, "float64": 1e-14}
+EPSILON = float(np.float32(1e-5))
+
+
+def wide(*arrays):
+    return [array.astype(float) for array in arrays]
+
+
+def standardised(x, axes, epsilon=EPSILON):
+    (x,) = wide(x)
+    return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + epsilon)
+
+
+def near(dtype):
+    """Adding a bias cancels, so the error follows the terms and not the result."""
+    return {"rtol": 2 * TOLERANCE[dtype], "atol": 2e-14 if dtype == "float64" else 4e-6}
 
 
 def log_softmax(x, axis):

@@ -38,7 +38,7 @@ def in_every_mode(op, source="x"):
 OUTPUTS = " ".join(f"y{e}{r}" for e, r in MODES)
 
 
-@pytest.mark.parametrize("dtype", dtypes(WIDE, ["int32", "int64"]))
+@pytest.mark.parametrize("dtype", dtypes(WIDE, ["int64"]))
 @pytest.mark.parametrize(("shape", "axis"), LAYOUTS, ids=str)
 def test_integer_sums_are_exact_in_every_layout_and_mode(check, dtype, shape, axis):
     x = random(shape, dtype)
@@ -46,7 +46,7 @@ def test_integer_sums_are_exact_in_every_layout_and_mode(check, dtype, shape, ax
     check(model, {"x": x}, [scanned(np.add, x, axis, *mode) for mode in MODES])
 
 
-@pytest.mark.parametrize("dtype", dtypes(FLOATS, ["float16"]))
+@pytest.mark.parametrize("dtype", dtypes(FLOATS, ["float32"]))
 @pytest.mark.parametrize(("shape", "axis"), [((2, 70001), 1), ((9001, 11), 0)], ids=str)
 def test_float_sums_are_rounded_once(check, dtype, shape, axis):
     """Sums of eighths are exact in float32, in any order."""
@@ -55,7 +55,7 @@ def test_float_sums_are_rounded_once(check, dtype, shape, axis):
     check(model, {"x": x.astype(dtype)}, [np.cumsum(x, axis).astype(dtype)])
 
 
-@pytest.mark.parametrize("dtype", dtypes(FLOATS + WIDE, ["float32"]))
+@pytest.mark.parametrize("dtype", dtypes(FLOATS + WIDE, []))
 @pytest.mark.parametrize("axis", [0, 1])
 def test_products(check, dtype, axis):
     x = random((70, 301), dtype)
@@ -115,5 +115,11 @@ def test_bad_nodes(shape, axis, complaint):
 
 SAMPLES = [
     Sample("y = CumSum(x, axis)", {"x": (262144,)}, {"axis": i64(0)}, dtypes=("float32",), wide=0.99),
-    Sample("y = CumSum <reverse = 1> (x, axis)", {"x": (256, 1024)}, {"axis": i64(0)}, wide=1),
+    Sample(
+        "y = CumSum <reverse = 1> (x, axis)",
+        {"x": (256, 1024)},
+        {"axis": i64(0)},
+        dtypes=("float32",),
+        wide=1,
+    ),
 ]

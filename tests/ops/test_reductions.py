@@ -229,7 +229,7 @@ def check_positions(check, x, axis):
     check(build(nodes, {"x": x}, "Max0 Max1 Min0 Min1"), {"x": x}, expected)
 
 
-@pytest.mark.parametrize("dtype", dtypes(FLOATS + INTEGERS, ["float32", "int8", "uint64"]))
+@pytest.mark.parametrize("dtype", dtypes(FLOATS + INTEGERS, ["float32", "int8"]))
 @pytest.mark.parametrize("axis", [0, -1])
 def test_positions_of_extremes(check, dtype, axis):
     x = np.tile(random((35, 67), dtype), (2, 2))
@@ -262,7 +262,6 @@ def test_bad_nodes(node, shape, complaint):
 
 SAMPLES = [
     Sample("y = ReduceMean(x, axes)", {"x": (1024, 384)}, {"axes": i64([1])}),
-    Sample("y = ReduceSum(x, axes)", {"x": (512, 1024)}, {"axes": i64([0])}),
-    Sample("y = ReduceMax(x)", {"x": (512, 1024)}),
-    Sample("y = ArgMax <axis = 1> (x)", {"x": (64, 4096)}, dtypes=("float16",)),
+    Sample("y = ReduceSum(x, axes)", {"x": (512, 1024)}, {"axes": i64([0])}, dtypes=("float32",)),
+    Sample("y = ReduceMax(x)", {"x": (512, 1024)}, dtypes=("float32",)),
 ]

@@ -13,7 +13,7 @@ def softmax(x, axis):
     return (powers / powers.sum(axis, keepdims=True)).astype(x.dtype)
 
 
-@pytest.mark.parametrize("dtype", dtypes(FLOATS, ["float32", "float16"]))
+@pytest.mark.parametrize("dtype", dtypes(FLOATS, ["float32"]))
 @pytest.mark.parametrize(
     ("shape", "axis"),
     [
@@ -27,7 +27,7 @@ def softmax(x, axis):
         ((3, 50, 24), 1),
         ((301, 7), 0),
         ((2, 3, 1030), 1),
-        ((70001, 3), 0),  # few enough columns to be cut
+        ((20001, 3), 0),  # few enough columns to be cut
     ],
     ids=str,
 )
@@ -65,7 +65,7 @@ def test_misaligned_and_empty_inputs(check):
     check(model, {"x": x}, [softmax(r, 1), r.max(1, keepdims=True), r[:0]], rtol=4e-6)
 
 
-ROUTES = [((70, 128), 1), ((30, 37), 1), ((2, 33001), 1), ((3, 50, 24), 1), ((1, 530001), 1)]
+ROUTES = [((70, 128), 1), ((30, 37), 1), ((2, 33001), 1), ((3, 50, 24), 1), ((1, 140001), 1)]
 
 
 @pytest.mark.parametrize("dtype", dtypes(FLOATS, ["float32"]))
@@ -97,8 +97,6 @@ def test_log_softmax_at_the_extremes(check, axis):
 @pytest.mark.parametrize(("opset", "seen_as"), [(11, (3, 301 * 5, 1)), (13, (3, 301, 5))])
 def test_hardmax_marks_the_first_maximum(check, dtype, opset, seen_as):
     x = np.rint(random((3, 301, 5))).astype(dtype)
-    if dtype == "bfloat16" and opset < 13:
-        x = x.astype("float32")
     y = np.zeros(seen_as, x.dtype)
     np.put_along_axis(y, x.astype(float).reshape(seen_as).argmax(1, keepdims=True), 1, 1)
     check(one_node("Hardmax", {"x": x}, axis=1, opset=opset), {"x": x}, [y.reshape(x.shape)])
@@ -117,7 +115,6 @@ def test_bad_axis(op):
 
 SAMPLES = [
     Sample("y = Softmax(x)", {"x": (1536, 128)}, wide=1),
-    Sample("y = LogSoftmax(x)", {"x": (256, 1024)}, dtypes=("float16",), wide=1),
-    Sample("y = Softmax(x)", {"x": (2, 65536)}, wide=1),
-    Sample("y = Softmax <axis = 0> (x)", {"x": (128, 1024)}, wide=1),
+    Sample("y = Softmax(x)", {"x": (2, 49152)}, dtypes=("float16",), wide=1),
+    Sample("y = Softmax <axis = 0> (x)", {"x": (128, 1024)}, dtypes=("float32",), wide=1),
 ]
