@@ -23,7 +23,7 @@ struct LongProduct {
 
 // 2^log_lanes neighbouring threads go along a row. The copy's rows lie `pitch` apart.
 template <class T, Space SPACE, int MOST_THREADS>
-__global__ void __launch_bounds__(MOST_THREADS)
+__global__ void __launch_bounds__(MOST_THREADS, 1)
     determinant(Pointer<T> out, Pointer<T> in, Pointer<Compute<T>> scratch, Size order, Size pitch, int log_lanes) {
   using Real = Compute<T>;
   using Offset = Choose<SPACE == SHARED, i32, i64>;

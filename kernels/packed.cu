@@ -1,9 +1,20 @@
 // Decodes the block formats of GGUF. A format's `value(block, e)` is element e of a block.
 //
 // A thread decodes one vector of the output. Blocks have odd sizes, so they are read in bytes, through the L1
-// cache; the compiler merges the reads of a vector's scales. Products of a scale and a code are exact in float
-// wherever something is added to them, so fusing changes no result.
+// cache. Products of a scale and a code are exact in float wherever something is added to them, so fusing
+// changes no result.
 #include "vectors.cuh"
+
+// An element's number, as that of its vector's first element and a constant. Dividing them apart, which is
+// right for powers of two, shows the compiler which reads the elements of a vector share.
+struct Element {
+  u32 first, within;
+
+  DEVICE Element(u32 first, u32 within = 0) : first(first), within(within) {}
+  DEVICE operator u32() const { return first + within; }
+  DEVICE u32 operator/(int power_of_two) const { return first / power_of_two + within / power_of_two; }
+  DEVICE u32 operator%(int power_of_two) const { return first % power_of_two + within % power_of_two; }
+};
 
 struct Block {
   const u8* bytes;
@@ -23,15 +34,15 @@ struct Block {
 
   // Field e of an array whose fields fill the low bits of RUN bytes, then the next bits of those, and so on.
   template <int BITS, int RUN = 1>
-  DEVICE int field(u32 at, u32 e) const {
-    constexpr u32 PER_BYTE = 8 / BITS;
+  DEVICE int field(u32 at, Element e) const {
+    constexpr int PER_BYTE = 8 / BITS;
     return bytes[at + e / (RUN * PER_BYTE) * RUN + e % RUN] >> e / RUN % PER_BYTE * BITS & (1 << BITS) - 1;
   }
 };
 
 #define FORMAT(name) \
-  struct name { static DEVICE float value(Block b, u32 e); }; \
-  DEVICE float name::value(Block b, u32 e)
+  struct name { static DEVICE float value(Block b, Element e); }; \
+  DEVICE float name::value(Block b, Element e)
 
 FORMAT(Q1_0) { return b.field<1>(2, e) ? b.half(0) : -b.half(0); }
 FORMAT(Q2_0) { return b.half(0) * (b.field<2>(2, e) - 1); }
@@ -50,10 +61,10 @@ FORMAT(Q3_K) {
 }
 
 // Each 32 elements have a scale and a minimum of six bits. The last four borrow the top bits of the first four.
-DEVICE float scaled_less_minimum(Block b, u32 e, int code) {
+DEVICE float scaled_less_minimum(Block b, Element e, int code) {
   const auto six_bits = [&](u32 which) {
     const u32 first = b[4 + 4 * which + e / 32 % 4];
-    return e < 128 ? first & 63 : b.field<4, 4>(12, 4 * which + e / 32 % 4) + 16 * (first >> 6);
+    return e / 128 == 0 ? first & 63 : b.field<4, 4>(12, 4 * which + e / 32 % 4) + 16 * (first >> 6);
   };
   return b.half(0) * six_bits(0) * code - b.half(2) * six_bits(1);
 }
@@ -83,7 +94,7 @@ FORMAT(MXFP4) {
 }
 
 FORMAT(NVFP4) {
-  const u32 e4m3 = b[e / 16];
+  const Element e4m3 = b[e / 16];
   const float scale = e4m3 == 127 ? 0 : Block::from_half((e4m3 & 127) << 7) * 128;
   return scale * b.codebook[b.field<4, 8>(4, e)];
 }
@@ -97,7 +108,7 @@ FORMAT(IQ4_XS) {
 
 // In the other IQ formats, a code names a row of the codebook: WIDTH neighbouring magnitudes.
 template <int WIDTH>
-DEVICE float signed_entry(Block b, u32 e, float scale, u32 row, u32 signs) {
+DEVICE float signed_entry(Block b, Element e, float scale, u32 row, u32 signs) {
   const float magnitude = scale * b.codebook[row * WIDTH + e % WIDTH];
   return signs >> e % 8 & 1 ? -magnitude : magnitude;
 }
@@ -107,7 +118,7 @@ DEVICE u32 with_parity(u32 signs) { return signs & 127 | __popc(signs & 127) << 
 
 // `word` holds the signs of 32 elements, and their scale on top.
 template <int WIDTH>
-DEVICE float entry_under_word(Block b, u32 e, float unit, u32 row, u32 word) {
+DEVICE float entry_under_word(Block b, Element e, float unit, u32 row, u32 word) {
   return signed_entry<WIDTH>(b, e, b.half(0) * (0.5f + (word >> 28)) * unit, row, with_parity(word >> e / 8 % 4 * 7));
 }
 
@@ -130,7 +141,7 @@ FORMAT(IQ3_S) {
 }
 
 // Of `high` and `multiplier`, three bits count.
-DEVICE float shifted_entry(Block b, u32 e, float scale, u32 multiplier, u32 low, u32 high, bool is_lowered) {
+DEVICE float shifted_entry(Block b, Element e, float scale, u32 multiplier, u32 low, u32 high, bool is_lowered) {
   const int entry = b.codebook[(low + 256 * (high & 7)) * 8 + e % 8];
   return scale * (2 * (multiplier & 7) + 1) * (entry + (is_lowered ? -0.125f : 0.125f));
 }
@@ -157,7 +168,7 @@ __global__ void __launch_bounds__(THREADS) unpack(Pointer<Out> out, Pointer<u8> 
     const u64 position = min(first + v * THREADS * N, u64(count() - N));
     const Block block{in() + position / ELEMENTS * BYTES, codebook()};
 #pragma unroll
-    for (int j = 0; j < N; ++j) values[v].at[j] = convert<Out>(Format::value(block, u32(position) % ELEMENTS / N * N + j));
+    for (int j = 0; j < N; ++j) values[v].at[j] = convert<Out>(Format::value(block, Element(position % ELEMENTS, j)));
   }
 #pragma unroll
   for (int v = 0; v < VECTORS; ++v)

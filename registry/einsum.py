@@ -156,15 +156,14 @@ class _Contraction:
         larger, smaller = (a, b) if a.tensor.size >= b.tensor.size else (b, a)
         shared = [label for label in larger.labels if label in smaller.labels]
         depth = [label for label in shared if label not in needed]
-        rows, columns = ([label for label in each.labels if label not in shared] for each in (a, b))
-        # Dot products would leave all but one element of MatMul's tiles unused.
-        if not depth or not (rows or columns):
+        if not depth:
             labels = list(dict.fromkeys([*larger.labels, *smaller.labels]))
-            if is_last and not depth:
+            if is_last:
                 labels.sort(key=self._output.index)
-            factors = self._widened([a.arranged(labels), b.arranged(labels)], is_last and not depth)
-            return self._sum(_Operand(apply(self._step, "Mul", *factors), labels), needed, is_last)
+            factors = self._widened([a.arranged(labels), b.arranged(labels)], is_last)
+            return _Operand(apply(self._step, "Mul", *factors), labels)
 
+        rows, columns = ([label for label in each.labels if label not in shared] for each in (a, b))
         batch = [label for label in shared if label in needed]
         if is_last:  # the product then needs no transposing, wherever a matrix product can give the output
             batch.sort(key=self._output.index)
