@@ -1,11 +1,20 @@
 // Determinants by Gaussian elimination with partial pivoting. A block takes one matrix, and works on a copy
 // in shared memory or, if that is too small, in scratch.
-#include "functors.cuh"
 #include "groups.cuh"
 
-// Orders a column's elements by magnitude, with NaN above all, and equal ones by their row, the first highest.
-DEVICE u64 pivot_key(float x, int row) { return u64(__float_as_uint(x) & ~0u >> 1) << 32 | ~u32(row); }
-DEVICE i128 pivot_key(double x, int row) { return i128(__double_as_longlong(x) & ~0ULL >> 1) << 64 | ~u32(row); }
+// Magnitudes are compared as their bits, which puts NaN above all.
+DEVICE i32 magnitude_bits(float x) { return __float_as_int(x) & highest<i32>(); }
+DEVICE i64 magnitude_bits(double x) { return __double_as_longlong(x) & highest<i64>(); }
+
+template <class Real>
+struct __align__(2 * sizeof(Real)) Candidate {
+  decltype(magnitude_bits(Real())) magnitude, row;
+};
+
+struct BetterPivot {
+  template <class C>
+  DEVICE C operator()(C a, C b) const { return a.magnitude > b.magnitude || (a.magnitude == b.magnitude && a.row < b.row) ? a : b; }
+};
 
 // A product that overflows only if its final value does.
 struct LongProduct {
@@ -41,10 +50,10 @@ __global__ void __launch_bounds__(MOST_THREADS, 1)
 #pragma unroll 1
   for (int k = 0; k < n; ++k) {
     __syncthreads();
-    decltype(pivot_key(Real(), 0)) best = 0;
+    Candidate<Real> best{-1, k};
 #pragma unroll 1
-    for (int i = k + threadIdx.x; i < n; i += blockDim.x) best = Max()(best, pivot_key(row(i)[k], i));
-    const int chosen = ~u32(combine_neighbours(best, blockDim.x, Max()));
+    for (int i = k + threadIdx.x; i < n; i += blockDim.x) best = BetterPivot()(best, {magnitude_bits(row(i)[k]), i});
+    const int chosen = combine_neighbours(best, blockDim.x, BetterPivot()).row;
     const Real pivot = row(chosen)[k];
     if (threadIdx.x == 0) product.multiply(chosen == k ? pivot : -pivot);
 

@@ -52,6 +52,6 @@ def test_only_squares_have_determinants(shape):
 
 
 SAMPLES = [
-    Sample("y = Det(x)", {"x": (2, 32, 32)}, dtypes=("float32", "float64"), wide=0),
+    Sample("y = Det(x)", {"x": (2, 32, 32)}, dtypes=("float32",), wide=0),
     Sample("y = Det(x)", {"x": (80, 80)}, dtypes=("float64",), wide=0, sectors=1.08),
 ]

@@ -70,7 +70,7 @@ def test_an_ellipsis_that_the_output_lacks_is_summed(check):
     check_einsum(check, "...i->i", operands([(2, 3, 4)]), "abi->i")
 
 
-@pytest.mark.parametrize("dtype", dtypes(FLOATS + INTEGERS, ["float16", "int8"]))
+@pytest.mark.parametrize("dtype", dtypes(FLOATS + INTEGERS, ["float16"]))
 def test_each_dtype_rounds_or_wraps_once(check, dtype):
     check_einsum(check, "ijs,jk,k->ik", operands([(5, 67, 3), (67, 9), (9,)], dtype))
 

@@ -94,7 +94,7 @@ def test_shapes_that_do_not_fit(name, shape):
 def sample(tokens, transposed, dtype, wide):
     inputs = {"x": (tokens, 256), "w": (4, 256, 256), "i": routes(tokens, 2, 4)}
     nodes = f"y = GroupedMatMul <transB = {transposed}> (x, w, i)"
-    return Sample(nodes, inputs, dtypes=(dtype,) if IS_KNOWN else (), opset=29, wide=wide)
+    return Sample(nodes, inputs, dtypes=(dtype,) if IS_KNOWN else (), opset=29, wide=wide, sectors=1.01)
 
 
 SAMPLES = [sample(1, 0, "float16", 0.84), sample(1, 1, "float32", 0.88), sample(64, 0, "float32", 0.87)]

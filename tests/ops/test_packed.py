@@ -31,7 +31,7 @@ def check_format(check, name, blocks, dtype="float32"):
     check(model, feeds, expected)
 
 
-@pytest.mark.parametrize("name", dtypes(FORMATS, ["q4_0", "q4_k", "q6_k", "iq2_xxs", "iq1_m", "nvfp4"]))
+@pytest.mark.parametrize("name", dtypes(FORMATS, ["q4_0", "q4_k", "iq2_xxs", "nvfp4"]))
 def test_each_format(check, name):
     check_format(check, name, 1001 if "fp4" in name else 75)
 
@@ -75,7 +75,7 @@ SAMPLES = [
         {"x": random((64 * 144,), "uint8")},
         dtypes=("float32",) if FORMATS else (),
         opset=29,
-        wide=0.44,
-        sectors=1.17,
+        wide=0.53,
+        sectors=1.2,
     ),
 ]

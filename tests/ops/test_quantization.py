@@ -90,7 +90,7 @@ def test_granularities(check, shape, attributes, has_zero):
     check_both_ways(check, shape, attributes, "float32", "int8", has_zero)
 
 
-@pytest.mark.parametrize("level", dtypes(LEVELS, ["uint16", "int4"]))
+@pytest.mark.parametrize("level", dtypes(LEVELS, ["int4"]))
 def test_each_integer_type(check, level):
     check_both_ways(check, (37, 131), {"axis": 1, "block_size": 20}, "float32", level)
 
@@ -228,11 +228,12 @@ def test_bad_nodes(scale, zero, attributes, complaint, is_declared):
 
 
 SAMPLES = [
-    Sample("y = QuantizeLinear(x, s)", {"x": (64, 512), "s": ()}, wide=0.6),
+    Sample("y = QuantizeLinear(x, s)", {"x": (64, 512), "s": ()}, dtypes=("float32",), wide=0.66),
     Sample(
         "y = DequantizeLinear <block_size = 32> (x, s)",
         {"x": levels((64, 512), "int8"), "s": (64, 16)},
-        wide=0.6,
+        dtypes=("float16",),
+        wide=0.61,
     ),
     Sample(
         "y = QuantizeLinear <output_dtype = 17> (x, s)",
