@@ -33,7 +33,7 @@ template <Arithmetic KIND, class T, int RANK, class Index> using Input = Windows
 template <Arithmetic KIND, class T, class Index> using Output = FeatureMaps<FinishOf<KIND, T, 1>, Index>;
 
 template <Arithmetic KIND, class T, int RANK, class Index, int TILE, int PATCH>
-__global__ void __launch_bounds__(256, sizeof(T) == 8 ? 1 : 2)
+__global__ void __launch_bounds__(256, resident_blocks<T, Index>)
     conv(const __grid_constant__ Tiling<Wrapping<T>> tiling, const __grid_constant__ Weights<KIND, T> weights,
          const __grid_constant__ Input<KIND, T, RANK, Index> input, const __grid_constant__ Output<KIND, T, Index> output) {
   multiply_tile<TILE, PATCH, Index>(tiling, weights, input, output);
@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(256)
 }
 
 template <Arithmetic KIND, class T, int RANK, class Index>
-__global__ void __launch_bounds__(256, 4)
+__global__ void __launch_bounds__(256, 2)
     conv_direct(Divisor lines, Divisor filter_vectors, Size threads, const __grid_constant__ Weights<KIND, T> weights,
                 const __grid_constant__ Input<KIND, T, RANK, Index> input, const __grid_constant__ Output<KIND, T, Index> output) {
   convolve_directly(weights, input, lines, filter_vectors, Index(threads()),
@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(256, 2)
 
   Vector<Wrapping<T>, 4> sums = {};
   input.template walk<1>(corner, [&](Index input_row, Index filter_row) {
-    const Stored* source = corner.image + input_row * size + start;
+    const Stored* source = input.data() + input_row * size + start;
     Vector<Stored, 4> fetched[VECTORS];
 #pragma unroll
     for (int v = 0; v < VECTORS; ++v) {

@@ -62,7 +62,7 @@ template <Arithmetic KIND, class T> using Weights = Matrices<CodecOf<KIND, T, 1>
 template <Arithmetic KIND, class T, int RANK, class Index> using Input = Windows<CodecOf<KIND, T, 1>, RANK, Index>;
 
 template <Arithmetic KIND, class T, int RANK, class Index, int TILE, int PATCH>
-__global__ void __launch_bounds__(256, sizeof(T) == 8 ? 1 : 2)
+__global__ void __launch_bounds__(256, resident_blocks<T, Index>)
     conv_transpose(const __grid_constant__ Tiling<Wrapping<T>> tiling, const __grid_constant__ Input<KIND, T, RANK, Index> input,
                    const __grid_constant__ Weights<KIND, T> weights, const __grid_constant__ InterleavedMaps<T, RANK, Index> output) {
   multiply_tile<TILE, PATCH, Index>(tiling, input, weights, output);

@@ -19,7 +19,7 @@ struct Windows : Codec {
 
   Pointer<const T> data;
   Size lines, channels;  // of a group
-  Size image_pitch, channel_pitch;
+  Size groups;
   Size run;
   // Tap t of the window at position p reads origin + p * stride + t * dilation.
   struct {
@@ -27,10 +27,9 @@ struct Windows : Codec {
     Size size, origin, stride, dilation;
   } axes[RANK];  // innermost first
 
-  // A group's first channel in an image, and the coordinates of a window's first tap.
+  // A window's first tap. `plane` counts the channels of all images.
   struct Corner {
-    const T* image;
-    Unsigned at[RANK];
+    Unsigned plane, at[RANK];
   };
 
   DEVICE Corner corner(Index group, Index line) const {
@@ -38,7 +37,7 @@ struct Windows : Codec {
 #pragma unroll
     for (int axis = 0; axis < RANK; ++axis)
       found.at[axis] = Unsigned(axes[axis].origin()) + axes[axis].positions.split(line) * Unsigned(axes[axis].stride());
-    found.image = data() + (line * Index(image_pitch()) + group * Index(channels()) * Index(channel_pitch()));
+    found.plane = (line * Index(groups()) + group) * Index(channels());
     return found;
   }
 
@@ -49,7 +48,7 @@ struct Windows : Codec {
     for (int axis = 0; axis < RANK; ++axis)
       at[axis] = corner.at[axis] + axes[axis].taps.split(depth) * Unsigned(axes[axis].dilation());
     bool is_inside = true;
-    offset = depth;
+    offset = corner.plane + depth;
 #pragma unroll
     for (int axis = RANK - 1; axis >= 0; --axis) {
       is_inside &= at[axis] < Unsigned(axes[axis].size());
@@ -66,7 +65,8 @@ struct Windows : Codec {
       visit(offset, depth);
     } else if constexpr (AXIS == RANK) {
 #pragma unroll 1
-      for (Unsigned channel = 0; channel < Unsigned(channels()); ++channel) walk<SKIPPED, AXIS - 1>(corner, visit, channel, channel);
+      for (Unsigned channel = 0; channel < Unsigned(channels()); ++channel)
+        walk<SKIPPED, AXIS - 1>(corner, visit, corner.plane + channel, channel);
     } else {
       const Unsigned size = axes[AXIS].size(), taps = axes[AXIS].taps.size();
 #pragma unroll 1
@@ -102,10 +102,10 @@ struct Windows : Codec {
       if (windows.run() == SCALARS) {
 #pragma unroll
         for (int j = 0; j < 4; ++j)
-          fetched.at[j] = windows.locate(corner, depth + j, offset) & (j < deep) ? corner.image[offset] : zeros.at[j];
+          fetched.at[j] = windows.locate(corner, depth + j, offset) & (j < deep) ? windows.data()[offset] : zeros.at[j];
       } else {
         const bool is_inside = windows.locate(corner, depth, offset) & (deep > 0);
-        fetched = load_or(corner.image + offset, is_inside ? 4 : 0, zeros);
+        fetched = load_or(windows.data() + offset, is_inside ? 4 : 0, zeros);
       }
       depth += Share::SLAB;
     }
@@ -141,7 +141,7 @@ DEVICE void convolve_directly(const Weights& weights, const Windows<Codec, RANK,
   const auto zero = windows.zero(0, 0);
   Vector<typename Codec::Sum, 4> sums = {};
   windows.template walk<0>(corner, [&](Index offset, Index depth) {
-    const auto x = windows.decode(corner.image[offset], zero);
+    const auto x = windows.decode(windows.data()[offset], zero);
 #pragma unroll
     for (int j = 0; j < 4; ++j)
       if (j < valid)

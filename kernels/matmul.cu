@@ -21,7 +21,7 @@ template <Arithmetic KIND, class T, int MaxRank> using Operand = Matrices<CodecO
 template <Arithmetic KIND, class T, int MaxRank> using Output = DenseOutput<FinishOf<KIND, T, MaxRank>>;
 
 template <Arithmetic KIND, class T, int MaxRank, class Index, int TILE, int PATCH>
-__global__ void __launch_bounds__(256, sizeof(T) == 8 ? 1 : 2)
+__global__ void __launch_bounds__(256, resident_blocks<T, Index>)
     matmul(const __grid_constant__ Tiling<Wrapping<T>> tiling, const __grid_constant__ Operand<KIND, T, MaxRank> a,
            const __grid_constant__ Operand<KIND, T, MaxRank> b, const __grid_constant__ Output<KIND, T, MaxRank> output) {
   multiply_tile<TILE, PATCH, Index>(tiling, a, b, output);
@@ -71,7 +71,7 @@ struct SquareReader {
 // Such a product is bound by reading its long operand, so that goes straight into registers, once.
 // threadIdx.x walks the 4 x 4 squares of results, of all matrices, and threadIdx.y the depth.
 template <Arithmetic KIND, class T, int MaxRank, class Index>
-__global__ void __launch_bounds__(256)
+__global__ void __launch_bounds__(256, resident_blocks<T, Index>)
     matmul_thin(const __grid_constant__ Work<Wrapping<T>> work, Divisor row_squares, Divisor column_squares, Size squares,
                 const __grid_constant__ Operand<KIND, T, MaxRank> a, const __grid_constant__ Operand<KIND, T, MaxRank> b,
                 const __grid_constant__ Output<KIND, T, MaxRank> output) {

@@ -13,6 +13,10 @@
 #include "functors.cuh"
 #include "groups.cuh"
 
+// Two blocks on a multiprocessor leave a thread 128 registers, which is too few for values of 8 bytes.
+template <class T, class Index>
+constexpr int resident_blocks = sizeof(T) == 8 || sizeof(Index) == 8 ? 1 : 2;
+
 // The sizes of a product, and the parts into which its depth is cut so that few results still fill the GPU.
 // With several parts, each stores its sums as they are, and `add_parts` follows.
 template <class Sum>

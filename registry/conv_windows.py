@@ -82,14 +82,12 @@ class Windows:
         return max(self.tensor.size, self.depth, *(axis.reach for axis in self.axes))
 
     def argument(self) -> Argument:
-        shape = self.tensor.shape
         return (
             *codec(self.tensor, self.zero_point and self.zero_point.broadcast_to((1, 1)), 1),
             read(self.tensor),
             self.lines,
             self.channels,
-            math.prod(shape[1:]),
-            math.prod(shape[2:]),
+            self.groups,
             int(self._run()),
             *(axis.argument() for axis in reversed(self.axes)),
         )
