@@ -8,6 +8,7 @@ from tests.ops.product_cases import assert_refused, convolution, per_channel, us
 
 BYTES = ["uint8", "int8"]
 SIGNS = list(itertools.product(BYTES, BYTES))
+FLOAT8 = ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"]
 
 
 def centred(values, zero_points):
@@ -103,6 +104,19 @@ def test_ties_go_to_even_before_the_zero_point_is_added(check, opset):
     model = one_node("QLinearMatMul", feeds, constants | {"ys": f32(2), "yz": np.int8(1)}, opset=opset)
     expected = [[1, 51], [3, 127], [3, 127], [1, -49], [-1, -128], [65, 127], [-63, -128]]
     check(model, feeds, [np.array(expected, "int8")])
+
+
+@pytest.mark.parametrize("dtype", dtypes(FLOAT8, FLOAT8[:1]))
+@pytest.mark.parametrize("result", ["float8", "int8"])
+def test_qlinear_matmul_of_float8(check, dtype, result):
+    a, b = (random((3, 9), "int8") // 32).astype(dtype), random((9, 5), "uint8") // 32
+    a_scale, b_scale, b_zero = f32([1, 0.5, 2]), f32([1, 2, 4, 0.5, 0.25]), random((5,), "uint8") // 32
+    zero = np.zeros((), dtype if result == "float8" else result)
+    values = [a, a_scale, np.zeros(3, dtype), b, b_scale, b_zero, f32(4), zero]
+    feeds = dict(zip("abcdefgh", values, strict=True))
+    real = (f32(a) * a_scale[:, None]) @ (centred(b, b_zero) * b_scale) / 4
+    expected = real if result == "float8" else np.clip(np.rint(real), -128, 127)
+    check(one_node("QLinearMatMul", feeds), feeds, [expected.astype(zero.dtype)])
 
 
 CONVOLUTIONS = [
