@@ -1,6 +1,6 @@
 """An ONNX runtime for NVIDIA GPUs.
 
-The names below are the whole public interface. Every submodule is private.
+The names below and ep_cuda.backend are the whole public interface. Every other submodule is private.
 """
 
 from ep_cuda.core.errors import Error, FallbackWarning

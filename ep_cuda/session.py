@@ -63,6 +63,7 @@ class InferenceSession:
             CudaProvider(device) if device else None,
             CpuProvider(loaded.opsets),
             inplace=inplace,
+            fuse=fuse,
             memory_limit=memory_limit,
             on_fallback=_warn_of_fallback if cpu_fallback else _refuse_fallback,
         )

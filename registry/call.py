@@ -18,7 +18,9 @@ class Signature:
     """What a rule sees of a subgraph attribute."""
 
     output_types: Sequence[ValueType]
-    output_shapes: Sequence[tuple[int, ...]]  # as far as known at load, with 0 for each open size
+    # As far as known at load, with 0 for each open size.
+    output_shapes: Sequence[tuple[int, ...]]
+    input_shapes: Sequence[tuple[int, ...]]
 
 
 @dataclass

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ep_cuda.core.tensor import COLLECTED, Tensor, TensorSequence, dense_strides
+from ep_cuda.core.tensor import COLLECTED, Tensor, TensorSequence, Value, dense_strides
 from ep_cuda.registry.launching import VECTOR_BYTES
 from ep_cuda.registry.mapping import copy_into
 from ep_cuda.registry.movement import concatenate_into
@@ -12,12 +12,13 @@ from ep_cuda.registry.step import Step
 
 
 def collect(step: Step, tensor: Tensor) -> Tensor:
-    """The tensor in a place that lasts until the run ends."""
+    """The tensor in a place that lasts until it is released."""
     buffer, recording = tensor.buffer, step.recording
     if buffer is COLLECTED or buffer.contents is not None or buffer.host_index is not None or not tensor.size:
         return tensor
     offset = recording.collected_bytes // tensor.dtype.itemsize
     recording.collected_bytes += tensor.nbytes + -tensor.nbytes % VECTOR_BYTES
+    recording.most_collected = max(recording.most_collected, recording.collected_bytes)
     copy = Tensor(COLLECTED, tensor.dtype, tensor.shape, dense_strides(tensor.shape), offset)
     copy_into(step, copy, tensor)
     return copy
@@ -28,6 +29,28 @@ def settle(step: Step, sequence: TensorSequence) -> TensorSequence:
     for tensor in sequence.loose:
         log = log.appended(collect(step, tensor))
     return TensorSequence(sequence.dtype, (), log)
+
+
+def release(step: Step, values: Sequence[Value], start: int) -> Sequence[Value]:
+    """Move `values` out of what was collected from byte `start` on, and let later loops reuse that.
+
+    A sequence stays: moving it after each inner loop would make appending quadratic.
+    """
+    recording = step.recording
+    if recording.collected_bytes == start or any(isinstance(value, TensorSequence) for value in values):
+        return values
+
+    def moved(value: Value) -> Value:
+        if not isinstance(value, Tensor) or value.buffer is not COLLECTED or sum(value.extent) <= start:
+            return value
+        copy = Tensor.allocate(f"output of {step.label}", value.dtype, value.shape)
+        copy_into(step, copy, value)
+        return copy
+
+    values = list(map(moved, values))
+    recording.collected_bytes = start
+    recording.dense_copies.clear()  # equal views will show other data
+    return values
 
 
 def stack(step: Step, parts: Sequence[Tensor], axis: int) -> Tensor:

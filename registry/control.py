@@ -1,5 +1,6 @@
 """If, Loop, Scan and SequenceMap: which body runs next, and on what. The executor runs the bodies."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -9,7 +10,7 @@ import numpy as np
 from ep_cuda.core.dtypes import BOOL, INT64, STORABLE, DType, ValueType
 from ep_cuda.core.tensor import Tensor, TensorLog, TensorSequence, Value
 from ep_cuda.registry.call import Call, Signature
-from ep_cuda.registry.collecting import collect, settle, stack
+from ep_cuda.registry.collecting import collect, release, settle, stack
 from ep_cuda.registry.op import Control, Layout, Op, Visit
 from ep_cuda.registry.step import Step
 from ep_cuda.registry.views import reshape
@@ -83,20 +84,39 @@ def _loop_types(call: Call) -> Sequence[ValueType]:
     return types
 
 
-def _advance_loop(step: Step, before: _Progress | None, results: Sequence[Value]) -> _Outcome:
-    count = len(step.inputs[2:])
+def _advance_loop(
+    step: Step, state: tuple[_Progress, list[int]] | None, results: Sequence[Value]
+) -> _Outcome:
+    count, (before, lengths) = len(step.inputs[2:]), state or (None, [])
     progress = _next(step, before, results, 1 + count)
     condition = step.inputs[1] if step.has(1) else Tensor.constant("cond", np.array(True))
     carried = step.inputs[2:]
     if before is not None:
+        # A sequence that does not grow stays in the arena, where its tensors' places are reused.
+        pairs = zip(results[1 : 1 + count], lengths, strict=True)
+        carried = [settle(step, v) if isinstance(v, TensorSequence) and v.length > n else v for v, n in pairs]
         condition = results[0]
-        carried = [settle(step, v) if isinstance(v, TensorSequence) else v for v in results[1 : 1 + count]]
-    within_limit = not step.has(0) or progress.iteration < _only_element(step, step.inputs[0], "M")
-    # With a trip count and no initial condition, the specification ignores the body's.
-    if within_limit and (_only_element(step, condition, "cond") or (step.has(0) and not step.has(1))):
-        iteration = Tensor.constant("iteration", np.array(progress.iteration, INT64))
-        return Visit("body", (iteration, condition, *carried), progress)
+    if _goes_on(step, progress.iteration, condition):
+        shape = [1] * len(_body(step).input_shapes[0])
+        iteration = Tensor.constant("iteration", np.full(shape, progress.iteration, INT64))
+        lengths = [value.length if isinstance(value, TensorSequence) else 0 for value in carried]
+        return Visit("body", (iteration, condition, *carried), (progress, lengths))
     return [*carried, *(_stacked(step, log.items, i) for i, log in enumerate(progress.logs, 1 + count))]
+
+
+def _goes_on(step: Step, iteration: int, condition: Value) -> bool:
+    if step.has(0) and iteration >= _only_element(step, step.inputs[0], "M"):
+        return False
+    if _only_element(step, condition, "cond"):
+        return True
+    is_ignored = step.has(0) and not step.has(1)
+    if is_ignored:
+        warnings.warn(
+            f"The condition of {step.label} turned false, but ONNX ignores it where a Loop has a trip "
+            "count and no cond input. onnxruntime stops there. To stop too, give the node a true cond input.",
+            stacklevel=1,
+        )
+    return is_ignored
 
 
 def _scan_inputs(call: Call) -> tuple[Sequence[Any], Sequence[Any]]:
@@ -211,6 +231,13 @@ def _control(
     host_inputs: tuple[int, ...] = (),
     dtypes: Sequence[frozenset[DType]] = (STORABLE,),
 ) -> Op:
+    def advance(step: Step, state: tuple[int, Any] | None, results: Sequence[Value]) -> _Outcome:
+        start, inner = state or (step.recording.collected_bytes, None)
+        outcome = control.advance(step, inner, results)
+        if isinstance(outcome, Visit):
+            return replace(outcome, state=(start, outcome.state))
+        return release(step, outcome, start)
+
     return Op(
         name=name,
         since=since,
@@ -218,7 +245,7 @@ def _control(
         result=result,
         shape=None,
         lower=None,
-        control=control,
+        control=replace(control, advance=advance),
         reads=Layout.STRIDED,
         host_inputs=host_inputs,
     )

@@ -31,7 +31,8 @@ class Recording:
     """What the steps of one segment share."""
 
     multiprocessors: int
-    collected_bytes: int = 0  # in COLLECTED, since the run began
+    collected_bytes: int = 0  # in use in COLLECTED, by earlier segments too
+    most_collected: int = 0
     launches: list[Launch] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # faults[i] explains the code FIRST_FAULT_CODE - i
     dense_copies: dict[Tensor, Tensor] = field(default_factory=dict)

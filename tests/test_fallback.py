@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import onnxruntime
 import pytest
-from onnx import helper
+from onnx import TensorProto, helper
 
 import ep_cuda
 from ep_cuda.device.recording import RecordingDevice
@@ -112,6 +112,34 @@ def test_cpu_tfidf_weighs_each_ngram(weights):
     pool = {"pool_strings": ["a", "b", "c"], "ngram_indexes": [2, 0, 1]}
     model = one_node("TfIdfVectorizer", feeds, mode="TFIDF", **grams, **pool, **weights)
     assert_same(on_cpu(model, feeds), on_onnxruntime(model, feeds))
+
+
+@pytest.mark.parametrize("op", ["Softmax", "LogSoftmax", "Hardmax"])
+def test_cpu_softmaxes_follow_their_opset(op):
+    feeds = {"x": random((2, 3, 4))}
+    for opset, axis in itertools.product((11, 13), ({}, {"axis": 0}, {"axis": -2})):
+        model = one_node(op, feeds, opset=opset, **axis)
+        assert_same(on_cpu(model, feeds), on_onnxruntime(model, feeds), atol=1e-6)
+
+
+def test_a_classifier_that_ends_in_a_map(provider):
+    nodes = 't = Neg(x)  y = ai.onnx.ml.ZipMap <classlabels_strings = ["a", "b"]> (t)'
+    feeds = {"x": f32([[1, 2], [3, 4]])}
+    model = build(nodes, feeds)
+    model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 3))
+    row = helper.make_map_type_proto(TensorProto.STRING, helper.make_tensor_type_proto(TensorProto.FLOAT, ()))
+    model.graph.output[0].type.CopyFrom(helper.make_sequence_type_proto(row))
+    assert ep_cuda.InferenceSession(model, provider).run(None, feeds) == [
+        [{"a": -1, "b": -2}, {"a": -3, "b": -4}]
+    ]
+
+
+@pytest.mark.parametrize("opset", [7, 9, 15])
+def test_cpu_batch_normalization_infers_whatever_its_momentum(opset):
+    feeds, names = {"x": random((2, 3, 4))}, ("scale", "bias", "mean", "var")
+    constants = {name: abs(random(3, seed=seed)) for seed, name in enumerate(names)}
+    model = one_node("BatchNormalization", feeds, constants, opset=opset, momentum=0.9)
+    assert_same(on_cpu(model, feeds), on_onnxruntime(model, feeds), atol=1e-6)
 
 
 def test_cpu_integers_are_exact():

@@ -90,8 +90,6 @@ def test_a_failed_capture_leaves_the_stream_usable(cuda):
 @pytest.mark.parametrize(
     "call",
     [
-        "malloc",
-        "hostAlloc",
         "memcpyAsync",
         "launchKernel",
         "streamBeginCapture",
@@ -108,6 +106,14 @@ def test_a_refused_call_is_our_error_and_the_next_run_is_right(cuda, call):
     for seed in range(3):
         assert_runs(session, seed=seed)
     assert "graph" not in {kind for kind, _, _ in cuda.live.values()}
+
+
+@pytest.mark.parametrize("call", ["malloc", "hostAlloc"])
+def test_an_allocation_is_tried_again(cuda, call):
+    session = open_session()
+    cuda.failures[call] = OUT_OF_MEMORY
+    assert_runs(session)
+    assert not cuda.failures
 
 
 def test_a_pinned_array_lives_as_long_as_any_view(cuda):

@@ -171,12 +171,40 @@ def test_folding_agrees_with_the_kernel(check):
     check(model, {"a": a, "b": b}, [expected, expected])
 
 
+@pytest.mark.parametrize(("opset", "reduce"), [(11, "<axes = [1]> (e)"), (13, "(e, one)")])
+def test_log_of_a_sum_of_exponentials_is_one_stable_kernel(provider, opset, reduce):
+    def launches(outputs, x, expected, **options):
+        model = build(
+            f"e = Exp(x)  s = ReduceSum {reduce}  y = Log(s)", {"x": x}, outputs, INDICES, opset=opset
+        )
+        session = ep_cuda.InferenceSession(model, provider, **options)
+        assert_same(session.run(["y"], {"x": x}), [f32(expected)], rtol=1e-6)
+        return [launch["nodes"] for launch in session.explain({"x": x}).to_dict()["launches"]]
+
+    assert launches("y", f32([[0, -30], [200, 0]]), [[np.exp(-30)], [200]]) == [["e", "s", "y"]]
+    for outputs, options in [("y", {"fuse": False}), ("y e", {}), ("y s", {})]:
+        assert launches(outputs, f32([[1, 1]]), [[1 + np.log(2)]], **options) == [["e"], ["s"], ["y"]]
+
+
 def test_memory_limit_is_kept_and_the_session_survives(provider):
     session = ep_cuda.InferenceSession(chain(), provider, memory_limit=100_000)
     with pytest.raises(ep_cuda.Error, match=r"160,256 bytes are needed.*memory_limit=100,000"):
         session.run(None, {"x": random((200, 200))})
     for shape in [(100, 100), (150, 150)]:
         assert_same(session.run(None, {"x": random(shape)}), chain_oracle(random(shape)))
+
+
+def test_other_programs_constants_make_room(provider):
+    model = build("y = Resize(x, , two)", {"x": random(1)}, "y", {"two": f32([2])}, shapes={"x": ["n"]})
+    session = ep_cuda.InferenceSession(model, provider, memory_limit=300_000)
+    for x in map(random, range(10_000, 9990, -1)):
+        assert_same(session.run(None, {"x": x}), [x.repeat(2)])
+
+
+def test_an_output_too_large_to_index_is_refused_even_if_empty():
+    model = build("y = Expand(x, to)", {"x": random(1)}, "y", {"to": i64([2**40, 2**40, 0])})
+    with pytest.raises(ep_cuda.Error, match=r"'y' \(Expand\).*too large"):
+        session_on(RecordingDevice(), model).run(None, {"x": random(1)})
 
 
 def test_dropping_a_session_frees_its_memory():

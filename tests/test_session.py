@@ -71,6 +71,42 @@ def test_unsorted_nodes_and_local_functions():
     assert_same(ep_cuda.InferenceSession(model, "emulator", cpu_fallback=False).run(None, {"x": X}), [-2 * X])
 
 
+def test_external_data_is_read_from_the_models_folder_once(tmp_path):
+    model = build("y = local.Shift(x)", {"x": X})
+    weight = onnx.numpy_helper.from_array(X)
+    (tmp_path / "w.bin").write_bytes(weight.raw_data)
+    onnx.external_data_helper.set_external_data(weight, "w.bin")
+    weight.ClearField("raw_data")
+    body = [helper.make_node("Constant", [], ["w"], value=weight), helper.make_node("Sub", ["a", "w"], ["b"])]
+    older = [helper.make_opsetid("", 14)]
+    model.functions.append(helper.make_function("local", "Shift", ["a"], ["b"], body, older))
+    model.opset_import.append(helper.make_opsetid("local", 1))
+    model.graph.output.append(helper.make_empty_tensor_value_info("k"))
+    model.graph.node.append(helper.make_node("Constant", [], ["k"], value=weight))
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    session = ep_cuda.InferenceSession(tmp_path / "model.onnx", "emulator")
+    (tmp_path / "w.bin").write_bytes(bytes(X.nbytes))
+    assert_same(session.run(None, {"x": 3 * X}), [2 * X, X])
+
+
+@pytest.mark.parametrize("indices", [[1, 5], [[0, 1], [1, 2]]], ids=str)
+def test_sparse_constants(indices):
+    parts = onnx.numpy_helper.from_array(f32([7, 9]), "w"), onnx.numpy_helper.from_array(i64(indices))
+    sparse = helper.make_sparse_tensor(*parts, X.shape)
+    model = build("y = Sum(x, w, k)", {"x": X})
+    model.graph.sparse_initializer.append(sparse)
+    model.graph.node.append(helper.make_node("Constant", [], ["k"], sparse_value=sparse))
+    assert_same(
+        ep_cuda.InferenceSession(model, "emulator").run(None, {"x": X}), [f32([[1, 16, 3], [4, 5, 24]])]
+    )
+
+
+@pytest.mark.parametrize("name", ["?", "-1", "None"])
+def test_a_placeholder_is_not_the_name_of_a_size(name):
+    model = build("y = Neg(x)", {"x": X}, shapes={"x": [name, name]})
+    assert_same(ep_cuda.InferenceSession(model, "emulator").run(None, {"x": X}), [-X])
+
+
 def test_an_initializer_listed_as_an_input_is_a_default():
     session = ep_cuda.InferenceSession(
         build("n = Neg(w)  y = Add(x, n)", {"x": X, "w": X}, "y", {"w": X}), "emulator"
@@ -186,6 +222,7 @@ def test_bad_options(options):
         (lambda: build("y = Round(i)", {"i": i64(1)}), r"types at node 'y' \(Round\) are not valid"),
         (lambda: build("y = Neg(s)", {"s": [X]}), r"cannot be a seq\(tensor\(float\)\)"),
         (lambda: build("y = Softmax <axis = 2> (x)", {"x": X}), "axis 2 is out of range for rank 2"),
+        (lambda: build("y = Add <broadcast = 1, axis = 0> (x, x)", {"x": X}, opset=6), "dropped in opset 7"),
         (lambda: build("y = Neg(x)", {"x": X}, opset=999), "opset 999.*Upgrade"),
     ],
 )

@@ -9,7 +9,7 @@ NO_TESTS=5     # pytest's status
 shards=$(nproc)
 ((shards <= MOST_SHARDS)) || shards=$MOST_SHARDS
 options=(-q --gpu -m "not download" -p ci.gpu.shards -p no:cacheprovider)
-(($# == 0)) || options+=(--sample)
+(($# == 0)) || options+=(--sample tests/ops)
 
 logs=$(mktemp -d)
 # Also when time runs out, so that the log shows how far each shard came.

@@ -29,6 +29,7 @@ class _RecordingStream(Stream, Graph):
 
     def download(self, host: Bytes, address: int) -> None:
         self._calls["download"] += 1
+        host[:] = 0
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         self._calls["copy"] += 1

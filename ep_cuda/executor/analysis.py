@@ -34,13 +34,14 @@ class Analysis:
         device_provider: DeviceProvider | None,
         host_provider: HostProvider,
         tensors: dict[ir.Value, Tensor],
+        fuse: bool,
     ) -> None:
         """`tensors` holds the model's own constants, so that all analyses share their buffers."""
         self.ports = tuple(ports)
         self._model, self._model_tensors = model, tensors
         self._folded_tensors: dict[ir.Value, Tensor] = {}
 
-        examiner = Examiner(model, ports, device_provider, host_provider)
+        examiner = Examiner(model, ports, device_provider, host_provider, fuse)
         self.facts = examiner.facts
         tasks = examiner.examine_all(model.nodes)
         # Values whose elements the host must know while specialising. Fed ones are in the program's key.
@@ -52,6 +53,7 @@ class Analysis:
             for name, body in task.bodies.items():
                 task.bodies[name] = self._schedule(body, task.node.bodies[name].outputs)
         self.tasks = self._schedule(tasks, model.returned)
+        self.weights = dict.fromkeys(tensor.buffer for tensor in self._weights())
 
     def constant(self, value: ir.Value) -> Tensor | None:
         """The value, if it is the same for all sizes."""
@@ -63,7 +65,7 @@ class Analysis:
             tensors[value] = Tensor.constant(value.name or "", fact.data)
         return tensors[value]
 
-    def weights(self) -> Iterator[Tensor]:
+    def _weights(self) -> Iterator[Tensor]:
         """The constants that kernels read."""
         for task in with_nested(self.tasks):
             for index, value in enumerate(task.node.inputs):

@@ -1,6 +1,6 @@
 """Collects the launches of one segment, and has their memory planned."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -25,15 +25,15 @@ class _Declaration:
 
 class Assembler:
     def __init__(self, multiprocessors: int, inherited: Mapping[Buffer, Place], collected_bytes: int) -> None:
-        self.recording = Recording(multiprocessors, collected_bytes)
+        self.recording = Recording(multiprocessors, collected_bytes, collected_bytes)
         self._inherited, self._collected_before = inherited, collected_bytes
-        self._owners: list[tuple[str, str]] = []  # for each launch, its node's name and label
+        self._owners: list[tuple[tuple[str, ...], str]] = []  # for each launch, its nodes' names and a label
         # The parts of a composed op make offers that no report mentions.
         self._offers: dict[Buffer, tuple[Offer, _Declaration | None]] = {}
 
-    def attribute_launches(self, name: str, label: str) -> None:
+    def attribute_launches(self, label: str, *names: str) -> None:
         """Those recorded since the last call."""
-        self._owners += [(name, label)] * (len(self.recording.launches) - len(self._owners))
+        self._owners += [(names, label)] * (len(self.recording.launches) - len(self._owners))
 
     def offer(self, task: Task, step: Step, outputs: Sequence[Value]) -> None:
         for offer in filter(_needs_a_buffer, self.recording.inner_offers):
@@ -50,7 +50,13 @@ class Assembler:
                 declaration = _Declaration(node, [node.inputs[i] for i in positions], node.outputs[index])
                 self._offers[output.buffer] = offer, declaration
 
-    def assemble(self, results: tuple[Value, ...], kept: Mapping[Buffer, str], inplace: bool) -> Segment:
+    def assemble(
+        self,
+        results: tuple[Value, ...],
+        kept: Mapping[Buffer, str],
+        weights: Container[Buffer],
+        inplace: bool,
+    ) -> Segment:
         """`kept` says why a buffer must outlive the launches. The segment has no pause yet."""
         recording = self.recording
         accesses = [launch.pointers() for launch in recording.launches]
@@ -63,7 +69,7 @@ class Assembler:
             inherited=self._inherited,
             uploaded=uploads,
             kept=kept,
-            collected=range(self._collected_before, recording.collected_bytes),
+            collected=range(self._collected_before, recording.most_collected),
             inplace=inplace,
         )
         idle = {time for time, copy in recording.plain_copies.items() if memory.coincide(*copy)}
@@ -77,7 +83,7 @@ class Assembler:
             bool(recording.draws),
             replace(memory, births=[memory.births[time] for time in needed]),
             uploads,
-            tuple(buffer for buffer in touched if buffer.contents is not None),
+            tuple(buffer for buffer in touched if buffer.contents is not None and buffer not in weights),
             results,
             tuple(dict.fromkeys(downloads)),
             *self._inplace_records(memory),

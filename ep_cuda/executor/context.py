@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ep_cuda.core.dtypes import Array
-from ep_cuda.core.errors import Error, InputError
+from ep_cuda.core.errors import Error, InputError, OutOfMemoryError
 from ep_cuda.core.tensor import Buffer
 from ep_cuda.device.interface import BoundLaunch, Bytes, Graph, Memory, Stream
 from ep_cuda.device.launch import PARAMETER_BLOCK, RUN_COUNTER_WORD, bind
@@ -101,6 +101,15 @@ class Context:
         return times
 
     def _bind(self, segment: Segment, host: Sequence[Any]) -> _Binding:
+        with contextlib.suppress(OutOfMemoryError):
+            return self._try_to_bind(segment, host)
+        # Other programs' constants, and slots that grew for them, may be in the way.
+        self._bindings.clear()
+        for slot in self._slots.keys() - {slot for slot, _, _ in segment.memory.preserved}:
+            del self._slots[slot]
+        return self._try_to_bind(segment, host)
+
+    def _try_to_bind(self, segment: Segment, host: Sequence[Any]) -> _Binding:
         functions = self._device.load([launch.kernel for launch in segment.launches])
         # The staging buffer starts as the inputs slot does, with the parameter block and then the feeds.
         uploads = sorted(segment.uploads, key=lambda buffer: not buffer.is_feed)
@@ -112,7 +121,7 @@ class Context:
         ]
         self._reserve(segment, sum(map(aligned, sizes)))
         constants = Constants(self._allocator)
-        constants.add((b for b in segment.constants if b not in self._weights.addresses), self.stream)
+        constants.add(segment.constants, self.stream)
 
         def address_of(buffer: Buffer) -> int:
             if buffer.contents is not None:

@@ -26,6 +26,7 @@ from ep_cuda.executor.facts import (
     is_worth_folding,
 )
 from ep_cuda.graph.functions import expand
+from ep_cuda.graph.log_sum_exp import fuse_log_sum_exp
 from ep_cuda.graph.model import Model, Node, Port, declared_type
 from ep_cuda.graph.validate import check_input_types
 from ep_cuda.providers.interface import DeviceProvider, HostFunction, HostProvider
@@ -44,7 +45,9 @@ class Examiner:
         ports: Collection[Port],
         device_provider: DeviceProvider | None,
         host_provider: HostProvider,
+        fuse: bool,
     ) -> None:
+        self._fuses = fuse and device_provider is not None
         self._device_provider, self._host_provider = device_provider, host_provider
         self._opset = model.opsets.get("", 0)
         self._depth = 0  # of subgraphs
@@ -53,7 +56,15 @@ class Examiner:
         self.facts |= dict(_input_facts(ports))
 
     def examine_all(self, nodes: Iterable[Node]) -> list[Task]:
-        return [task for node in nodes for task in self._examine(node)]
+        tasks: list[Task] = []
+        producers: dict[ir.Value, Node] = {}
+        for node in nodes:
+            # What the host may have to compute stays as the model spells it.
+            is_data = all(self.facts[value].origin is Origin.DATA for value in node.reads)
+            fused = fuse_log_sum_exp(node, producers) if self._fuses and is_data else None
+            tasks += self._examine(fused or node)
+            producers |= dict.fromkeys(node.outputs, node)
+        return tasks
 
     def _add_constants(self, constants: Mapping[ir.Value, Array]) -> None:
         for value, array in constants.items():
@@ -76,14 +87,14 @@ class Examiner:
         if claimed.control:
             return self._examine_control(node, claimed, claimed.control)
         op, task = claimed, Task(node, Role.DEVICE if claimed.lower else Role.STATIC, claimed)
-        with blaming(node, ModelError):
+        with blaming(node.label, ModelError):
             results = op.result_types(call)
         result = results[0]
         origin = self._origin(node, results) if op.lower else Origin.SIZES
         data = None
         # A branch that these sizes never take may well be invalid for them.
         excused = (Undecided, ModelError) if self._depth else (Undecided,)
-        with suppress(*excused), blaming(node, ModelError):
+        with suppress(*excused), blaming(node.label, ModelError):
             if op.shape:
                 task.shapes = op.shape(call)
             if op.fold and task.shapes and origin < Origin.DATA and self._may_fold(task, result):
@@ -131,12 +142,13 @@ class Examiner:
             signatures[name] = Signature(
                 [self.facts[value].type for value in body.outputs],
                 list(map(self._likely_shape, body.outputs)),
+                list(map(self._likely_shape, body.inputs)),
             )
         self._depth -= 1
         if any(found.dtype not in STORABLE for body in signatures.values() for found in body.output_types):
             return self._examine_unclaimed(node, "no kernel for these types")
         node = replace(node, attributes={**node.attributes, **signatures})
-        with blaming(node, ModelError):
+        with blaming(node.label, ModelError):
             results = op.result_types(call_on(self.facts, node))
         if len(results) < len(node.outputs):
             raise ModelError(f"The subgraph of {node.label} gives too few outputs.")
@@ -217,8 +229,9 @@ def _input_facts(ports: Collection[Port]) -> Iterator[tuple[ir.Value, Fact]]:
         if isinstance(declared, int):
             return declared
         fresh = symbol(next(numbers))
-        # Some exporters write "?" or "-1" to mean unnamed.
-        return named.setdefault(declared, fresh) if declared and any(map(str.isalpha, declared)) else fresh
+        # Some exporters write "?", "-1" or "None" to mean unnamed.
+        is_named = declared and any(map(str.isalpha, declared)) and declared.lower() not in ("none", "null")
+        return named.setdefault(str(declared), fresh) if is_named else fresh
 
     for port in ports:
         is_shaped = port.shape is not None and port.type.is_tensor

@@ -36,6 +36,7 @@ class Executor:
         host_provider: HostProvider,
         *,
         inplace: bool,
+        fuse: bool,
         memory_limit: int | None,
         on_fallback: Callable[[list[Task]], None],
     ) -> None:
@@ -43,7 +44,7 @@ class Executor:
         self.model = model
         self.device_name = device_provider.device.name if device_provider else "cpu"
         self._device_provider, self._host_provider = device_provider, host_provider
-        self._inplace, self._on_fallback = inplace, on_fallback
+        self._inplace, self._fuse, self._on_fallback = inplace, fuse, on_fallback
         self._defaulted = frozenset(
             name for name, port in model.inputs.items() if port.value in model.constants
         )
@@ -128,7 +129,7 @@ class Executor:
 
     def _specialise_first(self, route: Route, values: Sequence[Any]) -> Segment:
         counter, ports = itertools.count(), route.analysis.ports
-        frontier = Frontier(route, 0, (), {}, bind_sizes(route.analysis, values), True, {}, 0)
+        frontier = Frontier(route, 0, (), {}, bind_sizes(route.analysis, values), True, {}, 0, 0)
         arrivals = {
             port.value: admit(port.name, value, port.type, keyed, True, counter)
             for port, value, keyed in zip(ports, values, route.analysis.keyed_inputs, strict=True)
@@ -146,7 +147,7 @@ class Executor:
             }
             return Specialiser(pause.frontier, arrivals, self._device_provider, self._inplace).build()
 
-        return self._programs.get((pause, key), build)
+        return self._programs.get((pause, key), build) if pause.frontier.is_worth_caching else build()
 
     def _route(self, names: Sequence[str] | None, feeds: Mapping[str, Any]) -> Route:
         key = tuple(names or ()), *feeds
@@ -176,7 +177,9 @@ class Executor:
                 for name, p in self.model.inputs.items()
                 if name in overridden or name not in self._defaulted
             ]
-            analysis = Analysis(self.model, ports, self._device_provider, self._host_provider, self._tensors)
+            analysis = Analysis(
+                self.model, ports, self._device_provider, self._host_provider, self._tensors, self._fuse
+            )
             tasks = Route(analysis, analysis.tasks, self.model.returned).fallbacks()
             fallbacks = [task for task in tasks if task.node not in self._reported_fallbacks]
             if self._pool:
@@ -184,7 +187,7 @@ class Executor:
                     self._on_fallback(fallbacks)
                     self._reported_fallbacks.update(task.node for task in fallbacks)
                 with self._pool.lease() as context:
-                    self._weights.add((tensor.buffer for tensor in analysis.weights()), context.stream)
+                    self._weights.add(analysis.weights, context.stream)
             self._analyses[overridden] = analysis
         return self._analyses[overridden]
 

@@ -96,12 +96,12 @@ def call_on(facts: Mapping[ir.Value, Fact], node: Node) -> Call:
 
 
 @contextmanager
-def blaming(node: Node, kind: type[Error]) -> Iterator[None]:
+def blaming(label: str, kind: type[Error]) -> Iterator[None]:
     """Say which node a rule complained about."""
     try:
         yield
     except RuleError as error:
-        raise kind(f"At {node.label}: {printable(str(error))}.") from None
+        raise kind(f"At {label}: {printable(str(error))}.") from None
 
 
 def is_fixed(shape: Shape | None) -> bool:

@@ -19,8 +19,10 @@ from ep_cuda.executor.analysis import Analysis
 from ep_cuda.executor.facts import Role, Task
 from ep_cuda.memory.planner import MemoryPlan, Place
 
-_CACHED_SEGMENTS = 512
-_CACHED_LAUNCHES = 32_768
+# What segments cost to keep, counted in launches.
+_SEGMENT_COST = 32
+_CONSTANT_BYTES_PER_LAUNCH = 8192
+_CACHE_BUDGET = 65_536
 
 
 class Route:
@@ -78,6 +80,12 @@ class Frontier:
     trusts_symbols: bool
     places: Mapping[Buffer, Place]
     collected_bytes: int
+    cost: int  # of the segments that lead here
+
+    @property
+    def is_worth_caching(self) -> bool:
+        """The end of a run that outgrows the cache would only evict its own beginning."""
+        return self.cost < _CACHE_BUDGET * 3 // 4
 
 
 class SegmentCache:
@@ -85,7 +93,7 @@ class SegmentCache:
 
     def __init__(self) -> None:
         self._segments: OrderedDict[Hashable, Segment] = OrderedDict()
-        self._launches = 0
+        self._cost = 0
         self._lock = threading.Lock()
 
     def get(self, key: Hashable, build: Callable[[], "Segment"]) -> "Segment":
@@ -99,10 +107,10 @@ class SegmentCache:
             if key in self._segments:
                 return self._segments[key]
             # Before the new one goes in, so that it is kept however large it is.
-            while len(self._segments) >= _CACHED_SEGMENTS or self._launches > _CACHED_LAUNCHES:
-                self._launches -= len(self._segments.popitem(last=False)[1].launches)
+            while self._cost > _CACHE_BUDGET:
+                self._cost -= self._segments.popitem(last=False)[1].cost
             self._segments[key] = segment
-            self._launches += len(segment.launches)
+            self._cost += segment.cost
         return segment
 
 
@@ -131,12 +139,12 @@ class Pause:
 @dataclass(frozen=True, eq=False)
 class Segment:
     launches: tuple[Launch, ...]
-    launch_nodes: tuple[str, ...]
+    launch_nodes: tuple[tuple[str, ...], ...]
     faults: tuple[str, ...]
     draws_numbers: bool
     memory: MemoryPlan
     uploads: tuple[Buffer, ...]
-    constants: tuple[Buffer, ...]
+    constants: tuple[Buffer, ...]  # those that only this segment has
     results: tuple[Value, ...]  # the outputs, or the pause's reads; their tensors are dense
     downloads: tuple[Tensor, ...]  # those of the results that only the device has
     inplace: tuple[dict[str, str], ...]
@@ -146,3 +154,8 @@ class Segment:
     @property
     def uses_device(self) -> bool:
         return bool(self.launches or self.downloads)
+
+    @property
+    def cost(self) -> int:
+        constant_bytes = sum(buffer.nbytes for buffer in self.constants)
+        return _SEGMENT_COST + len(self.launches) + constant_bytes // _CONSTANT_BYTES_PER_LAUNCH

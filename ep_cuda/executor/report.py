@@ -20,9 +20,9 @@ class Report:
         segments = self._segments
         return {
             "launches": [
-                {"kernel": launch.kernel.expression, "nodes": [node]}
+                {"kernel": launch.kernel.expression, "nodes": list(nodes)}
                 for segment in segments
-                for launch, node in zip(segment.launches, segment.launch_nodes, strict=True)
+                for launch, nodes in zip(segment.launches, segment.launch_nodes, strict=True)
             ],
             "fallback_nodes": [task.node.name for s in segments if s.pause for task in s.pause.tasks],
             "inplace": [dict(record) for segment in segments for record in segment.inplace],

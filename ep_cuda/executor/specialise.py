@@ -4,6 +4,7 @@ Control flow is followed here: a branch that is taken is inlined and a loop is u
 reuses buffers across iterations as it does across nodes.
 """
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
@@ -19,12 +20,14 @@ from ep_cuda.executor.assemble import Assembler
 from ep_cuda.executor.facts import Role, Task, blaming, fold, is_worth_folding
 from ep_cuda.executor.program import Caller, Frontier, Pause, Segment
 from ep_cuda.providers.interface import DeviceProvider
+from ep_cuda.registry.call import RuleError
 from ep_cuda.registry.op import Visit
 from ep_cuda.registry.step import Step
 
 _Shapes = tuple[tuple[int, ...], ...]
 # A loop's segment ends after this many launches or iterations, so that a long loop needs bounded memory.
 _LONGEST_UNROLLING = 2048
+_MOST_ELEMENTS = 2**48
 
 
 class Specialiser:
@@ -44,7 +47,7 @@ class Specialiser:
         self._assembler = Assembler(multiprocessors, frontier.places, frontier.collected_bytes)
         self._recording = self._assembler.recording
         self._producers: dict[ir.Value, Task] = {}
-        self._visits = 0
+        self._visits, self._cost_so_far = 0, frontier.cost
 
     def build(self) -> Segment:
         while True:
@@ -69,7 +72,7 @@ class Specialiser:
         if task.role is Role.SYMBOLIC and self._trusts_symbols:
             self._position += 1
             return None
-        with blaming(task.node, InputError):
+        with blaming(task.node.label, InputError):
             self._complete(task, self._compute(task))
         return None
 
@@ -81,9 +84,9 @@ class Specialiser:
     def _steer(self, task: Task, state: Any, results: Sequence[Value]) -> None:
         """Enter the body that a control op wants next, or take its outputs."""
         assert task.op and task.op.control
-        with blaming(task.node, InputError):
+        with blaming(task.node.label, InputError):
             outcome = task.op.control.advance(self._step(task), state, results)
-        self._assembler.attribute_launches(task.node.name, task.node.label)
+        self._assembler.attribute_launches(task.node.label, task.node.name)
         if not isinstance(outcome, Visit):
             self._complete(task, outcome[: len(task.node.outputs)])
             return
@@ -161,12 +164,15 @@ class Specialiser:
         else:
             shapes = cast(_Shapes, tuple(op.shape(step))) if op.shape else ()
         step.output_shapes = shapes
+        for shape in shapes:  # also if it is empty, since its strides must fit
+            if math.prod(filter(None, shape)) > _MOST_ELEMENTS:
+                raise RuleError(f"an output of shape {shape} is too large")
         if op.measure:
             step.measured = [tensor for value in node.captured for tensor in tensors_in(self._value(value))]
         if task.role is not Role.DEVICE or (op.fold and shapes and self._folds(task, step)):
             return [Tensor.constant(step.output_names[0], fold(op, step, shapes[0], step.output_dtypes[0]))]
         outputs = self._provider.lower(op, step)
-        self._assembler.attribute_launches(node.name, node.label)
+        self._assembler.attribute_launches(node.label, *node.absorbed, node.name)
         self._assembler.offer(task, step, outputs)
         return outputs
 
@@ -200,10 +206,11 @@ class Specialiser:
             if tensor.is_dense or tensor.buffer.contents is not None:
                 return tensor
             assert self._provider is not None
-            copy = self._provider.dense(
-                Step("", 0, {}, (), (), recording=self._recording, label=label), tensor
-            )
-            self._assembler.attribute_launches(name, label)
+            with blaming(label, InputError):
+                copy = self._provider.dense(
+                    Step("", 0, {}, (), (), recording=self._recording, label=label), tensor
+                )
+            self._assembler.attribute_launches(label, name)
             return copy
 
         if isinstance(value, TensorSequence):
@@ -217,10 +224,12 @@ class Specialiser:
         why = "its buffer is returned" if yields is None else "its buffer is read later by the host"
         kept = {tensor.buffer: why for result in results for tensor in tensors_in(result)}
         if yields is None:
-            return self._assembler.assemble(results, kept, self._inplace)
+            return self._assembler.assemble(results, kept, self._analysis.weights, self._inplace)
 
         carried, needed_later = self._still_needed()
-        segment = self._assembler.assemble(results, kept | needed_later, self._inplace)
+        segment = self._assembler.assemble(
+            results, kept | needed_later, self._analysis.weights, self._inplace
+        )
         frontier = Frontier(
             self._route,
             self._position,
@@ -230,6 +239,7 @@ class Specialiser:
             self._trusts_symbols,
             {buffer: place for buffer in needed_later if (place := segment.memory.places.get(buffer))},
             self._recording.collected_bytes,
+            self._cost_so_far + segment.cost,
         )
         keyed = tuple(not tasks or value in self._analysis.wanted_on_host for value in yields)
         pause = Pause(tuple(reads), tuple(tasks), _releases(tasks, yields), tuple(yields), keyed, frontier)

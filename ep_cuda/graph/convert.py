@@ -30,7 +30,9 @@ class Converter:
                 )
             else:
                 nodes.append(self._node(original, position))
-        return Body(tuple(nodes), tuple(graph.inputs), tuple(graph.outputs))
+        # Before IR version 4, a graph lists its initializers among its inputs.
+        inputs = tuple(value for value in graph.inputs if value not in self.constants)
+        return Body(tuple(nodes), inputs, tuple(graph.outputs))
 
     def _node(self, original: ir.Node, position: int) -> Node:
         name, domain = original.name or f"{original.op_type}_{position}", standard_domain(original.domain)
@@ -71,6 +73,11 @@ def _array(tensor: ir.TensorProtocol | None) -> Array:
         return np.array([text.decode() for text in tensor.string_data()], object).reshape(
             tensor.shape.numpy()
         )
+    if isinstance(tensor, ir.ExternalTensor):
+        # A mapping would change with its file, and kill the process if the file were cut short.
+        array = tensor.numpy().copy()
+        tensor.release()
+        return array
     return tensor.numpy()
 
 

@@ -11,6 +11,7 @@ from onnx_ir.passes.common import InlinePass
 from ep_cuda.core.errors import Error, InputError, ModelError, printable
 from ep_cuda.graph.convert import Converter, standard_domain
 from ep_cuda.graph.model import Model, Port, declared_type
+from ep_cuda.graph.normalise import normalise
 from ep_cuda.graph.validate import check_definitions, check_opsets
 
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
@@ -42,20 +43,22 @@ def _read(source: ModelSource) -> onnx.ModelProto:
         return onnx.load_model_from_string(bytes(source))
     if not isinstance(source, onnx.ModelProto):
         raise InputError(f"model must be a path, bytes or an onnx.ModelProto, not {type(source).__name__}.")
-    return copy.deepcopy(source)  # onnx-ir renames tensors inside the proto that it reads
+    return copy.deepcopy(source)  # loading changes it
 
 
 def _convert(proto: onnx.ModelProto, directory: str) -> Model:
+    if not proto.graph.output:
+        raise ValueError("it has no graph with outputs")
+    defaulted = {tensor.name for tensor in proto.graph.initializer}
+    for declaration in proto.graph.input:
+        if not declaration.type.WhichOneof("value") and declaration.name not in defaulted:
+            raise ValueError(f"its input '{declaration.name}' has no type")
+    normalise(proto)
     model = ir.serde.deserialize_model(proto)
     graph = model.graph
-    ir.external_data.set_base_dir(graph, os.path.abspath(directory))
-    if not graph.outputs:
-        raise ValueError("it has no graph with outputs")
-    for declaration in proto.graph.input:
-        if not declaration.type.WhichOneof("value") and declaration.name not in graph.initializers:
-            raise ValueError(f"its input '{declaration.name}' has no type")
     if model.functions:
         InlinePass()(model)
+    ir.external_data.set_base_dir(graph, os.path.abspath(directory))
     graph.sort()
     opsets = {standard_domain(domain): version for domain, version in model.opset_imports.items()}
     check_opsets(opsets)

@@ -23,6 +23,7 @@ class Node:
     outputs: tuple[ir.Value, ...]
     bodies: Mapping[str, "Body"]  # its subgraphs, by attribute
     original: ir.Node
+    absorbed: tuple[str, ...] = ()  # the names of the nodes fused into it
 
     @property
     def version(self) -> int:

@@ -23,7 +23,7 @@ def check_opsets(opsets: Mapping[str, int]) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _find_schema(op_type: str, opset: int, domain: str) -> onnx.defs.OpSchema | None:
+def find_schema(op_type: str, opset: int, domain: str) -> onnx.defs.OpSchema | None:
     return onnx.defs.get_schema(op_type, opset, domain) if onnx.defs.has(op_type, opset, domain) else None
 
 
@@ -35,7 +35,7 @@ def schema_of(node: ir.Node, name: str, domain: str, opsets: Mapping[str, int]) 
 
     if domain not in opsets:
         raise invalid(f"is in the domain '{domain}', which the model does not import")
-    schema = _find_schema(node.op_type, opsets[domain], domain)
+    schema = find_schema(node.op_type, opsets[domain], domain)
     if schema is None:
         return None
     if not schema.min_input <= len(node.inputs) <= schema.max_input:
@@ -47,6 +47,8 @@ def schema_of(node: ir.Node, name: str, domain: str, opsets: Mapping[str, int]) 
         if value is None and formal.option != _Option.Optional and formal.name not in ("roi", "scales"):
             raise invalid(f"lacks its input '{formal.name}'")
     declared = schema.attributes
+    if "broadcast" in declared and "axis" in node.attributes:
+        raise invalid("broadcasts along an axis, which ONNX dropped in opset 7")
     for key, attribute in node.attributes.items():
         if key not in declared:
             raise invalid(f"has no attribute '{key}' in opset {opsets[domain]}")

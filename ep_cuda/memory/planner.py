@@ -58,7 +58,7 @@ def plan_memory(
 ) -> MemoryPlan:
     """`accesses` and `labels` describe each launch. `kept` says why a buffer must outlive them all.
 
-    `collected` is the bytes that the launches append to COLLECTED.
+    `collected` runs from the bytes in use in COLLECTED before the launches to the most in use during them.
     """
     lives = lifetimes(accesses, [*inherited, *uploaded], kept)
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
+from onnx.reference.ops.op_batch_normalization import BatchNormalization_14
 from onnx.reference.ops.op_layer_normalization import LayerNormalization as ReferenceLayerNormalization
 from onnx.reference.ops.op_tfidf_vectorizer import TfIdfVectorizer as ReferenceTfIdfVectorizer
 
@@ -64,6 +65,15 @@ class LayerNormalization(ReferenceLayerNormalization):
         return y.astype(x.dtype), mean.astype(FLOAT32), inverse_deviation.astype(FLOAT32)
 
 
+class BatchNormalization(BatchNormalization_14):
+    """Before opset 14, the reference takes a node with a momentum to be training."""
+
+    def _run(self, x: Array, *parameters: Array, **attributes: Any) -> Any:  # type: ignore[override]
+        options = {name: attributes[name] for name in ("epsilon", "momentum", "training_mode")}
+        options["training_mode"] |= sum(map(bool, self.onnx_node.output)) > 1
+        return super()._run(x, *parameters, **options)  # type: ignore[no-untyped-call]
+
+
 class TfIdfVectorizer(ReferenceTfIdfVectorizer):
     """The reference takes the weights to be in the output's order, and fails without any."""
 
@@ -72,6 +82,48 @@ class TfIdfVectorizer(ReferenceTfIdfVectorizer):
         by_column = np.ones(self.output_size_, FLOAT32)
         by_column[self.ngram_indexes_] = self.weights_ or 1
         self.weights_ = by_column
+
+
+class _AlongRows(OpRun):
+    """The reference misses that before opset 13 these span every axis from `axis` on, which defaults to 1."""
+
+    def _run(self, x: Array, **_: Any) -> tuple[Array]:
+        spans_the_rest = self.run_params["opsets"][""] < 13
+        axis = next((a.i for a in self.onnx_node.attribute), 1 if spans_the_rest else -1) % x.ndim
+        rows = x.reshape(*x.shape[:axis], math.prod(x.shape[axis:])) if spans_the_rest else x
+        rows = np.moveaxis(rows.astype(np.promote_types(x.dtype, FLOAT32)), axis, -1)
+        result = np.moveaxis(self._each(rows) if x.size else rows, -1, axis)
+        return (result.reshape(x.shape).astype(x.dtype),)
+
+    def _each(self, rows: Array) -> Any:
+        raise NotImplementedError
+
+
+class LogSoftmax(_AlongRows):
+    def _each(self, rows: Array) -> Any:
+        shifted = rows - rows.max(-1, keepdims=True)
+        return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+class Softmax(_AlongRows):
+    def _each(self, rows: Array) -> Any:
+        powers = np.exp(rows - rows.max(-1, keepdims=True))
+        return powers / powers.sum(-1, keepdims=True)
+
+
+class Hardmax(_AlongRows):
+    def _each(self, rows: Array) -> Any:
+        return np.arange(rows.shape[-1]) == rows.argmax(-1, keepdims=True)
+
+
+class ZipMap(OpRun):
+    """The reference lacks it, and scikit-learn's classifiers end in it."""
+
+    op_domain = "ai.onnx.ml"
+
+    def _run(self, x: Array, **labels: Any) -> tuple[list[dict[Any, float]]]:
+        keys = labels.get("classlabels_int64s") or labels["classlabels_strings"]
+        return ([dict(zip(keys, row, strict=True)) for row in np.atleast_2d(x).tolist()],)
 
 
 class AveragePool(OpRun):
@@ -136,14 +188,19 @@ class Loop(OpRun):
 
 _REPLACEMENTS = [
     AveragePool,
+    BatchNormalization,
+    Hardmax,
     Identity,
     LayerNormalization,
+    LogSoftmax,
     Loop,
     Optional,
     Resize,
     SequenceInsert,
     Shrink,
+    Softmax,
     TfIdfVectorizer,
+    ZipMap,
 ]
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import ep_cuda
 from ep_cuda.device.recording import RecordingDevice
-from ep_cuda.executor import specialise
+from ep_cuda.executor import program, specialise
 from ep_cuda.registry.table import entries
 from tests.harness import assert_same, session_on
 from tests.models import build, f32, i64, random
@@ -118,11 +118,10 @@ def test_a_tensor_that_a_loop_appended_is_not_overwritten(check, unrolling, cond
 def test_appending_costs_the_same_for_each_tensor(condition):
     def cost(count):
         model, feeds = appending(condition, count, width=256)
-        session = ep_cuda.InferenceSession(model, "emulator")
-        report = session.explain(feeds).to_dict()
+        report = ep_cuda.InferenceSession(model, "emulator").explain(feeds).to_dict()
         return np.array([len(report["launches"]), report["arena_bytes"]])
 
-    few, more, most = map(cost, (20, 40, 80))
+    few, more, most = map(cost, (64, 128, 256))
     assert (most - more).tolist() == (2 * (more - few)).tolist()
 
 
@@ -134,6 +133,55 @@ def test_iterations_reuse_their_buffers():
     reports = [session.explain(feeds | {"n": i64(count)}).to_dict() for count in (3, 3000)]
     assert [len(report["launches"]) for report in reports] == [6, 6000]
     assert [report["arena_bytes"] for report in reports] == [3 * feeds["x"].nbytes] * 2
+
+
+REUSING = {
+    "a sequence that is rebuilt": """first = SequenceConstruct(x)
+        y = Loop(n, , first) <body = b (int64 i, bool c, seq(float[k]) r) => (bool c, seq(float[k]) s) {
+            u = SequenceAt(r, zero)  v = Add(u, x)  s = SequenceConstruct(v) }>""",
+    "an inner loop's scan output": """
+        y = Loop(n, , x) <body = outer (int64 i, bool c, float[k] u) => (bool c2, float[k] v) {
+            c2 = Identity(c)
+            rows = Loop(three, c) <body = inner (int64 j, bool d) => (bool d, float[k] t) { t = Add(u, x) }>
+            v = ReduceMax <keepdims = 0, axes = [0]> (rows) }>""",
+}
+
+
+@pytest.mark.parametrize("case", REUSING)
+def test_what_an_iteration_no_longer_needs_takes_no_memory(check, unrolling, case):
+    feeds = {"n": i64(5), "x": f32(range(300))}
+    model = build(REUSING[case], feeds, "y", {"zero": i64(0), "three": i64(3)}, opset=17)
+    check(model, feeds, [[6 * feeds["x"]] if "sequence" in case else 6 * feeds["x"]])
+    session = session_on(RecordingDevice(), model)
+    few, many = (session.explain(feeds | {"n": i64(count)}).to_dict()["arena_bytes"] for count in (6, 60))
+    assert few == many
+
+
+def test_a_run_that_outgrows_the_cache_keeps_its_beginning(monkeypatch):
+    monkeypatch.setattr(program, "_CACHE_BUDGET", 400)
+    monkeypatch.setattr(specialise, "_LONGEST_UNROLLING", 1)
+    device, (model, feeds) = RecordingDevice(), appending("known", 30)
+    session = session_on(device, model)
+    for _ in range(3):
+        device.calls.clear()
+        session.run(None, feeds)
+    assert device.calls["replay"] >= 8
+
+
+def test_without_a_cond_input_the_condition_is_ignored_with_a_warning(provider):
+    nodes = """y, counts = Loop(n, , x) <body = b (int64[1] i, bool c, float[1] u)
+                   => (bool d, float[1] v, int64[1] i) { d = Not(c)  v = Add(u, u) }>"""
+    feeds = {"n": i64(3), "x": f32([1])}
+    session = ep_cuda.InferenceSession(build(nodes, feeds, "y counts"), provider)
+    with pytest.warns(UserWarning, match=r"node 'y' \(Loop\) turned false"):
+        assert_same(session.run(None, feeds), [f32([8]), i64([[0], [1], [2]])])
+
+
+def test_a_subgraph_may_list_its_initializers_as_inputs(check):
+    nodes = """y = If(c) <then_branch = a (float[1] w = {5}) => (float[1] p) { p = Add(x, w) },
+                          else_branch = b () => (float[1] q) { q = Neg(x) }>"""
+    feeds = {"c": GO, "x": f32([1])}
+    check(build(nodes, feeds), feeds, [f32([6])])
 
 
 def test_a_loop_may_edit_its_sequence_anywhere(check, unrolling):
