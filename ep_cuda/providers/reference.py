@@ -68,7 +68,7 @@ class LayerNormalization(ReferenceLayerNormalization):
 class BatchNormalization(BatchNormalization_14):
     """Before opset 14, the reference takes a node with a momentum to be training."""
 
-    def _run(self, x: Array, *parameters: Array, **attributes: Any) -> Any:  # type: ignore[override]
+    def _run(self, x: Array, *parameters: Array, **attributes: Any) -> Any:
         options = {name: attributes[name] for name in ("epsilon", "momentum", "training_mode")}
         options["training_mode"] |= sum(map(bool, self.onnx_node.output)) > 1
         return super()._run(x, *parameters, **options)  # type: ignore[no-untyped-call]
