@@ -142,6 +142,13 @@ def test_cpu_batch_normalization_infers_whatever_its_momentum(opset):
     assert_same(on_cpu(model, feeds), on_onnxruntime(model, feeds), atol=1e-6)
 
 
+@pytest.mark.parametrize("opset", [10, 13, 21])
+def test_cpu_dequantize_linear(opset):
+    feeds = {"x": np.uint8([0, 3, 255])}
+    model = one_node("DequantizeLinear", feeds, {"scale": f32(0.5), "zero": np.uint8(3)}, opset=opset)
+    assert_same(on_cpu(model, feeds), [f32([-1.5, 0, 126])])
+
+
 def test_cpu_integers_are_exact():
     feeds = {"x": i64([2**53 + 3, -(2**53) - 3, 3])}
     assert_same(

@@ -9,6 +9,7 @@ import numpy as np
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 from onnx.reference.ops.op_batch_normalization import BatchNormalization_14
+from onnx.reference.ops.op_dequantize_linear import DequantizeLinear_25
 from onnx.reference.ops.op_layer_normalization import LayerNormalization as ReferenceLayerNormalization
 from onnx.reference.ops.op_tfidf_vectorizer import TfIdfVectorizer as ReferenceTfIdfVectorizer
 
@@ -72,6 +73,10 @@ class BatchNormalization(BatchNormalization_14):
         options = {name: attributes[name] for name in ("epsilon", "momentum", "training_mode")}
         options["training_mode"] |= sum(map(bool, self.onnx_node.output)) > 1
         return super()._run(x, *parameters, **options)  # type: ignore[no-untyped-call]
+
+
+class DequantizeLinear(DequantizeLinear_25):
+    """The reference lacks the opsets before 19, which the later ones only extend."""
 
 
 class TfIdfVectorizer(ReferenceTfIdfVectorizer):
@@ -189,6 +194,7 @@ class Loop(OpRun):
 _REPLACEMENTS = [
     AveragePool,
     BatchNormalization,
+    DequantizeLinear,
     Hardmax,
     Identity,
     LayerNormalization,

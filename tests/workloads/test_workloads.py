@@ -8,8 +8,8 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 import ep_cuda
-from bench.models import MINILM, encoder_feeds
 from ep_cuda.device.recording import RecordingDevice
+from ep_cuda.examples import embed
 from tests.harness import session_on
 from tests.models import f32, i64, random
 from tests.workloads import exports
@@ -28,9 +28,14 @@ def compare(provider, path, every_feeds, limit=1e-4):
 
 
 def test_quantised_minilm(provider):
-    """One rounding that falls the other way spreads, so two correct engines differ by about 0.03."""
+    """One rounding that falls the other way spreads, so two correct engines can differ by 0.03 on text.
+
+    Random tokens would prove nothing: on those, onnxruntime's optimisation levels differ by 0.1.
+    """
     path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
-    compare(provider, path, [encoder_feeds(MINILM, 2, 37), encoder_feeds(MINILM, 1, 128)], limit=0.06)
+    compare(
+        provider, path, [embed.tokenise(embed.SENTENCES), embed.tokenise(embed.SENTENCES[:1])], limit=0.05
+    )
 
 
 def test_piper(provider):
