@@ -64,7 +64,8 @@ template <class Sum, int TILE>
 struct SlabShare {
   static constexpr int SLAB = 1024 / TILE;
   // Rows are padded by 4, so that the transposing stores of a warp fall into 32 different banks.
-  using Slab = Sum[SLAB][TILE + 4];
+  static constexpr int PITCH = TILE + 4;
+  using Slab = Sum[SLAB][PITCH];
 
   int line, depth;
   bool along_depth;
@@ -88,9 +89,10 @@ struct SlabShare {
     Vector<Sum, 4> factors;
 #pragma unroll
     for (int j = 0; j < 4; ++j) factors.at[j] = codec.decode(fetched.at[j], zeros.at[j]);
-    if (!along_depth) return store_aligned<SHARED>(&slab[depth][line], factors);
+    Sum* first = &slab[0][0] + (depth * PITCH + line);
+    if (!along_depth) return store_aligned<SHARED>(first, factors);
 #pragma unroll
-    for (int j = 0; j < 4; ++j) slab[depth + j][line] = factors.at[j];
+    for (int j = 0; j < 4; ++j) first[j * PITCH] = factors.at[j];
   }
 };
 
@@ -167,6 +169,8 @@ DEVICE void multiply_tile(const Tiling<Sum>& tiling, const A& a, const B& b, con
   constexpr int QUADS = PATCH / 4;
   // The largest patch leaves no registers for parts, and products that need them choose a smaller one.
   constexpr bool HAS_PARTS = PATCH == 4;
+  // Given more steps of that patch at once, ptxas loads their factors so far ahead that it spills.
+  constexpr int UNROLLED = PATCH == 4 ? TEAM_DEPTH : 2;
 
   __shared__ union __align__(16) {
     typename Share::Slab slabs[2][2];  // [stage][operand]
@@ -178,7 +182,8 @@ DEVICE void multiply_tile(const Tiling<Sum>& tiling, const A& a, const B& b, con
   const i64 first_column = i64(tiling.column_tiles.split(matrix)) * TILE;
   const i64 first_row = i64(tiling.row_tiles.split(matrix)) * TILE;
   const i32 part = HAS_PARTS ? work.parts.split(matrix) : 0;
-  const u32 column = threadIdx.x % SIDE * 4, row = threadIdx.x / SIDE % SIDE * 4, team = threadIdx.x / (SIDE * SIDE);
+  const u32 column = threadIdx.x % SIDE * 4, row = threadIdx.x / SIDE % SIDE * 4;
+  const u32 team = TEAMS > 1 ? threadIdx.x / (SIDE * SIDE) : 0;
 
   typename A::template Fetcher<TILE> from_a(a, matrix, first_row, part * work.part_depth());
   typename B::template Fetcher<TILE> from_b(b, matrix, first_column, part * work.part_depth());
@@ -195,7 +200,7 @@ DEVICE void multiply_tile(const Tiling<Sum>& tiling, const A& a, const B& b, con
     left -= Share::SLAB;
     from_a.fetch(left);
     from_b.fetch(left);
-#pragma unroll
+#pragma unroll UNROLLED
     for (int k = 0; k < TEAM_DEPTH; ++k) {
       Vector<Sum, 4> of_a[QUADS], of_b[QUADS];
 #pragma unroll
