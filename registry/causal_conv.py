@@ -5,10 +5,11 @@ from ep_cuda.core.sizes import Shape
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import read, write
 from ep_cuda.registry.call import Call
+from ep_cuda.registry.checks import require_shape
 from ep_cuda.registry.launching import THREADS, ceil_div, divisor, index_for, instance, vector_length
 from ep_cuda.registry.op import Layout, Op
 from ep_cuda.registry.step import Step
-from ep_cuda.registry.strided_rows import input_rows, require_shape, shape_of_rank, strided_rows
+from ep_cuda.registry.strided_rows import input_rows, shape_of_rank, strided_rows
 
 _INPUT, _WEIGHT, _BIAS, _PAST = range(4)
 _APPLIES_SILU = {"none": False, "silu": True, "swish": True}

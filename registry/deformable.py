@@ -11,7 +11,7 @@ from ep_cuda.device.launch import read, write
 from ep_cuda.registry import compose
 from ep_cuda.registry.call import Call
 from ep_cuda.registry.channel_runs import channel_runs
-from ep_cuda.registry.image_checks import require_shape
+from ep_cuda.registry.checks import require_shape
 from ep_cuda.registry.launching import THREADS, ceil_div, divisor, instance
 from ep_cuda.registry.mapping import Functor, copy_into, map_into
 from ep_cuda.registry.op import Op

@@ -8,7 +8,7 @@ from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import read, write
 from ep_cuda.registry.call import Call
 from ep_cuda.registry.channel_runs import channel_runs
-from ep_cuda.registry.image_checks import choice, listed_sizes, require_shape
+from ep_cuda.registry.checks import choice, listed_sizes, require_shape
 from ep_cuda.registry.launching import (
     THREADS,
     bits_of,

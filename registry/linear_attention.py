@@ -7,14 +7,13 @@ from ep_cuda.core.sizes import Shape
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import read, write
 from ep_cuda.registry.call import Call
+from ep_cuda.registry.checks import require_broadcast, require_shape
 from ep_cuda.registry.launching import THREADS, ceil_div, divisor, instance, next_power_of_two
 from ep_cuda.registry.op import Layout, Op
 from ep_cuda.registry.step import Step
 from ep_cuda.registry.strided_rows import (
     head_size,
     input_rows,
-    require_broadcast,
-    require_shape,
     shape_of_rank,
     split_heads,
     strided_rows,

@@ -11,6 +11,7 @@ from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.device.launch import read, write
 from ep_cuda.registry.call import Call
+from ep_cuda.registry.checks import require_shape
 from ep_cuda.registry.compose import apply
 from ep_cuda.registry.launching import (
     THREADS,
@@ -46,11 +47,7 @@ def _row_norm(call: Call) -> RowNorm:
 def require_shapes(call: Call, names: tuple[str, ...], wanted: Shape, first: int = 1) -> None:
     """Of the inputs from `first` on."""
     for index, name in enumerate(names, first):
-        shape = call.shape(index)
-        complaint = f"the {name} must have shape {wanted}, but has {shape}"
-        call.require(len(shape) == len(wanted), complaint)
-        for size, wanted_size in zip(shape, wanted, strict=True):
-            call.require(size == wanted_size, complaint)
+        require_shape(call, index, f"the {name}", wanted)
 
 
 def _channels(call: Call) -> Size:

@@ -6,6 +6,7 @@ from ep_cuda.core.dtypes import FLOATS, WIDE_INTEGERS
 from ep_cuda.core.sizes import Shape
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.registry.call import Call
+from ep_cuda.registry.checks import require_broadcast
 from ep_cuda.registry.mapping import dense
 from ep_cuda.registry.op import Layout, Op
 from ep_cuda.registry.product_arithmetic import Arithmetic, affine, affine_arithmetic
@@ -20,13 +21,6 @@ def product_shape(call: Call, a: Shape, b: Shape) -> Shape:
     call.require(len(a) > 0 and len(b) > 0, complaint)
     call.require(a[-1] == b[-2 if len(b) > 1 else 0], complaint)
     return (*call.broadcast(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
-
-
-def require_broadcast(call: Call, name: str, shape: Shape, target: Shape) -> None:
-    complaint = f"{name} has shape {shape}, which does not broadcast to {target}"
-    call.require(len(shape) <= len(target), complaint)
-    for size, wanted in zip(reversed(shape), reversed(target), strict=False):
-        call.require((size - 1) * (size - wanted) == 0, complaint)
 
 
 def _is_transposed(call: Call, index: int) -> bool:

@@ -16,12 +16,13 @@ from ep_cuda.core.dtypes import (
 from ep_cuda.core.sizes import Shape, product
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.registry.call import Call
+from ep_cuda.registry.checks import require_broadcast
 from ep_cuda.registry.compose import apply
 from ep_cuda.registry.conv import conv_kernels, conv_shape, convolve
 from ep_cuda.registry.op import Layout, Op
 from ep_cuda.registry.product_arithmetic import Arithmetic, integer_sums, requantise
 from ep_cuda.registry.product_launches import multiply, product_kernels
-from ep_cuda.registry.products import product_shape, require_broadcast
+from ep_cuda.registry.products import product_shape
 from ep_cuda.registry.step import Step
 
 _BYTES: frozenset[DType] = frozenset({np.dtype(np.int8), np.dtype(np.uint8)})

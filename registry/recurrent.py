@@ -8,6 +8,7 @@ from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.device.launch import Argument, Pointer, read, update, write
 from ep_cuda.registry.call import Call
+from ep_cuda.registry.checks import require_shape
 from ep_cuda.registry.compose import apply
 from ep_cuda.registry.launching import ceil_div, divisor, instance
 from ep_cuda.registry.mapping import dense
@@ -16,7 +17,6 @@ from ep_cuda.registry.recurrent_activations import activations
 from ep_cuda.registry.step import Step
 from ep_cuda.registry.strided_rows import (
     input_rows,
-    require_shape,
     shape_of_rank,
     split_heads,
     strided_rows,

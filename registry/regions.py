@@ -10,7 +10,7 @@ from ep_cuda.core.sizes import Shape
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import Argument, read, write
 from ep_cuda.registry.call import Call
-from ep_cuda.registry.image_checks import choice, require_shape
+from ep_cuda.registry.checks import choice, require_shape
 from ep_cuda.registry.launching import THREADS, ceil_div, divisor, index_for, instance
 from ep_cuda.registry.op import Op
 from ep_cuda.registry.step import Step

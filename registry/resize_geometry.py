@@ -10,7 +10,7 @@ import numpy as np
 
 from ep_cuda.core.sizes import Shape, Size, Undecided
 from ep_cuda.registry.call import Call
-from ep_cuda.registry.image_checks import choice
+from ep_cuda.registry.checks import choice
 
 CROP = "tf_crop_and_resize"
 HALF = Fraction(1, 2)

@@ -7,13 +7,12 @@ from ep_cuda.core.sizes import Shape
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import Argument, read, write
 from ep_cuda.registry.call import Call
+from ep_cuda.registry.checks import require_broadcast, require_shape
 from ep_cuda.registry.launching import THREADS, ceil_div, divisor, index_type, instance, vector_length
 from ep_cuda.registry.op import Layout, Op
 from ep_cuda.registry.step import Step
 from ep_cuda.registry.strided_rows import (
     head_size,
-    require_broadcast,
-    require_shape,
     shape_of_rank,
     split_heads,
     strided_rows,

@@ -44,20 +44,3 @@ def shape_of_rank(call: Call, index: int, name: str, *ranks: int) -> Shape:
         len(shape) in ranks, f"{name} must have rank {' or '.join(map(str, ranks))}, not shape {shape}"
     )
     return shape
-
-
-def require_shape(call: Call, index: int, name: str, expected: Shape) -> None:
-    """An input that is omitted passes."""
-    if call.has(index):
-        shape = call.shape(index)
-        complaint = f"{name} must have shape {expected}, not {shape}"
-        call.require(len(shape) == len(expected), complaint)
-        for size, wanted in zip(shape, expected, strict=True):
-            call.require(size == wanted, complaint)
-
-
-def require_broadcast(call: Call, name: str, shape: Shape, target: Shape) -> None:
-    complaint = f"{name} has sizes {shape} that do not broadcast to {target}"
-    call.require(len(shape) <= len(target), complaint)
-    for size, wanted in zip(reversed(shape), reversed(target), strict=False):
-        call.require((size - wanted) * (size - 1) == 0, complaint)

@@ -9,7 +9,7 @@ from ep_cuda.core.sizes import Shape, product
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import read, update, write
 from ep_cuda.registry.call import Call
-from ep_cuda.registry.image_checks import listed_sizes, require_shape
+from ep_cuda.registry.checks import listed_sizes, require_shape
 from ep_cuda.registry.launching import THREADS, bits_of, ceil_div, index_type, instance, vector_length
 from ep_cuda.registry.mapping import copy_into
 from ep_cuda.registry.op import Op

@@ -67,11 +67,11 @@ def test_a_channels_last_input(check):
         ({}, {"activation": "relu"}, "unknown"),
         ({}, {"dilation": 0}, "dilation must be positive"),
         ({}, {"dilation": 2**62}, "too far back"),
-        ({}, {"dilation": 2}, "past_state must have shape"),
+        ({}, {"dilation": 2}, "past_state has shape"),
         ({"x": random((5, 9))}, {}, "input must have rank 3"),
-        ({"w": random((5, 2, 4))}, {}, "weight must have shape"),
+        ({"w": random((5, 2, 4))}, {}, "weight has shape"),
         ({"w": random((5, 1, 0))}, {}, "at least one tap"),
-        ({"b": random((4,))}, {}, "bias must have shape"),
+        ({"b": random((4,))}, {}, "bias has shape"),
     ],
 )
 def test_bad_nodes(provider, changes, attributes, complaint):

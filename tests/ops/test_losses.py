@@ -67,8 +67,8 @@ def test_a_label_out_of_range_names_the_node(provider, op, bad):
     [
         ('<reduction = "max"> (x, labels)', "no reduction 'max'"),
         ("(w, labels)", "a batch and a class axis"),
-        ("(cube, labels)", "the labels must have shape"),
-        ("(x, labels, w)", "the weights must have shape"),
+        ("(cube, labels)", "the labels has shape"),
+        ("(x, labels, w)", "the weights has shape"),
     ],
 )
 def test_bad_nodes(node, complaint):

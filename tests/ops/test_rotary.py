@@ -84,8 +84,8 @@ def test_a_cache_that_is_a_view_of_the_input_is_not_overwritten(check):
         ({"x": random((2, 5, 24))}, {"num_heads": 5}, "does not divide"),
         ({"x": random((2, 3, 5, 9))}, {}, "in pairs"),
         ({}, {"rotary_embedding_dim": 10}, "in pairs"),
-        ({}, {"rotary_embedding_dim": 4}, "cos_cache must have shape"),
-        ({"sin": random((8, 4))}, {}, "sin_cache must have shape"),
+        ({}, {"rotary_embedding_dim": 4}, "cos_cache has shape"),
+        ({"sin": random((8, 4))}, {}, "sin_cache has shape"),
     ],
 )
 def test_bad_nodes(provider, changes, attributes, complaint):

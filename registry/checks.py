@@ -1,4 +1,4 @@
-"""Checks of attributes and operands that several families of image ops make."""
+"""Checks of attributes and operands that several families of ops make."""
 
 from collections.abc import Collection
 
@@ -13,6 +13,9 @@ def choice(call: Call, name: str, choices: Collection[str], default: str) -> str
 
 
 def require_shape(call: Call, index: int, name: str, expected: Shape) -> None:
+    """An input that is omitted passes."""
+    if not call.has(index):
+        return
     shape = call.shape(index)
     complaint = f"{name} has shape {shape}, but must have shape {expected}"
     call.require(len(shape) == len(expected), complaint)
@@ -27,3 +30,10 @@ def listed_sizes(call: Call, index: int, name: str) -> list[Size]:
     for size in sizes:
         call.require(size >= 0, f"{name} must not be negative, but holds {size}")
     return sizes
+
+
+def require_broadcast(call: Call, name: str, shape: Shape, target: Shape) -> None:
+    complaint = f"{name} has shape {shape}, which does not broadcast to {target}"
+    call.require(len(shape) <= len(target), complaint)
+    for size, wanted in zip(reversed(shape), reversed(target), strict=False):
+        call.require((size - 1) * (size - wanted) == 0, complaint)
