@@ -16,9 +16,8 @@ HEADER = f"""# Op table
 
 Generated from the registry by `python -m tests.op_table`, for opsets {OLDEST_OPSET} to {NEWEST_OPSET}.
 
-The dtypes are those of an op's first input (its output, if it has none) that the opset allows and the device
-runs. An op marked "definition" runs as the function that ONNX defines it by. No op runs on the device for
-strings or complex numbers.
+The dtypes are those of an op's first input that the opset allows and the device runs, followed by those of
+its first output where that has a type of its own. No op runs on the device for strings or complex numbers.
 
 | group | dtypes |
 | --- | --- |
@@ -61,15 +60,16 @@ def spelled(dtypes):
 
 
 def support(schema):
-    allowed, ops = allowed_dtypes(schema, [*schema.inputs, *schema.outputs][0]), entries_for(schema)
-    if schema.name == "Constant":
-        return spelled(allowed), "weight"
-    if not ops:
-        is_defined = schema.has_function or schema.has_context_dependent_function
-        return (spelled(allowed), "definition") if is_defined else ("", "CPU")
-    if schema.inputs:
-        allowed &= {dtype for op in ops for dtype in op.dtypes[0]}
-    return spelled(allowed), "in place" if ops[0].may_inplace else "view" if ops[0].alias else ""
+    """The cells for dtypes and notes."""
+    ops, output = entries_for(schema), schema.outputs[0]
+    results = spelled(allowed_dtypes(schema, output))
+    if not ops and schema.name != "Constant":  # constants become weights
+        return "", "CPU"
+    notes = "in place" if ops and ops[0].may_inplace else ""
+    if not schema.inputs:
+        return f"to {results}", notes
+    dtypes = spelled(allowed_dtypes(schema, schema.inputs[0]) & {d for op in ops for d in op.dtypes[0]})
+    return dtypes if output.type_str == schema.inputs[0].type_str else f"{dtypes}; to {results}", notes
 
 
 def table():
