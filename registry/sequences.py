@@ -101,9 +101,11 @@ def _split(step: Step) -> TensorSequence:
     tensor = step.tensor(0)
     axis = step.axis(step.attributes["axis"], len(tensor.shape))
     size = tensor.shape[axis]
-    if not step.has(1) and not step.attributes["keepdims"]:
-        return TensorSequence(tensor.dtype, tuple(tensor.selected(axis, index) for index in range(size)))
     lengths = step.data(1).tolist() if step.has(1) else 1
+    # ONNX ignores keepdims if there is a split, but PyTorch exports unbind with a split of 1, and
+    # onnxruntime drops the axis there.
+    if lengths == 1 and not step.attributes["keepdims"]:
+        return TensorSequence(tensor.dtype, tuple(tensor.selected(axis, index) for index in range(size)))
     complaint = f"size {size} cannot be split by {lengths}"
     if isinstance(lengths, int):
         step.require(lengths > 0, complaint)

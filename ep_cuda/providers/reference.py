@@ -11,6 +11,7 @@ from onnx.reference.op_run import OpRun
 from onnx.reference.ops.op_batch_normalization import BatchNormalization_14
 from onnx.reference.ops.op_dequantize_linear import DequantizeLinear_25
 from onnx.reference.ops.op_layer_normalization import LayerNormalization as ReferenceLayerNormalization
+from onnx.reference.ops.op_split_to_sequence import SplitToSequence as ReferenceSplitToSequence
 from onnx.reference.ops.op_tfidf_vectorizer import TfIdfVectorizer as ReferenceTfIdfVectorizer
 
 from ep_cuda.core.dtypes import FLOAT32, INTEGERS, Array
@@ -25,6 +26,13 @@ class SequenceInsert(OpRun):
         if abs(at) > len(sequence):
             raise ValueError(f"position {at} is out of range for a sequence of {len(sequence)}")
         return ([*sequence[:at], tensor, *sequence[at:]],)
+
+
+class SplitToSequence(ReferenceSplitToSequence):
+    """PyTorch's unbind needs keepdims to count with a split of 1, as it does in onnxruntime."""
+
+    def _run(self, x: Array, split: Array | None = None, axis: int = 0, keepdims: int = 1) -> Any:
+        return super()._run(x, None if split is None or split.tolist() == 1 else split, axis, keepdims)
 
 
 class Optional(OpRun):
@@ -205,6 +213,7 @@ _REPLACEMENTS = [
     SequenceInsert,
     Shrink,
     Softmax,
+    SplitToSequence,
     TfIdfVectorizer,
     ZipMap,
 ]

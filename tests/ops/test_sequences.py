@@ -81,6 +81,14 @@ def test_split_to_sequence(check, split, keepdims, cuts):
     check(model, feeds, [np.split(feeds["x"], cuts, 1) if cuts else list(feeds["x"].T)])
 
 
+@pytest.mark.parametrize("engine", ["device", "cpu"])
+def test_a_split_of_one_drops_the_axis_as_unbind_expects(provider, engine):
+    feeds = {"x": random((3, 7))}
+    model = one_node("SplitToSequence", feeds, {"split": i64(1)}, axis=1, keepdims=0)
+    session = ep_cuda.InferenceSession(model, provider if engine == "device" else "cpu", cpu_fallback=False)
+    assert_same(session.run(None, feeds), [list(feeds["x"].T)])
+
+
 @pytest.mark.parametrize("axis", [0, 1, -1])
 @pytest.mark.parametrize("new_axis", [0, 1])
 def test_concat_from_sequence(check, axis, new_axis):
