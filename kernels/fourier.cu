@@ -21,12 +21,12 @@ struct __align__(2 * sizeof(Real)) Complex {
 };
 
 // Signals of real or complex elements, of which the first `count` exist.
-template <class T>
+template <class T, class Real>
 struct Signals {
   View<T, 2> starts;
   Size stride, count, is_complex;
   Size conjugated;
-  Pointer<Complex<Compute<T>>> factors;  // one for each element
+  Pointer<Complex<Real>> factors;  // one for each element
   Size has_factors;
 
   template <class Index>
@@ -34,39 +34,39 @@ struct Signals {
 };
 
 // Element n is conjugated, and multiplied by its window and its factor. What does not exist is 0.
-template <class T>
+template <class T, class Real>
 struct Source {
-  Signals<T> signals;
+  Signals<T, Real> signals;
   Size period;  // if not 0, the signals are the first halves of spectra with conjugate symmetry and this length
   Pointer<T> window;
   Size has_window;
 
   template <class Index>
-  DEVICE Complex<Compute<T>> load(const T* start, Index n) const {
+  DEVICE Complex<Real> load(const T* start, Index n) const {
     const bool is_mirrored = n > Index(period()) / 2 && n < Index(period());
     const Index stored = is_mirrored ? Index(period()) - n : n;
     if (stored >= Index(signals.count())) return {};
     const T* p = start + stored * Index(signals.stride());
     const Vector<T, 2> parts = load_some<2>(p, 1 + int(signals.is_complex()), convert<T>(0));
-    Complex<Compute<T>> z{widen(parts.at[0]), widen(parts.at[1])};
+    Complex<Real> z{widen(parts.at[0]), widen(parts.at[1])};
     if (period() && (n == 0 || n == Index(period()) - n)) z.im = 0;
     if (is_mirrored != bool(signals.conjugated())) z.im = -z.im;
-    if (has_window()) z = z * widen(window()[n]);
+    if (has_window()) z = z * Real(widen(window()[n]));
     return signals.has_factors() ? z * signals.factors()[n] : z;
   }
 };
 
 // Element n is multiplied by its factor and the scale, and conjugated. What does not exist is dropped.
-template <class T>
+template <class T, class Real>
 struct Target {
-  Signals<T> signals;
+  Signals<T, Real> signals;
   double scale;
 
   template <class Index>
-  DEVICE void store(T* start, Index n, Complex<Compute<T>> z) const {
+  DEVICE void store(T* start, Index n, Complex<Real> z) const {
     if (n >= Index(signals.count())) return;
     if (signals.has_factors()) z = z * signals.factors()[n];
-    z = z * Compute<T>(scale);
+    z = z * Real(scale);
     const Vector<T, 2> parts{convert<T>(z.re), convert<T>(signals.conjugated() ? -z.im : z.im)};
     store_some(start + n * Index(signals.stride()), 1 + int(signals.is_complex()), parts);
   }
@@ -175,11 +175,10 @@ DEVICE Complex<Real> rotation(double turns) {
   return {Real(cosine), Real(sine)};
 }
 
-template <class Out, class In, int THREADS, int MAX_STAGES, class Index>
+template <class Out, class In, class Real, int THREADS, int MAX_STAGES, class Index>
 __global__ void __launch_bounds__(THREADS)
-    fourier_pass(const __grid_constant__ Target<Out> target, const __grid_constant__ Source<In> source,
-                 const __grid_constant__ Pass<Compute<In>, MAX_STAGES> pass) {
-  using Real = Compute<In>;
+    fourier_pass(const __grid_constant__ Target<Out, Real> target, const __grid_constant__ Source<In, Real> source,
+                 const __grid_constant__ Pass<Real, MAX_STAGES> pass) {
   extern __shared__ __align__(16) u8 shared[];
   Complex<Real>* const buffers = reinterpret_cast<Complex<Real>*>(shared);
   int current = 0;  // the offset of the buffer that holds the lines

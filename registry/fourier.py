@@ -3,7 +3,7 @@
 import math
 
 from ep_cuda.core.dtypes import FLOATS, INDICES
-from ep_cuda.core.sizes import Shape, Size, product
+from ep_cuda.core.sizes import Shape, Size, product, provable
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.registry.call import Call
@@ -11,6 +11,10 @@ from ep_cuda.registry.fourier_launches import Signals, pass_kernel, transform
 from ep_cuda.registry.op import Op
 from ep_cuda.registry.step import Step
 from ep_cuda.registry.views import reshape
+
+# In float32, the few terms of a short frame of a steady signal often cancel to exactly 0 in a bin that is
+# only small. Vocoders take the phase as Atan(imaginary / real), which would be NaN.
+_LONGEST_FRAME_IN_DOUBLE = 32
 
 
 def _scalar(call: Call, index: int, name: str) -> Size:
@@ -108,12 +112,15 @@ def _lower_stft(step: Step) -> list[Tensor]:
         hop, length = min(int(step.sizes(1)[0]), x.shape[1]), int(_frame_length(step))
         parts = math.prod(x.shape[2:])
         frames = x.view((*out.shape[:2], length, parts), (x.shape[1] * parts, hop * parts, parts, 1))
-        transform(step, Signals(out), Signals(frames, window=step.tensor(2) if step.has(2) else None), length)
+        window = step.tensor(2) if step.has(2) else None
+        source = Signals(frames, window=window, in_double=length <= _LONGEST_FRAME_IN_DOUBLE)
+        transform(step, Signals(out), source, length)
     return [out]
 
 
 def _anticipate(call: Call) -> list[Kernel]:
-    return [pass_kernel(call.dtype(0), call.dtype(0))]
+    in_double = call.op_type == "STFT" and provable(_frame_length(call) <= _LONGEST_FRAME_IN_DOUBLE)
+    return [pass_kernel(call.dtype(0), call.dtype(0), in_double)]
 
 
 OPS = [

@@ -43,6 +43,7 @@ class Signals:
     window: Tensor | None = None
     period: int = 0
     scale: float = 1.0
+    in_double: bool = False  # of a source: whether its transform is computed in float64
 
     def packed(self, pointer: Pointer) -> Argument:
         shape, strides = self.tensor.shape, self.tensor.strides
@@ -50,8 +51,9 @@ class Signals:
         return starts, strides[2], shape[2], shape[3] - 1, int(self.conjugated), *_optional(self.factors)
 
 
-def pass_kernel(target: DType, source: DType, index: str = "i32") -> Kernel:
-    return instance("fourier.cu", "fourier_pass", target, source, THREADS, _MAX_STAGES, index)
+def pass_kernel(target: DType, source: DType, in_double: bool, index: str = "i32") -> Kernel:
+    real = FLOAT64 if in_double or source == FLOAT64 else FLOAT32
+    return instance("fourier.cu", "fourier_pass", target, source, real, THREADS, _MAX_STAGES, index)
 
 
 def transform(step: Step, target: Signals, source: Signals, length: int) -> None:
@@ -74,7 +76,7 @@ def _optional(tensor: Tensor | None) -> tuple[Argument, int]:
 
 
 def _real_dtype(signals: Signals) -> DType:
-    return FLOAT64 if signals.tensor.dtype == FLOAT64 else FLOAT32
+    return FLOAT64 if signals.in_double or signals.tensor.dtype == FLOAT64 else FLOAT32
 
 
 def _inner(signals: Signals) -> int:
@@ -189,7 +191,7 @@ def _launch_pass(step: Step, target: Signals, source: Signals, length: int, span
         signals * length, *(each.tensor.extent[1] // each.tensor.dtype.itemsize for each in (source, target))
     )
     step.launch(
-        pass_kernel(target.tensor.dtype, source.tensor.dtype, index_for(reach)),
+        pass_kernel(target.tensor.dtype, source.tensor.dtype, source.in_double, index_for(reach)),
         ceil_div(line_count, lines),
         THREADS,
         (target.packed(write(target.tensor)), np.float64(target.scale)),

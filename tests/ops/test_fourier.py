@@ -122,6 +122,17 @@ def test_stft(check, shape, hop, length, inputs, onesided, dtype):
     check_transform(check, model, feeds, (np.fft.rfft if onesided else np.fft.fft)(frames), dtype)
 
 
+@pytest.mark.parametrize("length", [16, 20, 22])
+def test_short_frames_keep_the_small_bins_of_a_steady_signal(check, length):
+    """Where such a bin is flushed to 0, a vocoder's phase is 0 / 0."""
+    window = np.hanning(length + 1)[:-1].astype("float32")
+    feeds = {"x": np.repeat(random((40, 1, 1)), length, 1)}
+    model = build("y = STFT(x, hop, w)", feeds, constants={"hop": i64(5), "w": window})
+    bins = np.fft.rfft(as_complex(feeds["x"]) * window)[:, None]
+    expected = np.stack([bins.real, bins.imag], -1).astype("float32")
+    check(model, feeds, [expected], atol=1e-13, rtol=float(np.finfo("float32").eps))
+
+
 @pytest.mark.parametrize(
     ("node", "shape", "complaint"),
     [
