@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # The slow checks that need no GPU. Every stage runs, whatever became of the one before.
 # usage: ci/full.sh [STAGE ...] [-- PYTEST_ARGUMENT ...]
+# shellcheck disable=SC2317,SC2329 # the stages are called by name
 source "$(dirname "$0")/common.sh"
 
 STAGES=(workflows sweeps workloads cubins nvrtc12 oldest package)

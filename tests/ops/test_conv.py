@@ -67,7 +67,7 @@ def test_each_tile_with_each_way_to_fetch(check, monkeypatch, tile, dtype, x, w,
         ((1, 3, 4, 5, 9), (3, 1, 2, 3, 2), {"group": 3, "pads": [1, 1, 0, 0, 1, 1]}, {"conv_depthwise"}),
         ((0, 2, 4, 5), (3, 2, 3, 3), {}, set()),
     ],
-    ids=str,
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),
 )
 def test_shapes_and_the_kernels_they_choose(check, x, w, attributes, expected):
     model, feeds, results = case(x, w, **attributes)

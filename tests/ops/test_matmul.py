@@ -45,7 +45,7 @@ def test_each_tile_with_each_operand_layout(check, monkeypatch, tile, dtype, siz
         ((6, 9001, 10), {"matmul_thin", "matmul_add_parts"}),
         ((35, 1203, 38), {"matmul", "matmul_add_parts"}),
     ],
-    ids=str,
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),
 )
 def test_few_results_are_parallel_over_the_depth(check, dtype, sizes, expected):
     model, feeds, results = in_each_layout(*sizes, dtype)
