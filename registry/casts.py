@@ -8,7 +8,10 @@ from ep_cuda.core.dtypes import (
     BOOL,
     FLOAT8_E8M0,
     FLOAT8S,
+    FLOAT64,
+    FLOATS,
     INDICES,
+    INT32,
     INT64,
     NARROW,
     NUMBERS,
@@ -60,8 +63,22 @@ def _functor(call: Call) -> Functor:
     return Functor("Identity")
 
 
+def _truncate(data: Array, target: DType) -> Array:
+    """Floats to integers as `convert` in kernels/types.cuh does it, even where ONNX defines no result."""
+    through = INT32 if target.itemsize < 4 else INT64 if target == np.uint32 else target
+    real, limits = data.astype(FLOAT64), np.iinfo(through)
+    whole = np.where(real > limits.min, real, limits.min).astype(through)
+    whole[real >= limits.max] = limits.max
+    # A GPU gives NaN the top bit alone if either type has 64 bits.
+    is_wide = 8 in (data.dtype.itemsize, through.itemsize)
+    whole[np.isnan(real)] = (limits.min or 2**63) if is_wide else 0
+    return whole.astype(target)
+
+
 def _fold_cast(call: Call, shape: Shape) -> Array:
     data, target = call.symbolic_data(0), _target(call)
+    if data.dtype in FLOATS and target.kind in "iu":
+        return _truncate(data, target)
     if data.dtype != object:
         return data.astype(target)
     if target not in INDICES:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
+import ep_cuda
 from tests.models import FLOATS, INTEGERS, SIGNED, Sample, build, dtypes, f32, i64, one_node, random
 from tests.ops.operands import COUNT, INF, NAN, assert_refused, operand
 
@@ -63,6 +64,16 @@ def test_cast(check, source, target):
     with np.errstate(all="ignore"):
         expected = x.astype(target)
     check(cast(x, target), {"x": x}, [expected])
+
+
+@pytest.mark.parametrize("source", dtypes(FLOATS, ["float32"]))
+@pytest.mark.parametrize("target", dtypes(INTEGERS, ["uint8", "int64"]))
+def test_a_constant_out_of_range_is_cast_as_a_feed_is(provider, source, target):
+    with np.errstate(over="ignore"):
+        x = np.array([0.9, 300, 2**31, 2**32, 2**63, 2**64, INF, NAN], float).astype(source)
+    x, code = np.concatenate([x, -x]), helper.np_dtype_to_tensor_dtype(np.dtype(target))
+    model = build(f"y = Cast <to = {code}> (x)  z = Cast <to = {code}> (c)", {"x": x}, "y z", {"c": x})
+    np.testing.assert_array_equal(*ep_cuda.InferenceSession(model, provider).run(None, {"x": x}))
 
 
 def test_a_lossy_chain_of_casts_is_kept(check):
