@@ -31,6 +31,8 @@ _LARGEST_BUFFER_BYTES = 32 * 1024
 _LEAST_STRIDED_LINES = 4
 _BANK_ROW_BYTES = 128
 _CACHED_TABLES = 16
+# The host builds Bluestein's tables, and needs about 200 bytes for each element.
+_LONGEST_CHIRP = 2**26
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,10 @@ def transform(step: Step, target: Signals, source: Signals, length: int) -> None
     if math.prod(_stage_radices(length)) == length:
         _transform_smooth(step, target, source, length)
         return
+    step.require(
+        length <= _LONGEST_CHIRP,
+        f"a transform of length {length:,} is too long, unless its prime factors are all at most 7",
+    )
     # Bluestein: 2nk = n^2 + k^2 - (k - n)^2 makes the transform a convolution with a chirp, of any length
     # from 2n - 1 on. Its inverse transform is a forward one between two conjugations.
     padded = _smooth_length(2 * length - 1)

@@ -102,13 +102,17 @@ def _scaled(size: Size, scale: Fraction) -> tuple[Size, Fraction]:
     return length, Fraction(length, size) if is_ratio else scale
 
 
+def _scales_index(call: Call) -> int:
+    return 1 if call.version <= 10 else 2
+
+
 def _scales(call: Call, length: int) -> list[Fraction]:
     """Empty if there are none. Upsample has them as an attribute at first, and may only enlarge."""
-    index, is_upsample = 1 if call.version <= 10 else 2, call.op_type == "Upsample"
+    index, is_upsample = _scales_index(call), call.op_type == "Upsample"
     if "scales" in call.attributes:
         scales = _exact(call, call.attributes["scales"], "scales")
         call.require(len(scales) == length, f"scales must be a list of {length} numbers")
-    elif is_upsample or _is_given(call, index):
+    elif (is_upsample and call.has(index)) or _is_given(call, index):
         scales = _exact_numbers(call, index, "scales", length)
     else:
         return []
@@ -121,6 +125,8 @@ def _targets(call: Call) -> dict[int, tuple[Size, Fraction | None]]:
     """The length and the scale of each named axis. No scale means the ratio of the lengths."""
     shape, axes = call.shape(0), named_axes(call)
     if not axes:
+        is_given = call.attributes.get("scales") or _is_given(call, _scales_index(call))
+        call.require(not (is_given or _is_given(call, _SIZES)), "a scalar has no axes to resize")
         return {}
     scales = _scales(call, len(axes))
     call.require(bool(scales) != _is_given(call, _SIZES), "exactly one of scales and sizes must be given")

@@ -184,6 +184,8 @@ def _fold_slice(call: Call, shape: Shape) -> Array:
 def _split_shapes(call: Call) -> list[Shape]:
     shape, parts = call.shape(0), call.output_count
     axis = call.axis(call.attributes.get("axis", 0), len(shape))
+    declared = call.attributes.get("num_outputs", parts)
+    call.require(declared == parts, f"num_outputs is {declared}, but the node has {parts} outputs")
     lengths: list[Size] = call.sizes(1) if call.has(1) else list(call.attributes.get("split", ()))
     if not lengths:
         # Only since opset 18 may the last part be shorter.

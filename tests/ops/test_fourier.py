@@ -140,6 +140,7 @@ def test_short_frames_keep_the_small_bins_of_a_steady_signal(check, length):
         ("DFT(x)", (2,), "out of range"),
         ("DFT(x, , two)", (2, 8, 1), "cannot be transformed"),
         ("DFT(x, zero)", (2, 8, 1), "cannot have length 0"),
+        ("DFT(x, prime)", (1, 8, 1), "is too long"),
         ("DFT(x, pair)", (2, 8, 1), "no scalar"),
         ("DFT <onesided = 1> (x)", (2, 8, 2), "needs real input"),
         ("DFT <onesided = 1, inverse = 1> (x)", (2, 8, 1), "needs complex input"),
@@ -155,6 +156,7 @@ def test_short_frames_keep_the_small_bins_of_a_steady_signal(check, length):
 def test_bad_nodes(node, shape, complaint):
     feeds = {"x": random(shape)}
     constants = {"zero": i64(0), "two": i64(2), "pair": i64([4, 4]), "window": random((6,))}
+    constants["prime"] = i64(2**31 - 1)
     with pytest.raises(ep_cuda.Error, match=complaint):
         ep_cuda.InferenceSession(build(f"y = {node}", feeds, "y", constants), "emulator").run(None, feeds)
 

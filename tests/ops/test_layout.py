@@ -146,6 +146,7 @@ def test_depth_and_space(check, mode, block):
         ("y = SpaceToDepth <blocksize = 2> (x)", "no multiple"),
         ("y = SpaceToDepth <blocksize = 0> (x)", "not positive"),
         ("y = Tile(x, r)", "do not fit"),
+        ("y, z = Split <axis = 1, num_outputs = 3> (x)", "num_outputs is 3"),
     ],
 )
 def test_bad_blocks(provider, nodes, complaint):

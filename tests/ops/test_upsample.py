@@ -1,6 +1,7 @@
 import pytest
+from onnx import helper
 
-from tests.models import INTEGERS, dtypes, f32, one_node, random
+from tests.models import INTEGERS, build, dtypes, f32, one_node, random
 from tests.ops.image_models import assert_refused, on_onnxruntime
 
 
@@ -36,3 +37,15 @@ def test_whole_scales_repeat(check, dtype):
 def test_bad_nodes_are_explained(opset, scales, mode, complaint):
     x = random((2, 4))
     assert_refused(upsample(x, scales, opset, mode=mode), {"x": x}, complaint)
+
+
+def test_scales_cannot_be_left_out():
+    feeds = {"x": random((2, 4))}
+    model = build([helper.make_node("Upsample", ["x", ""], ["y"])], feeds, opset=9)
+    assert_refused(model, feeds, "'y'.*scales")
+
+
+@pytest.mark.parametrize("opset", [7, 9])
+def test_a_scalar_takes_no_scales(opset):
+    x = random(())
+    assert_refused(upsample(x, [2], opset), {"x": x}, "no axes")
