@@ -1,5 +1,6 @@
 """Sequences and optionals. They exist only on the host, as lists of views: only a concatenation copies."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import cast
@@ -101,11 +102,15 @@ def _split(step: Step) -> TensorSequence:
     tensor = step.tensor(0)
     axis = step.axis(step.attributes["axis"], len(tensor.shape))
     size = tensor.shape[axis]
-    lengths = step.data(1).tolist() if step.has(1) else 1
-    # ONNX ignores keepdims if there is a split, but PyTorch exports unbind with a split of 1, and
-    # onnxruntime drops the axis there.
-    if lengths == 1 and not step.attributes["keepdims"]:
+    if not step.has(1) and not step.attributes["keepdims"]:
         return TensorSequence(tensor.dtype, tuple(tensor.selected(axis, index) for index in range(size)))
+    lengths = step.data(1).tolist() if step.has(1) else 1
+    if lengths == 1 and not step.attributes["keepdims"]:
+        warnings.warn(
+            f"ONNX ignores keepdims=0 at {step.label}, because it has a split input, so the axis stays. "
+            "onnxruntime drops it, which PyTorch's unbind relies on. To drop it too, remove the split input.",
+            stacklevel=1,
+        )
     complaint = f"size {size} cannot be split by {lengths}"
     if isinstance(lengths, int):
         step.require(lengths > 0, complaint)

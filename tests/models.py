@@ -9,6 +9,13 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
+from ep_cuda.registry.op import NEWEST_OPSET
+
+INSTALLED_OPSET = onnx.defs.onnx_opset_version()
+needs_newest_onnx = pytest.mark.skipif(
+    INSTALLED_OPSET < NEWEST_OPSET, reason="this onnx is older than the registry"
+)
+
 BF16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = ["float32", "float16", "bfloat16", "float64"]
 SIGNED = ["int8", "int16", "int32", "int64"]
@@ -51,6 +58,14 @@ def declare(name, example, shape=...):
     return helper.make_tensor_value_info(name, code, example.shape if shape is ... else shape)
 
 
+def is_defined(node):
+    if not onnx.defs.has(node.op_type):
+        return False
+    return {attribute.name for attribute in node.attribute} <= set(
+        onnx.defs.get_schema(node.op_type).attributes
+    )
+
+
 def build(nodes, inputs, outputs="y", constants=None, *, shapes=None, opset=22):
     """A model from nodes in ONNX's text syntax, or a list of NodeProtos.
 
@@ -61,6 +76,10 @@ def build(nodes, inputs, outputs="y", constants=None, *, shapes=None, opset=22):
         nodes = list(onnx.parser.parse_graph(f"g () => () {{ {nodes} }}").node)
     for node in nodes:
         node.name = node.name or node.output[0]
+    if INSTALLED_OPSET < opset <= NEWEST_OPSET:
+        opset = INSTALLED_OPSET
+        if not all(map(is_defined, nodes)):
+            pytest.skip("this onnx lacks the op, or one of its attributes")
     graph = helper.make_graph(
         nodes,
         "test",

@@ -7,6 +7,7 @@ import pytest
 from ep_cuda.device.compiler import compile_kernel
 from ep_cuda.device.kernel import KERNEL_DIRECTORY, Kernel, Source
 from tests.harness import ARCHITECTURES, launched_kernels
+from tests.models import needs_newest_onnx
 from tests.samples import EVERY_SAMPLE
 
 
@@ -28,6 +29,7 @@ def test_sample_builds_without_local_memory(sample, dtype):
             assert local_memory_bytes(compiled) == 0, f"{kernel.expression}\n{compiled.log}"
 
 
+@needs_newest_onnx
 def test_every_template_has_a_sample():
     texts = [path.read_text(encoding="utf-8") for path in KERNEL_DIRECTORY.glob("*.cu")]
     declared = r"__global__\s+void\s+(?:__launch_bounds__\(.*\)\s+)?(\w+)\("

@@ -1,10 +1,7 @@
 """The registry against ONNX's schemas."""
 
-import onnx
-import pytest
-
-from ep_cuda.registry.op import NEWEST_OPSET
 from tests import op_table
+from tests.models import needs_newest_onnx
 
 ON_THE_CPU = {"ImageDecoder", "RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit"}
 
@@ -30,8 +27,6 @@ def test_every_numeric_op_is_registered_in_every_opset_and_dtype():
     assert missing == {}
 
 
-@pytest.mark.skipif(
-    onnx.defs.onnx_opset_version() < NEWEST_OPSET, reason="this onnx lacks the newest schemas"
-)
+@needs_newest_onnx
 def test_the_op_table_is_current():
     assert op_table.PATH.read_text(encoding="utf-8") == op_table.table(), "run python -m tests.op_table"

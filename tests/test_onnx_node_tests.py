@@ -2,8 +2,11 @@
 
 import secrets
 
+import ml_dtypes
+import numpy as np
 import onnx
 import pytest
+from packaging.version import Version
 
 from tests.node_cases import every_case, run_case
 
@@ -15,13 +18,32 @@ EXPECTED_FAILURES = {
         ("test_dft_inverse", "test_dft_inverse_opset19"),
         "it expects rounding noise of 1.9e-7, to within 1e-7, where the exact result and ours are 0",
     ),
-    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
-        "it counts what ceil mode puts beyond the input as padding, of which the node has none"
-    ),
     "test_attention_4d_causal_fp16_expanded": (
         "it expects sums rounded to float16 at each step; in float32, two results differ by 2 units"
     ),
 }
+if Version(onnx.__version__) >= Version("1.24"):
+    EXPECTED_FAILURES["test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"] = (
+        "it counts what ceil mode puts beyond the input as padding, of which the node has none"
+    )
+else:
+    EXPECTED_FAILURES |= dict.fromkeys(
+        (
+            "test_maxunpool_export_with_output_shape",
+            "test_resize_downsample_scales_linear_align_corners",
+            "test_resize_downsample_scales_cubic_align_corners",
+        ),
+        "onnx 1.24 corrects what it expects",
+    )
+with np.errstate(invalid="ignore"):
+    CASTS_WRAP = bool(np.float32([25]).astype(ml_dtypes.int4)[0])
+if CASTS_WRAP:
+    EXPECTED_FAILURES |= {
+        f"test_{op}_{source}_to_{target}{suffix}": "it expects this ml_dtypes' result for an undefined cast"
+        for op, suffix in (("cast", ""), ("castlike", ""), ("castlike", "_expanded"))
+        for source in ("FLOAT", "FLOAT16")
+        for target in ("INT4", "UINT4", "INT2", "UINT2")
+    }
 TEXT_AND_IMAGES = {"ImageDecoder", "RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit"}
 
 

@@ -201,9 +201,10 @@ def test_other_programs_constants_make_room(provider):
         assert_same(session.run(None, {"x": x}), [x.repeat(2)])
 
 
-def test_an_output_too_large_to_index_is_refused_even_if_empty():
-    model = build("y = Expand(x, to)", {"x": random(1)}, "y", {"to": i64([2**40, 2**40, 0])})
-    with pytest.raises(ep_cuda.Error, match=r"'y' \(Expand\).*too large"):
+@pytest.mark.parametrize(("shape", "complaint"), [([2**40, 2**40, 0], "too large"), ([1] * 65, "65 axes")])
+def test_an_output_that_cannot_be_indexed_is_refused(shape, complaint):
+    model = build("y = Expand(x, to)", {"x": random(1)}, "y", {"to": i64(shape)})
+    with pytest.raises(ep_cuda.Error, match=rf"'y' \(Expand\).*{complaint}"):
         session_on(RecordingDevice(), model).run(None, {"x": random(1)})
 
 

@@ -21,6 +21,7 @@ from ep_cuda.executor.facts import (
     Task,
     blaming,
     call_on,
+    check_shapes,
     fold,
     is_fixed,
     is_worth_folding,
@@ -97,6 +98,7 @@ class Examiner:
         with suppress(*excused), blaming(node.label, ModelError):
             if op.shape:
                 task.shapes = op.shape(call)
+                check_shapes(task.shapes)
             if op.fold and task.shapes and origin < Origin.DATA and self._may_fold(task, result):
                 assert result.dtype is not None
                 data = fold(op, call, task.shapes[0], result.dtype)

@@ -19,6 +19,8 @@ from ep_cuda.registry.op import Op
 
 # A folded value may be this large, or as large as its inputs. Beyond that a kernel or a view is cheaper.
 _LARGEST_FOLD_BYTES = 4 << 20
+_HIGHEST_RANK = 64  # NumPy's
+_MOST_ELEMENTS = 2**48
 
 
 class Origin(IntEnum):
@@ -106,6 +108,15 @@ def blaming(label: str, kind: type[Error]) -> Iterator[None]:
 
 def is_fixed(shape: Shape | None) -> bool:
     return shape is not None and not any(isinstance(size, Expr) for size in shape)
+
+
+def check_shapes(shapes: Iterable[Shape]) -> None:
+    for shape in shapes:
+        if len(shape) > _HIGHEST_RANK:
+            raise RuleError(f"an output has {len(shape)} axes, and at most {_HIGHEST_RANK} are supported")
+        # Also if it is empty, since its strides must fit.
+        if math.prod([size for size in shape if isinstance(size, int) and size]) > _MOST_ELEMENTS:
+            raise RuleError(f"an output of shape {shape} is too large")
 
 
 def is_worth_folding(shape: Sequence[int], dtype: DType, inputs: Sequence[Array]) -> bool:

@@ -4,7 +4,6 @@ Control flow is followed here: a branch that is taken is inlined and a loop is u
 reuses buffers across iterations as it does across nodes.
 """
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
@@ -17,17 +16,15 @@ from ep_cuda.core.errors import InputError
 from ep_cuda.core.sizes import Undecided, evaluate
 from ep_cuda.core.tensor import Buffer, Tensor, TensorSequence, Value, tensors_in
 from ep_cuda.executor.assemble import Assembler
-from ep_cuda.executor.facts import Role, Task, blaming, fold, is_worth_folding
+from ep_cuda.executor.facts import Role, Task, blaming, check_shapes, fold, is_worth_folding
 from ep_cuda.executor.program import Caller, Frontier, Pause, Segment
 from ep_cuda.providers.interface import DeviceProvider
-from ep_cuda.registry.call import RuleError
 from ep_cuda.registry.op import Visit
 from ep_cuda.registry.step import Step
 
 _Shapes = tuple[tuple[int, ...], ...]
 # A loop's segment ends after this many launches or iterations, so that a long loop needs bounded memory.
 _LONGEST_UNROLLING = 2048
-_MOST_ELEMENTS = 2**48
 
 
 class Specialiser:
@@ -164,9 +161,7 @@ class Specialiser:
         else:
             shapes = cast(_Shapes, tuple(op.shape(step))) if op.shape else ()
         step.output_shapes = shapes
-        for shape in shapes:  # also if it is empty, since its strides must fit
-            if math.prod(filter(None, shape)) > _MOST_ELEMENTS:
-                raise RuleError(f"an output of shape {shape} is too large")
+        check_shapes(shapes)
         if op.measure:
             step.measured = [tensor for value in node.captured for tensor in tensors_in(self._value(value))]
         if task.role is not Role.DEVICE or (op.fold and shapes and self._folds(task, step)):

@@ -11,7 +11,6 @@ from onnx.reference.op_run import OpRun
 from onnx.reference.ops.op_batch_normalization import BatchNormalization_14
 from onnx.reference.ops.op_dequantize_linear import DequantizeLinear_25
 from onnx.reference.ops.op_layer_normalization import LayerNormalization as ReferenceLayerNormalization
-from onnx.reference.ops.op_split_to_sequence import SplitToSequence as ReferenceSplitToSequence
 from onnx.reference.ops.op_tfidf_vectorizer import TfIdfVectorizer as ReferenceTfIdfVectorizer
 
 from ep_cuda.core.dtypes import FLOAT32, INTEGERS, Array
@@ -26,13 +25,6 @@ class SequenceInsert(OpRun):
         if abs(at) > len(sequence):
             raise ValueError(f"position {at} is out of range for a sequence of {len(sequence)}")
         return ([*sequence[:at], tensor, *sequence[at:]],)
-
-
-class SplitToSequence(ReferenceSplitToSequence):
-    """PyTorch's unbind needs keepdims to count with a split of 1, as it does in onnxruntime."""
-
-    def _run(self, x: Array, split: Array | None = None, axis: int = 0, keepdims: int = 1) -> Any:
-        return super()._run(x, None if split is None or split.tolist() == 1 else split, axis, keepdims)
 
 
 class Optional(OpRun):
@@ -85,6 +77,14 @@ class BatchNormalization(BatchNormalization_14):
 
 class DequantizeLinear(DequantizeLinear_25):
     """The reference lacks the opsets before 19, which the later ones only extend."""
+
+
+class GatherElements(OpRun):
+    """Before onnx 1.24, the reference fails on a negative axis."""
+
+    def _run(self, x: Array, indices: Array, axis: int) -> tuple[Array]:
+        reached = tuple(slice(None if a == axis % x.ndim else size) for a, size in enumerate(indices.shape))
+        return (np.take_along_axis(x[reached], indices, axis),)
 
 
 class TfIdfVectorizer(ReferenceTfIdfVectorizer):
@@ -203,6 +203,7 @@ _REPLACEMENTS = [
     AveragePool,
     BatchNormalization,
     DequantizeLinear,
+    GatherElements,
     Hardmax,
     Identity,
     LayerNormalization,
@@ -213,7 +214,6 @@ _REPLACEMENTS = [
     SequenceInsert,
     Shrink,
     Softmax,
-    SplitToSequence,
     TfIdfVectorizer,
     ZipMap,
 ]

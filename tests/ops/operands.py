@@ -64,6 +64,8 @@ def sweep(rows):
 
 def check_row(check, op, dtype, oracle, *, ulps=0, floor=0, arity=None, opset=29, **attributes):
     """Where a formula cancels, the error may also be `floor` ULPs of 1 in the type that it is computed in."""
+    if not onnx.defs.has(op):
+        pytest.skip("this onnx lacks the op")
     arity = arity or len(onnx.defs.get_schema(op).inputs)
     feeds = {f"x{seed}": operand(dtype, seed) for seed in range(arity)}
     with np.errstate(all="ignore"):

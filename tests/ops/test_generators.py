@@ -4,7 +4,18 @@ import pytest
 from onnx import helper, numpy_helper
 
 import ep_cuda
-from tests.models import FLOATS, INTEGERS, Sample, build, dtypes, f32, i64, one_node, random
+from tests.models import (
+    FLOATS,
+    INTEGERS,
+    Sample,
+    build,
+    dtypes,
+    f32,
+    i64,
+    needs_newest_onnx,
+    one_node,
+    random,
+)
 from tests.ops.operands import (
     INF,
     NAN,
@@ -89,7 +100,12 @@ def test_eye_like(check, dtype, shape, k):
         ("BlackmanWindow", 17, np.blackman),
         ("HannWindow", 17, np.hanning),
         ("HammingWindow", 17, lambda size: 4 / 46 + 42 / 46 * np.hanning(size)),
-        ("HammingWindow", 29, lambda size: float(f32(0.54)) + float(f32(0.46)) * (2 * np.hanning(size) - 1)),
+        pytest.param(
+            "HammingWindow",
+            29,
+            lambda size: float(f32(0.54)) + float(f32(0.46)) * (2 * np.hanning(size) - 1),
+            marks=needs_newest_onnx,
+        ),
     ],
 )
 def test_windows(check, op, opset, window, dtype, size, periodic):
@@ -131,7 +147,7 @@ def test_mel_weight_matrix(check, dtype, setting):
         ("Range", [i64(0), i64([5, 6]), i64(1)], {}, "no scalar"),
         ("Range", [f32(0), f32(INF), f32(1)], {}, "no end"),
         ("Range", [f32(0), f32(NAN), f32(1)], {}, "no end"),
-        ("Range", [f32(0), f32(1e30), f32(1)], {}, "more than a launch"),
+        ("Range", [f32(0), f32(1e30), f32(1)], {}, "too large"),
         ("EyeLike", [f32([1, 2])], {}, "rank 1"),
         ("EyeLike", [f32([[1]])], {"dtype": 8}, "cannot be of type"),
         ("HannWindow", [i64(-1)], {}, "negative"),

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from tests.models import Sample, dtypes, random
+from tests.models import Sample, dtypes, needs_newest_onnx, random
 from tests.ops.sequence_models import assert_refused, explained, sparse_node, tolerances
 
 EVERY = ["float32", "float16", "bfloat16"]
@@ -35,6 +35,7 @@ def check_recurrence(check, feeds, outputs="y present", **attributes):
 
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("heads", [GROUPED, {"q_num_heads": 2, "kv_num_heads": 2, "v_num_heads": 6}], ids=str)
+@needs_newest_onnx
 def test_each_rule_with_its_trajectory(check, rule, heads):
     feeds = {name: x for name, x in operands(heads).items() if name in ("q", "k", "v", "past", *RULES[rule])}
     check_recurrence(check, feeds, "y present states", symbolic=True, update_rule=rule, **heads)

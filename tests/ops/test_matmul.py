@@ -5,7 +5,7 @@ import pytest
 
 import ep_cuda
 from ep_cuda.registry import product_launches
-from tests.models import FLOATS, Sample, build, dtypes, f32, i64, one_node, random
+from tests.models import FLOATS, Sample, build, dtypes, f32, i64, needs_newest_onnx, one_node, random
 from tests.ops.product_cases import TILES, assert_refused, operand, templates, use_tile
 
 EVERY = [*FLOATS, "int32", "int64", "uint32", "uint64"]
@@ -159,6 +159,7 @@ def test_gemm_without_an_addend_or_with_one_that_does_not_count(check):
     [((7,), (11,)), ((2, 3, 9, 7), (11,)), ((2, 3, 9, 7), (3, 1, 11)), ((4, 2, 7), (4, 2, 1))],
     ids=str,
 )
+@needs_newest_onnx
 def test_gemm_of_any_rank(check, a, c, transposed):
     a, b, c = operand(a), operand((7, 11), seed=1), operand(c, seed=2)
     feeds = {"a": a.swapaxes(-1, -2).copy() if transposed and a.ndim > 1 else a, "b": b, "c": c}

@@ -167,7 +167,7 @@ def test_strings_go_to_the_cpu(provider):
         ({"weights": [1.0]}, "1 weights for 3"),
         ({"ngram_indexes": [0, 1]}, "2 ngram_indexes for 3"),
         ({"ngram_indexes": [0, -1, 2]}, "which is negative"),
-        ({"ngram_indexes": [0, 1, 2**63 - 1]}, "more than a launch can have"),
+        ({"ngram_indexes": [0, 1, 2**63 - 1]}, "too large"),
         ({"ngram_counts": [0, 4]}, "not rising positions"),
         ({"ngram_counts": [-1]}, "not rising positions"),
         ({"ngram_counts": [0, 0]}, "2-grams 3 elements"),

@@ -121,9 +121,12 @@ def test_extrapolation_value_is_rounded_and_saturated(check, dtype, value, expec
 @pytest.mark.parametrize("policy", ["stretch", "not_larger", "not_smaller"])
 @pytest.mark.parametrize("axes", [[1, 2], [-1, -3], [2]], ids=str)
 def test_axes_and_aspect_ratio(check, axes, policy):
-    attributes = {"axes": axes, "keep_aspect_ratio_policy": policy, "mode": "linear"}
-    model, feeds = resize_model(random((2, 6, 9, 4)), [10, 7][: len(axes)], **attributes)
-    check(model, feeds, ReferenceEvaluator(model).run(None, feeds), **TOLERANCES["float32"])
+    arguments = {"sizes": [10, 7][: len(axes)], "keep_aspect_ratio_policy": policy, "mode": "linear"}
+    x = random((2, 6, 9, 4))
+    # Older references refuse negative axes.
+    twin, feeds = resize_model(x, axes=[axis % x.ndim for axis in axes], **arguments)
+    expected = ReferenceEvaluator(twin).run(None, feeds)
+    check(*resize_model(x, axes=axes, **arguments), expected, **TOLERANCES["float32"])
 
 
 def test_axes_order_the_roi_and_the_scales(check):

@@ -81,12 +81,11 @@ def test_split_to_sequence(check, split, keepdims, cuts):
     check(model, feeds, [np.split(feeds["x"], cuts, 1) if cuts else list(feeds["x"].T)])
 
 
-@pytest.mark.parametrize("engine", ["device", "cpu"])
-def test_a_split_of_one_drops_the_axis_as_unbind_expects(provider, engine):
+def test_a_split_of_one_keeps_the_axis_with_a_warning(provider):
     feeds = {"x": random((3, 7))}
     model = one_node("SplitToSequence", feeds, {"split": i64(1)}, axis=1, keepdims=0)
-    session = ep_cuda.InferenceSession(model, provider if engine == "device" else "cpu", cpu_fallback=False)
-    assert_same(session.run(None, feeds), [list(feeds["x"].T)])
+    with pytest.warns(UserWarning, match="remove the split input"):
+        assert_same(ep_cuda.InferenceSession(model, provider).run(None, feeds), [np.split(feeds["x"], 7, 1)])
 
 
 @pytest.mark.parametrize("axis", [0, 1, -1])
