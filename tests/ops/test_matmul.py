@@ -122,7 +122,9 @@ def test_attention_reads_its_transposes_as_strides(provider):
 
 
 def gemm(a, b, c=0, alpha=1.0, beta=1.0):
-    return np.asarray(alpha * (a.astype(float) @ b.astype(float)) + beta * np.float64(c)).astype(a.dtype)
+    return np.asarray(alpha * (a.astype(float) @ b.astype(float)) + beta * np.asarray(c, float)).astype(
+        a.dtype
+    )
 
 
 @pytest.mark.parametrize("dtype", dtypes(FLOATS, ["float32"]))
