@@ -33,4 +33,5 @@ make_venv "$scratch/wheel-venv"
 "$scratch/wheel-venv/bin/python" -m pip wheel --quiet --no-deps --wheel-dir "$scratch/dist" "$scratch/wheel"
 wheels=("$scratch"/dist/*.whl)
 try_installed wheel "file://${wheels[0]}" "$@"
-try_installed git "git+file://${ROOT// /%20}@$(git rev-parse HEAD)" "$@"
+# Older versions of pip refuse a URL without a host.
+try_installed git "git+file://localhost${ROOT// /%20}@$(git rev-parse HEAD)" "$@"
