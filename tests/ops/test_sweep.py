@@ -5,6 +5,7 @@ The modules of the arithmetic families sweep their own dtypes. These rows cover 
 
 import numpy as np
 import onnx
+import onnx_ir
 import pytest
 
 from ep_cuda.core.dtypes import ONNX_CODES
@@ -160,7 +161,8 @@ INTEGER_ROWS = {
 
 def dtypes_of(op, opset=NEWEST_OPSET):
     schema = onnx.defs.get_schema(op, opset)
-    return sorted(allowed_dtypes(schema, schema.inputs[0]), key=str)
+    readable = set(map(int, onnx_ir.DataType))  # onnx-ir 1.0 lacks float6
+    return sorted((d for d in allowed_dtypes(schema, schema.inputs[0]) if ONNX_CODES[d] in readable), key=str)
 
 
 def sweep(op, opset, nodes, oracle, kinds="biufV"):
