@@ -10,6 +10,7 @@ from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.device.launch import Argument, read, update, write
 from ep_cuda.registry.call import Call
+from ep_cuda.registry.channel_runs import busy_threads
 from ep_cuda.registry.launching import (
     THREADS,
     VECTOR_BYTES,
@@ -29,8 +30,6 @@ from ep_cuda.registry.step import Step
 _STRIP_THREADS = 128
 # A strip rereads the source rows that it shares with the one above. At this height that costs little.
 _TALLEST_STRIP = 16
-# Strips grow only while each multiprocessor still gets this many threads.
-_BUSY_THREADS = 1024
 # What a thread of resize_planes may spend on its window, and again on its weights: 32 registers.
 _WINDOW_BYTES = 128
 _MOST_AXIS_OUTPUTS = 8
@@ -97,7 +96,7 @@ def _strips(
     """The number of blocks, and a Strips whose threads take `columns` each of the rows along `axis`."""
     rows, row_length = math.prod(out.shape[: axis.index]), axis.length * inner
     across = ceil_div(row_length, columns)
-    height = min(max(rows * across // (step.recording.multiprocessors * _BUSY_THREADS), 1), _TALLEST_STRIP)
+    height = min(max(rows * across // busy_threads(step), 1), _TALLEST_STRIP)
     tasks = ceil_div(rows, height) * across
     is_shrinking = abs(axis.step) >= 1.5
     spacing = across if not is_packed and (row_length % columns or is_shrinking) else 1

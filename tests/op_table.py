@@ -12,6 +12,8 @@ from ep_cuda.registry.table import entries
 
 PATH = Path(__file__).parent.parent / "docs" / "op-table.md"
 OLDEST_OPSET = 7
+# The only standard ops that may run on the CPU whatever their types.
+TEXT_AND_IMAGES = {"ImageDecoder", "RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit"}
 HEADER = f"""# Op table
 
 Generated from the registry by `python -m tests.op_table`, for opsets {OLDEST_OPSET} to {NEWEST_OPSET}.

@@ -3,8 +3,6 @@
 from tests import op_table
 from tests.models import needs_newest_onnx
 
-ON_THE_CPU = {"ImageDecoder", "RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit"}
-
 
 def gaps(schema):
     ops = op_table.entries_for(schema)
@@ -22,7 +20,7 @@ def test_every_numeric_op_is_registered_in_every_opset_and_dtype():
         f"{name}-{schema.since_version}": gaps(schema)
         for name, versions in op_table.schemas().items()
         for schema in versions.values()
-        if name not in ON_THE_CPU and gaps(schema)
+        if name not in op_table.TEXT_AND_IMAGES and gaps(schema)
     }
     assert missing == {}
 

@@ -9,6 +9,7 @@ import pytest
 from packaging.version import Version
 
 from tests.node_cases import every_case, run_case
+from tests.op_table import TEXT_AND_IMAGES
 
 NUMPYS_DRAWS = "it expects the very numbers of NumPy's generator, which the specification does not ask for"
 EXPECTED_FAILURES = {
@@ -44,7 +45,6 @@ if CASTS_WRAP:
         for source in ("FLOAT", "FLOAT16")
         for target in ("INT4", "UINT4", "INT2", "UINT2")
     }
-TEXT_AND_IMAGES = {"ImageDecoder", "RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit"}
 
 
 def may_use_the_cpu(case):

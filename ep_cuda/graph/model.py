@@ -1,5 +1,6 @@
 """A loaded model, in the form that the executor works on."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -33,7 +34,7 @@ class Node:
     def reads(self) -> list[ir.Value]:
         return [value for value in self.inputs if value is not None] + list(self.captured)
 
-    @property
+    @functools.cached_property
     def label(self) -> str:
         return printable(f"node '{self.name}' ({self.op_type})")
 
