@@ -10,8 +10,8 @@ from typing import Any
 from ep_cuda.core.errors import FallbackWarning, InputError, ModelError
 from ep_cuda.device.interface import Device
 from ep_cuda.executor.executor import Executor
-from ep_cuda.executor.facts import Task
 from ep_cuda.executor.report import Report
+from ep_cuda.graph.facts import Task
 from ep_cuda.graph.load import ModelSource, load_model
 from ep_cuda.graph.model import Port
 from ep_cuda.providers.cpu import CpuProvider
@@ -60,7 +60,7 @@ class InferenceSession:
         loaded = load_model(model)
         self._executor = Executor(
             loaded,
-            CudaProvider(device) if device else None,
+            CudaProvider(device, permits_tf32=precision != "fp32") if device else None,
             CpuProvider(loaded.opsets),
             inplace=inplace,
             fuse=fuse,

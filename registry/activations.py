@@ -9,7 +9,7 @@ from ep_cuda.core.dtypes import FLOATS, NUMBERS, SIGNED, WIDE_INTEGERS
 from ep_cuda.core.sizes import Shape
 from ep_cuda.device.launch import Argument
 from ep_cuda.registry.call import Call
-from ep_cuda.registry.mapping import Functor
+from ep_cuda.registry.formula import Functor
 from ep_cuda.registry.pointwise import elementwise
 
 

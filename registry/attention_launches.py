@@ -103,7 +103,7 @@ class Attention:
         return math.prod(self.k.shape[:2]) * ceil_div(self._rows, _TEAM * team_rows)
 
     def _attend(self, step: Step, y: Tensor, keeps_statistics: bool) -> Tensor | None:
-        multiprocessors, computed, size = step.recording.multiprocessors, self.types.computed, y.shape[3]
+        multiprocessors, computed, size = step.target.multiprocessors, self.types.computed, y.shape[3]
         fills_large_tiles = self._rows > 2 * _TEAM and 2 * self._row_blocks(_MANY_ROWS) >= multiprocessors
         team_rows = self.types.team_rows()[-1] if fills_large_tiles else _ONE_ROW
         column_tiles = max(ceil_div(size, _SQUARES * self._side), 1)

@@ -7,6 +7,7 @@ from typing import Any
 from ep_cuda.core.dtypes import Array, DType, ValueType
 from ep_cuda.core.errors import Error
 from ep_cuda.core.sizes import Condition, Expr, Shape, Size, Undecided, broadcast
+from ep_cuda.registry.target import NO_DEVICE, Target
 
 
 class RuleError(Error):
@@ -36,6 +37,7 @@ class Call:
     attributes: Mapping[str, Any]  # with the defaults filled in
     inputs: Sequence[Any]  # None where omitted
     output_names: Sequence[str]  # empty where omitted
+    target: Target = NO_DEVICE
     # What the rule relied on and could not prove. Specialising confirms these.
     guards: list[Condition] = field(default_factory=list)
 

@@ -25,10 +25,11 @@ from ep_cuda.core.dtypes import (
 from ep_cuda.core.sizes import Shape, Undecided
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.registry.call import Call
+from ep_cuda.registry.formula import Formula, Functor
 from ep_cuda.registry.launching import cuda_type
-from ep_cuda.registry.mapping import Functor, copy_into, flat_kernel, map_into
+from ep_cuda.registry.mapping import copy_into, flat_kernel
 from ep_cuda.registry.op import Layout, Op, same_shape
-from ep_cuda.registry.pointwise import operands
+from ep_cuda.registry.pointwise import map_to_output
 from ep_cuda.registry.step import Step
 
 _ORDINARY = NUMBERS | {BOOL}
@@ -97,9 +98,7 @@ def _lower_cast(step: Step) -> list[Tensor]:
     if is_known and {source.dtype, target} <= _ORDINARY:
         with np.errstate(all="ignore"):
             return [Tensor.constant(step.output_names[0], _fold_cast(step, source.shape))]
-    out = step.new_output()
-    map_into(step, _functor(step), out, operands(step, 1))
-    return [out]
+    return [map_to_output(step, _functor(step), [source])]
 
 
 def _casts(name: str, since: int) -> list[Op]:
@@ -117,6 +116,7 @@ def _casts(name: str, since: int) -> list[Op]:
             if _target(call) != call.dtype(0)
             else []
         ),
+        formula=lambda call: Formula.of(_functor(call), _target(call), call.dtype(0)),
         reads=Layout.STRIDED,
         may_inplace=((0, 0),),
     )

@@ -17,4 +17,4 @@ def channel_runs(step: Step, channels: int, points: int) -> tuple[Argument, int]
 
 def busy_threads(step: Step) -> int:
     """How many threads it takes to hide the latency of memory."""
-    return step.recording.multiprocessors * _BUSY_THREADS_PER_MULTIPROCESSOR
+    return step.target.multiprocessors * _BUSY_THREADS_PER_MULTIPROCESSOR

@@ -32,7 +32,7 @@ def apply(step: Step, op_type: str, *inputs: Tensor | Array | None, **attributes
 
     An array becomes a constant. The result may be a view, or lie over an operand that nothing reads later.
     """
-    version, defaults = _definition(op_type)
+    version, defaults = definition(op_type)
     operands = [
         value if isinstance(value, Tensor | None) else Tensor.constant(f"constant of {step.label}", value)
         for value in inputs
@@ -44,6 +44,7 @@ def apply(step: Step, op_type: str, *inputs: Tensor | Array | None, **attributes
         attributes=defaults | attributes,
         inputs=operands,
         output_names=(f"{op_type} in {step.label}",),
+        destination=None,
     )
     op = find_entry("", part)
     if isinstance(op, str):
@@ -54,11 +55,12 @@ def apply(step: Step, op_type: str, *inputs: Tensor | Array | None, **attributes
     out = cast(Tensor, lower(op, part)[0])
     positions = [index for index, output in op.may_inplace if output == 0 and part.has(index)]
     step.recording.inner_offers.append(part.offer(out, positions))
-    return out
+    return dense(step, out) if op.formula else out
 
 
 @functools.cache
-def _definition(op_type: str) -> tuple[int, dict[str, Any]]:
+def definition(op_type: str) -> tuple[int, dict[str, Any]]:
+    """A standard op's newest version, and its attributes' defaults."""
     schema = onnx.defs.get_schema(op_type)
     defaults = {
         name: onnx.helper.get_attribute_value(attribute.default_value)

@@ -137,7 +137,7 @@ def may_be_direct(filters: Size, depth: Size) -> bool:
 
 
 def is_direct(step: Step, windows: Windows, filters: int) -> bool:
-    fills_gpu = windows.groups * windows.lines >= step.recording.multiprocessors * THREADS
+    fills_gpu = windows.groups * windows.lines >= step.target.multiprocessors * THREADS
     return may_be_direct(filters, windows.depth) and (windows.depth <= LONGEST_WALK or fills_gpu)
 
 

@@ -55,7 +55,7 @@ def _scan_into(step: Step, reducer: Reducer, out: Tensor, source: Tensor) -> Non
 
     axis = _axis(step)
     cut = reducer.uncut(step, around(source.shape, axis, axis + 1), source.dtype)
-    if cut.blocks < _ENOUGH_BLOCKS_PER_MULTIPROCESSOR * step.recording.multiprocessors:
+    if cut.blocks < _ENOUGH_BLOCKS_PER_MULTIPROCESSOR * step.target.multiprocessors:
         cut = cut.spread(step)
     carries: Argument = 0
     if cut.pieces > 1:

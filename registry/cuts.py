@@ -54,7 +54,7 @@ class Cut:
 
     def spread(self, step: Step) -> "Cut":
         """In as many pieces as fill the GPU and are worth a second launch."""
-        wanted = step.recording.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR // self.blocks
+        wanted = step.target.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR // self.blocks
         return self._into(max(min(wanted, self.sizes[1] // (self._stride * _LEAST_LOADS_PER_PIECE)), 1))
 
     @property
@@ -123,12 +123,12 @@ def launch_held_rows(
 def _row_lanes(step: Step, rows: int, vectors: int, most: int) -> int:
     """Threads for each row: few while rows are plentiful, so that each has loads in flight."""
     wanted = max(ceil_div(vectors, IN_FLIGHT), _COALESCED_LANES)
-    wanted = max(wanted, step.recording.multiprocessors * THREADS // max(rows, 1))
+    wanted = max(wanted, step.target.multiprocessors * THREADS // max(rows, 1))
     return min(next_power_of_two(min(wanted, vectors)), most)
 
 
 def _column_lanes(step: Step, outer: int, length: int, groups: int) -> int:
     """Threads down each group of columns: as few as will fill the GPU."""
-    wanted = ceil_div(step.recording.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR * THREADS, outer * groups)
+    wanted = ceil_div(step.target.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR * THREADS, outer * groups)
     lanes = next_power_of_two(min(wanted, ceil_div(length, IN_FLIGHT)))
     return min(lanes, THREADS // min(next_power_of_two(groups), _COALESCED_LANES))

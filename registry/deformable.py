@@ -12,8 +12,9 @@ from ep_cuda.registry import compose
 from ep_cuda.registry.call import Call
 from ep_cuda.registry.channel_runs import channel_runs
 from ep_cuda.registry.checks import require_shape
+from ep_cuda.registry.formula import Functor
 from ep_cuda.registry.launching import THREADS, ceil_div, divisor, instance
-from ep_cuda.registry.mapping import Functor, copy_into, map_into
+from ep_cuda.registry.mapping import copy_into, map_into
 from ep_cuda.registry.op import Op
 from ep_cuda.registry.step import Step
 from ep_cuda.registry.window_arguments import window_index, windows_argument

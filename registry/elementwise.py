@@ -5,7 +5,7 @@ import numpy as np
 from ep_cuda.core.dtypes import FLOATS, INDICES, INTEGERS, NUMBERS, SIGNED, Array
 from ep_cuda.core.sizes import Shape, Undecided
 from ep_cuda.registry.call import Call
-from ep_cuda.registry.mapping import Functor
+from ep_cuda.registry.formula import Functor
 from ep_cuda.registry.pointwise import elementwise, on_numbers, on_sizes
 
 

@@ -188,7 +188,7 @@ def _launch_pass(step: Step, target: Signals, source: Signals, length: int, span
     loads_across, stores_across = inner > 1 or radix < length, inner > 1 or span > 1
     # As many lines as fit, or fewer if that gives each multiprocessor a block.
     fitting = max(_USUAL_BUFFER_BYTES // element_bytes // next_power_of_two(radix), 1)
-    wanted = max(line_count // step.recording.multiprocessors, _LEAST_STRIDED_LINES if loads_across else 1)
+    wanted = max(line_count // step.target.multiprocessors, _LEAST_STRIDED_LINES if loads_across else 1)
     lines = min(fitting, next_power_of_two(wanted), THREADS)
     pitch = _pitch(radix, lines, loads_across, element_bytes)
     roots, stages = _stages(radix, real)

@@ -23,8 +23,9 @@ from ep_cuda.core.sizes import Shape, Size, maximum
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import write
 from ep_cuda.registry.call import Call
+from ep_cuda.registry.formula import Functor
 from ep_cuda.registry.launching import THREADS, ceil_div, instance, vector_length
-from ep_cuda.registry.mapping import Functor, copy_into
+from ep_cuda.registry.mapping import copy_into
 from ep_cuda.registry.op import Layout, Op
 from ep_cuda.registry.step import Step
 

@@ -115,7 +115,7 @@ def _multiply_tiles(step: Step, out: Tensor) -> None:
             side
             for side in larger
             if side <= min(routes // groups, columns)
-            and routes // side * ceil_div(columns, side) >= step.recording.multiprocessors
+            and routes // side * ceil_div(columns, side) >= step.target.multiprocessors
         ),
         default=smallest,
     )

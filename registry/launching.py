@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from ep_cuda.core.dtypes import (
     bit_width,
 )
 from ep_cuda.core.tensor import Tensor, collapse
-from ep_cuda.device.kernel import Kernel, bundled_source
+from ep_cuda.device.kernel import Kernel, Source, bundled_source
 from ep_cuda.device.launch import Argument, Pointer
 
 THREADS = 256
@@ -51,11 +52,23 @@ def cuda_type(dtype: DType) -> str:
     return _CUDA_TYPES[dtype]
 
 
+class Generated(NamedTuple):
+    """A template argument that needs a definition of its own. See registry/formula.py."""
+
+    name: str
+    definition: str
+
+    def __str__(self) -> str:
+        return self.name
+
+
 @functools.cache
-def instance(source: str, template: str, *parameters: str | int | DType) -> Kernel:
+def instance(source: str, template: str, *parameters: str | int | DType | Generated) -> Kernel:
     """`template<parameters...>` from a file in kernels/. No text from a model may be passed here."""
     spelled = (cuda_type(p) if isinstance(p, np.dtype) else str(p) for p in parameters)
-    return Kernel(bundled_source(source), f"{template}<{', '.join(spelled)}>")
+    definitions = dict.fromkeys(p.definition for p in parameters if isinstance(p, Generated))
+    text = "".join([bundled_source(source).text, *definitions])
+    return Kernel(Source(source, text), f"{template}<{', '.join(spelled)}>")
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -8,8 +8,9 @@ from ep_cuda.core.dtypes import BOOL, FLOAT8S, FLOATS, INTEGERS, NUMBERS, Array,
 from ep_cuda.core.sizes import Shape
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.registry.call import Call
+from ep_cuda.registry.formula import Formula, Functor
 from ep_cuda.registry.launching import bits_of
-from ep_cuda.registry.mapping import Functor, flat_kernel, map_into
+from ep_cuda.registry.mapping import flat_kernel, map_into
 from ep_cuda.registry.op import Layout, Op
 from ep_cuda.registry.pointwise import (
     Fold,
@@ -87,6 +88,7 @@ OPS = [
         anticipate=lambda call: [
             flat_kernel(Functor("Where"), bits := bits_of(call.dtype(1)), BOOL, bits, bits)
         ],
+        formula=lambda call: Formula.of(Functor("Where"), call.dtype(1), *map(call.dtype, range(3))),
         reads=Layout.STRIDED,
         may_inplace=over_any_of(3),
     ),

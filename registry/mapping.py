@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ep_cuda.core.dtypes import DType
 from ep_cuda.core.tensor import Tensor, collapse
 from ep_cuda.device.kernel import Kernel
-from ep_cuda.device.launch import Argument, read, write
+from ep_cuda.device.launch import read, write
+from ep_cuda.registry.formula import Functor
 from ep_cuda.registry.launching import (
     THREADS,
     axes_of,
@@ -29,14 +30,6 @@ _VECTORS = 2
 _TILE_SIDES = {1: 128, 2: 64, 4: 64, 8: 32}
 # Below this, a tile is mostly empty, and strided reads already share their cache lines.
 _NARROWEST_TRANSPOSE = 8
-
-
-@dataclass(frozen=True)
-class Functor:
-    """A struct in the kernels, such as those of functors.cuh, and the values of its members."""
-
-    name: str
-    members: tuple[Argument, ...] = ()
 
 
 def flat_kernel(functor: Functor, *dtypes: DType) -> Kernel:
@@ -106,11 +99,15 @@ def dense(step: Step, tensor: Tensor) -> Tensor:
 
 def coalescible(step: Step, tensor: Tensor) -> Tensor:
     """The tensor in a layout that can be read in row-major order without wasting memory transactions."""
+    return dense(step, tensor) if is_transposed(tensor) else tensor
+
+
+def is_transposed(tensor: Tensor) -> bool:
+    """Whether its contiguous axis is another than the last."""
     if tensor.is_dense:
-        return tensor
+        return False
     axes = axes_of(tensor)
-    is_transposed = abs(axes[-1][1]) > 1 and any(stride == 1 for _, stride in axes)
-    return dense(step, tensor) if is_transposed else tensor
+    return abs(axes[-1][1]) > 1 and any(stride == 1 for _, stride in axes)
 
 
 def _crossing_axes(axes: Sequence[tuple[int, ...]]) -> tuple[int, int] | None:

@@ -1,6 +1,6 @@
 """A registry entry: everything that an op promises."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -10,6 +10,7 @@ from ep_cuda.core.sizes import Shape
 from ep_cuda.core.tensor import Tensor, Value
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.registry.call import Call
+from ep_cuda.registry.formula import Formula
 from ep_cuda.registry.step import Step
 
 # The newest opset that the entries were read against. An op that ONNX redefines later is not claimed.
@@ -76,7 +77,16 @@ class Op:
     # The instances that other sizes would choose, so that they are compiled at load too.
     anticipate: Callable[[Call], Iterable[Kernel]] | None = None
 
+    # For an elementwise op: what it computes from its first inputs, those omitted aside. This lets it fuse.
+    formula: Callable[[Call], Formula | None] | None = None
+    # Whether `lower` and `anticipate` apply whatever Epilogue.of and finishing_of give them.
+    takes_epilogue: Callable[[Call], bool] | None = None
+    # By input: the order of axes in memory, outermost first, that a constant is given at load.
+    weight_orders: Callable[[Call], Mapping[int, Sequence[int]]] | None = None
+
     reads: Layout = Layout.DENSE
+    # STRIDED if output 0 may be a slice of a larger tensor.
+    writes: Layout = Layout.DENSE
     # Inputs that the rules read on the host. Their values are part of a program's key.
     host_inputs: tuple[int, ...] = ()
     # (input, output): the kernel stays right if the output is laid over the input.

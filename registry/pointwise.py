@@ -1,6 +1,6 @@
 """Builds the entry of an op that computes each element from the same position of its broadcast inputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -9,7 +9,8 @@ from ep_cuda.core.sizes import Shape
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.registry.call import Call
-from ep_cuda.registry.mapping import Functor, coalescible, flat_kernel, map_into
+from ep_cuda.registry.formula import Formula, Functor
+from ep_cuda.registry.mapping import coalescible, flat_kernel, is_transposed, map_into
 from ep_cuda.registry.op import NEWEST_OPSET, Layout, Op, same_type
 from ep_cuda.registry.step import Step
 
@@ -44,9 +45,11 @@ def elementwise(
 
     def lower(step: Step) -> list[Tensor]:
         chosen, arity = functor_for(step)
-        out = step.new_output()
-        map_into(step, chosen, out, operands(step, arity))
-        return [out]
+        return [map_to_output(step, chosen, step.inputs[:arity])]
+
+    def formula(call: Call) -> Formula:
+        chosen, arity = functor_for(call)
+        return Formula.of(chosen, result(call).dtype or call.dtype(0), *map(call.dtype, range(arity)))
 
     def anticipate(call: Call) -> list[Kernel]:
         chosen, arity = functor_for(call)
@@ -62,9 +65,51 @@ def elementwise(
         lower=lower,
         fold=fold,
         anticipate=anticipate,
+        formula=formula,
         reads=Layout.STRIDED,
+        writes=Layout.STRIDED,
         may_inplace=over_any_of(len(dtypes)),
     )
+
+
+def region_op(formula: Formula) -> Op:
+    """The entry of a generated kernel, with one input for each operand."""
+    return Op(
+        name="Region",
+        since=1,
+        dtypes=(),
+        result=lambda call: ValueType(formula.dtype),
+        shape=broadcast_shape,
+        lower=lambda step: [map_to_output(step, formula.functor, step.inputs)],
+        anticipate=lambda call: [flat_kernel(formula.functor, formula.dtype, *formula.operands)],
+        formula=lambda call: formula,
+        reads=Layout.STRIDED,
+        writes=Layout.STRIDED,
+        may_inplace=over_any_of(len(formula.operands)),
+    )
+
+
+def map_to_output(step: Step, functor: Functor, inputs: Sequence[Tensor]) -> Tensor:
+    """The output follows a transposed operand's order in memory, which keeps an image channels-last."""
+    shape = step.output_shapes[0]
+    leader = next((tensor for tensor in inputs if tensor.shape == shape and 0 not in tensor.strides), None)
+    order = leader.memory_order if leader and is_transposed(leader) else None
+    out = step.new_output(order=order)
+    if order is None and not is_transposed(out):
+        map_into(step, functor, out, [coalescible(step, tensor) for tensor in inputs])
+        return out
+    order = out.memory_order
+    aligned = (tensor.broadcast_to(shape).permuted(order) for tensor in inputs)
+    map_into(step, functor, out.permuted(order), [_coalescible_once(step, tensor) for tensor in aligned])
+    return out
+
+
+def _coalescible_once(step: Step, tensor: Tensor) -> Tensor:
+    """As `coalescible`, without copying what a broadcast repeats."""
+    sizes = [
+        size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.strides, strict=True)
+    ]
+    return coalescible(step, tensor.view(sizes, tensor.strides))
 
 
 def broadcast_shape(call: Call) -> list[Shape]:

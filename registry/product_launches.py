@@ -86,7 +86,7 @@ def _is_thin(work: Work) -> bool:
 
 def _launch_thin(step: Step, family: Family, work: Work, a: Operand, b: Operand, output: Output) -> None:
     squares, steps = work.tiles(_SQUARE), ceil_div(work.depth, _SQUARE)
-    multiprocessors = step.recording.multiprocessors
+    multiprocessors = step.target.multiprocessors
     # Threads go down the depth until the GPU is full, while each warp still reads whole sectors.
     long = a if work.rows > work.columns else b
     vectors_in_sector = _SECTOR_BYTES // (_SQUARE * long.matrices.dtype.itemsize)

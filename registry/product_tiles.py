@@ -87,7 +87,7 @@ def tiled_kernels(family: Family, template: str) -> list[Kernel]:
 def launch_tiles(
     step: Step, family: Family, template: str, work: Work, a: Argument, b: Argument, output: Output
 ) -> None:
-    multiprocessors = step.recording.multiprocessors
+    multiprocessors = step.target.multiprocessors
 
     def time(plan: tuple[int, Work]) -> float:
         side, cut = plan

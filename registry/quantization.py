@@ -166,7 +166,7 @@ def _lower_dynamic(step: Step) -> list[Tensor]:
     find, quantize = _dynamic_kernels()
     tiles, multiprocessors = (
         max(ceil_div(x.size, THREADS * _ELEMENTS_PER_THREAD), 1),
-        step.recording.multiprocessors,
+        step.target.multiprocessors,
     )
     count = min(tiles, multiprocessors * _INTERVALS_PER_MULTIPROCESSOR)
     intervals = step.new_scratch(FLOAT32, (count, 2))

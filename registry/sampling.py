@@ -23,9 +23,10 @@ from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import read, write
 from ep_cuda.registry.call import Call
 from ep_cuda.registry.compose import apply
+from ep_cuda.registry.formula import Functor
 from ep_cuda.registry.generators import declared_type, scalar
 from ep_cuda.registry.launching import THREADS, ceil_div, divisor, instance, vector_length
-from ep_cuda.registry.mapping import Functor, dense
+from ep_cuda.registry.mapping import dense
 from ep_cuda.registry.op import Layout, Op, same_shape
 from ep_cuda.registry.step import Step
 

@@ -10,9 +10,9 @@ from ep_cuda.core.sizes import Shape
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import read
 from ep_cuda.registry.call import Call
+from ep_cuda.registry.formula import Functor
 from ep_cuda.registry.generators import declared_type, generate, scalar
 from ep_cuda.registry.launching import divisor
-from ep_cuda.registry.mapping import Functor
 from ep_cuda.registry.op import Layout, Op
 from ep_cuda.registry.step import Step
 

@@ -1,7 +1,7 @@
 """Where a rule puts the launches for one node, once all shapes are known."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -30,7 +30,6 @@ class Offer:
 class Recording:
     """What the steps of one segment share."""
 
-    multiprocessors: int
     collected_bytes: int = 0  # in use in COLLECTED, by earlier segments too
     most_collected: int = 0
     launches: list[Launch] = field(default_factory=list)
@@ -49,6 +48,8 @@ class Step(Call):
     output_dtypes: tuple[DType, ...] = ()
     output_shapes: tuple[tuple[int, ...], ...] = ()  # empty if the op has no shape rule
     measured: Sequence[Tensor] = ()  # what Op.measure returned; the first now has `data`
+    # Where output 0 belongs, given the order of its axes in memory. Only for entries that write any view.
+    destination: Callable[[Sequence[int] | None], Tensor] | None = None
 
     def tensor(self, index: int) -> Tensor:
         tensor: Tensor = self.inputs[index]
@@ -60,9 +61,15 @@ class Step(Call):
         self.require(isinstance(sequence, TensorSequence), f"input {index} is not a sequence")
         return sequence
 
-    def new_output(self, index: int = 0) -> Tensor:
-        """A dense tensor in a buffer of its own. The planner may later lay it over an input."""
-        return Tensor.allocate(self.output_names[index], self.output_dtypes[index], self.output_shapes[index])
+    def new_output(self, index: int = 0, order: Sequence[int] | None = None) -> Tensor:
+        """A tensor in a buffer of its own, with its axes in `order` or else row-major.
+
+        The planner may later lay it over an input. An entry that writes any view may get a part of a Concat.
+        """
+        if self.destination and index == 0:
+            return self.destination(order)
+        name, dtype, shape = self.output_names[index], self.output_dtypes[index], self.output_shapes[index]
+        return Tensor.in_order(name, dtype, shape, order)
 
     def offer(self, output: Tensor, positions: Sequence[int]) -> Offer:
         others = (

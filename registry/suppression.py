@@ -58,7 +58,7 @@ def _measure(step: Step) -> list[Tensor]:
     tensors = read(scores), read(order), update(chosen), update(counts), update(masks)
     cut = int(is_given(step, 4, "score_threshold")), scalar_input(step, 4, "score_threshold", np.float32(0))
     row_blocks = min(
-        ceil_div(step.recording.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR, rows),
+        ceil_div(step.target.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR, rows),
         ceil_div(length * _WARP, THREADS),
     )
     comparing = (

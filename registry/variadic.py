@@ -10,9 +10,10 @@ from ep_cuda.core.sizes import Shape, Size, maximum, minimum, product
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.registry.call import Call
-from ep_cuda.registry.mapping import Functor, flat_kernel, map_into
+from ep_cuda.registry.formula import Formula, FormulaBuilder, Functor
+from ep_cuda.registry.mapping import flat_kernel, map_into
 from ep_cuda.registry.op import Layout, Op, same_shape
-from ep_cuda.registry.pointwise import Fold, broadcast_shape, operands, over_any_of
+from ep_cuda.registry.pointwise import Fold, broadcast_shape, map_to_output, operands, over_any_of
 from ep_cuda.registry.step import Step
 
 # Each operand holds two vectors in registers. Further ones are added to a partial result.
@@ -50,6 +51,8 @@ def _variadic(name: str, dtypes: frozenset[DType], combine: str, fold: Fold | No
     def lower(step: Step) -> list[Tensor]:
         if len(step.inputs) == 1:
             return [step.tensor(0)]
+        if len(step.inputs) <= _MOST_OPERANDS:
+            return [map_to_output(step, last_functor(step), step.inputs)]
         out, pending = step.new_output(), operands(step, len(step.inputs))
         is_half = out.dtype in FLOATS and out.dtype.itemsize == 2
         while len(pending) > _MOST_OPERANDS:
@@ -58,6 +61,11 @@ def _variadic(name: str, dtypes: frozenset[DType], combine: str, fold: Fold | No
             pending[:_MOST_OPERANDS] = [partial]
         map_into(step, last_functor(step), out, pending)
         return [out]
+
+    def formula(call: Call) -> Formula | None:
+        count = len(call.inputs)
+        is_usual = count <= _MOST_OPERANDS and all(map(call.has, range(count)))
+        return Formula.of(last_functor(call), *[call.dtype(0)] * (count + 1)) if is_usual else None
 
     def anticipate(call: Call) -> list[Kernel]:
         count = len(call.inputs)
@@ -72,6 +80,7 @@ def _variadic(name: str, dtypes: frozenset[DType], combine: str, fold: Fold | No
         lower=lower,
         fold=fold,
         anticipate=anticipate,
+        formula=formula,
         reads=Layout.STRIDED,
         may_inplace=over_any_of(_MOST_OPERANDS),
     )
@@ -110,9 +119,16 @@ def _lower_clip(step: Step) -> list[Tensor]:
         else Tensor.constant(f"bound of {step.label}", _fixed_bound(step, index))
         for index in (1, 2)
     ]
-    out = step.new_output()
-    map_into(step, Functor("Clip"), out, [*operands(step, 1), *bounds])
-    return [out]
+    return [map_to_output(step, Functor("Clip"), [step.tensor(0), *bounds])]
+
+
+def _clip_formula(call: Call) -> Formula | None:
+    bounds = [call.data(index) if call.has(index) else _fixed_bound(call, index) for index in (1, 2)]
+    if any(bound.size != 1 for bound in bounds):
+        return None
+    builder, dtype = FormulaBuilder(), call.dtype(0)
+    x = builder.operand("x", dtype)
+    return builder.build(builder.apply(Functor("Clip"), dtype, x, *map(builder.constant, bounds)))
 
 
 OPS = [
@@ -128,7 +144,9 @@ OPS = [
         lower=_lower_clip,
         fold=_fold_clip,
         anticipate=lambda call: [flat_kernel(Functor("Clip"), *[call.dtype(0)] * 4)],
+        formula=_clip_formula,
         reads=Layout.STRIDED,
+        writes=Layout.STRIDED,
         may_inplace=((0, 0),),
     ),
 ]

@@ -19,6 +19,7 @@ class Buffer:
     contents: Array | None = None  # flat; for weights and for values computed while specialising
     host_index: int | None = None  # for what arrives from the host: its place among a run's host values
     is_feed: bool = False
+    is_weight: bool = False  # contents that stay on the device for as long as the session lives
 
 
 # Stands for the whole slot that loops append to. Each tensor in it is a view, with a place of its own.
@@ -43,12 +44,18 @@ class Tensor:
         return Tensor(buffer, dtype, tuple(shape), dense_strides(shape))
 
     @staticmethod
-    def constant(name: str, array: Array) -> "Tensor":
+    def in_order(name: str, dtype: DType, shape: Sequence[int], order: Sequence[int] | None) -> "Tensor":
+        """A new tensor without gaps. `order` lists its axes as they lie in memory, outermost first."""
+        if order is None:
+            return Tensor.allocate(name, dtype, shape)
+        return Tensor.allocate(name, dtype, [shape[axis] for axis in order]).permuted(inverse(order))
+
+    @staticmethod
+    def constant(name: str, array: Array, is_weight: bool = False) -> "Tensor":
         contents = np.ravel(array)
         contents.flags.writeable = False
-        return Tensor(
-            Buffer(name, array.nbytes, contents), array.dtype, array.shape, dense_strides(array.shape)
-        )
+        buffer = Buffer(name, array.nbytes, contents, is_weight=is_weight)
+        return Tensor(buffer, array.dtype, array.shape, dense_strides(array.shape))
 
     @property
     def size(self) -> int:
@@ -79,6 +86,16 @@ class Tensor:
                 return 0 in self.shape
             expected *= size
         return True
+
+    @property
+    def memory_order(self) -> list[int]:
+        """The axes from the longest stride to the shortest."""
+        return sorted(range(len(self.shape)), key=lambda axis: -abs(self.strides[axis]))
+
+    @property
+    def is_packed(self) -> bool:
+        """Dense once its axes are put in some order, as a channels-last image is."""
+        return self.is_dense or self.permuted(self.memory_order).is_dense
 
     @property
     def extent(self) -> tuple[int, int]:
@@ -199,6 +216,10 @@ def tensors_in(value: Value) -> tuple[Tensor, ...]:
     if isinstance(value, Tensor):
         return (value,)
     return value.items if isinstance(value, TensorSequence) else ()
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:

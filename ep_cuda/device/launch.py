@@ -42,7 +42,7 @@ def read(tensor: Tensor) -> Pointer:
 
 def write(tensor: Tensor) -> Pointer:
     """The launch writes every element of the tensor."""
-    return Pointer(tensor, Access.WRITE if tensor.is_dense else Access.UPDATE)
+    return Pointer(tensor, Access.WRITE if tensor.is_packed else Access.UPDATE)
 
 
 def update(tensor: Tensor) -> Pointer:
@@ -103,8 +103,6 @@ class _Packer:
         self.packed += bytes(parameter.offset - len(self.packed))
         if parameter.type != "struct" and isinstance(argument, int | float):
             argument = self._scalar(argument, parameter)
-        if isinstance(argument, tuple) and not argument:
-            argument = np.uint8(0)  # an empty struct still takes a byte
         self._add(argument)
         return len(self.packed) - parameter.offset
 
@@ -122,7 +120,7 @@ class _Packer:
         if isinstance(argument, int):
             self.packed += (argument % 2**64).to_bytes(8, "little")
         elif isinstance(argument, tuple):
-            for member in argument:
+            for member in argument or [np.uint8(0)]:  # an empty struct still takes a byte
                 self._add(member)
             self._align(alignment)
         elif isinstance(argument, Pointer):

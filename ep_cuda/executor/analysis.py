@@ -2,15 +2,17 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 import onnx_ir as ir
 
 from ep_cuda.core.dtypes import FLOATS, STRING
 from ep_cuda.core.sizes import Shape, Undecided, product, provable
-from ep_cuda.core.tensor import Tensor
+from ep_cuda.core.tensor import Tensor, inverse
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.executor.examine import MOST_SYMBOLIC_ELEMENTS, Examiner
-from ep_cuda.executor.facts import (
+from ep_cuda.graph.editor import Editor
+from ep_cuda.graph.facts import (
     Origin,
     Role,
     Task,
@@ -19,6 +21,7 @@ from ep_cuda.executor.facts import (
     with_nested,
 )
 from ep_cuda.graph.model import Model, Node, Port
+from ep_cuda.graph.passes.pipeline import run_passes
 from ep_cuda.graph.schedule import readers_first
 from ep_cuda.providers.interface import DeviceProvider, HostProvider
 from ep_cuda.registry.call import RuleError
@@ -42,7 +45,7 @@ class Analysis:
         self._folded_tensors: dict[ir.Value, Tensor] = {}
 
         examiner = Examiner(model, ports, device_provider, host_provider, fuse)
-        self.facts = examiner.facts
+        self.facts, self._target = examiner.facts, examiner.target
         tasks = examiner.examine_all(model.nodes)
         # Values whose elements the host must know while specialising. Fed ones are in the program's key.
         self.wanted_on_host = self._move_to_host(list(with_nested(tasks)))
@@ -52,7 +55,9 @@ class Analysis:
                 task.on_host = examiner.prepare(task.node)
             for name, body in task.bodies.items():
                 task.bodies[name] = self._schedule(body, task.node.bodies[name].outputs)
-        self.tasks = self._schedule(tasks, model.returned)
+        # For inputs that break a guard. Each task confirms its own, and then may run its rules again.
+        self.unfused_tasks = self._schedule(tasks, model.returned)
+        self.tasks = self._optimise(examiner, tasks, model.returned, fuse and device_provider is not None)
         self.weights = dict.fromkeys(tensor.buffer for tensor in self._weights())
 
     def constant(self, value: ir.Value) -> Tensor | None:
@@ -62,8 +67,27 @@ class Analysis:
             return None
         tensors = self._model_tensors if value in self._model.constants else self._folded_tensors
         if value not in tensors:
-            tensors[value] = Tensor.constant(value.name or "", fact.data)
+            order = fact.order or range(fact.data.ndim)
+            stored = Tensor.constant(value.name or "", fact.data.transpose(order), is_weight=True)
+            tensors[value] = stored.permuted(inverse(order))
         return tensors[value]
+
+    def _optimise(
+        self, examiner: Examiner, tasks: list[Task], returned: Collection[ir.Value], fuse: bool
+    ) -> list[Task]:
+        """The tasks for inputs that meet all guards. Shape arithmetic needs none: it is an expression."""
+
+        def with_optimised_bodies(task: Task) -> Task:
+            bodies = {
+                name: self._optimise(examiner, body, task.node.bodies[name].outputs, fuse)
+                for name, body in task.bodies.items()
+            }
+            return replace(task, bodies=bodies, unfused=task) if bodies else task
+
+        kept = (with_optimised_bodies(task) for task in tasks if task.role is not Role.SYMBOLIC)
+        editor = Editor(kept, returned, self.facts, examiner.examine_new, self._target)
+        run_passes(editor, fuse)
+        return self._schedule(list(editor), returned)
 
     def _weights(self) -> Iterator[Tensor]:
         """The constants that kernels read."""
@@ -80,7 +104,7 @@ class Analysis:
                 values = (*task.node.reads, *task.node.outputs)
                 if not all(is_fixed(self.facts[value].shape) for value in values):
                     with suppress(Undecided, RuleError):  # a run that reaches the node will complain
-                        yield from task.op.anticipate(call_on(self.facts, task.node))
+                        yield from task.op.anticipate(call_on(self.facts, task.node, self._target))
 
     def _move_to_host(self, tasks: list[Task]) -> set[ir.Value]:
         """Compute on the host what rules will ask for, wherever that spares a wait for the device."""

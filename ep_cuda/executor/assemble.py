@@ -1,14 +1,14 @@
 """Collects the launches of one segment, and has their memory planned."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
 from ep_cuda.core.errors import printable
 from ep_cuda.core.tensor import Buffer, Tensor, Value, tensors_in
-from ep_cuda.executor.facts import Task
 from ep_cuda.executor.program import Segment
+from ep_cuda.graph.facts import Task
 from ep_cuda.graph.model import Node
 from ep_cuda.memory.planner import MemoryPlan, Place, plan_memory
 from ep_cuda.registry.step import Offer, Recording, Step
@@ -24,8 +24,8 @@ class _Declaration:
 
 
 class Assembler:
-    def __init__(self, multiprocessors: int, inherited: Mapping[Buffer, Place], collected_bytes: int) -> None:
-        self.recording = Recording(multiprocessors, collected_bytes, collected_bytes)
+    def __init__(self, inherited: Mapping[Buffer, Place], collected_bytes: int) -> None:
+        self.recording = Recording(collected_bytes, collected_bytes)
         self._inherited, self._collected_before = inherited, collected_bytes
         self._owners: list[tuple[tuple[str, ...], str]] = []  # for each launch, its nodes' names and a label
         # The parts of a composed op make offers that no report mentions.
@@ -54,7 +54,6 @@ class Assembler:
         self,
         results: tuple[Value, ...],
         kept: Mapping[Buffer, str],
-        weights: Container[Buffer],
         inplace: bool,
     ) -> Segment:
         """`kept` says why a buffer must outlive the launches. The segment has no pause yet."""
@@ -83,7 +82,8 @@ class Assembler:
             bool(recording.draws),
             replace(memory, births=[memory.births[time] for time in needed]),
             uploads,
-            tuple(buffer for buffer in touched if buffer.contents is not None and buffer not in weights),
+            tuple(buffer for buffer in touched if buffer.is_weight),
+            tuple(buffer for buffer in touched if buffer.contents is not None and not buffer.is_weight),
             results,
             tuple(dict.fromkeys(downloads)),
             *self._inplace_records(memory),
@@ -114,5 +114,5 @@ class Assembler:
 def _needs_a_buffer(offer: Offer) -> bool:
     """An empty output has no launch, and a view or a constant has its buffer already."""
     output, buffer, sources = offer.output, offer.output.buffer, offer.sources
-    is_whole = output.is_dense and output.nbytes == buffer.nbytes > 0 and buffer.contents is None
+    is_whole = output.is_packed and output.nbytes == buffer.nbytes > 0 and buffer.contents is None
     return is_whole and bool(sources) and all(buffer is not source.buffer for source in sources)

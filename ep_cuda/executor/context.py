@@ -120,6 +120,7 @@ class Context:
             _ERROR_WORD_BYTES,
         ]
         self._reserve(segment, sum(map(aligned, sizes)))
+        self._weights.add(segment.weights, self.stream)  # loading has uploaded those that it foresaw
         constants = Constants(self._allocator)
         constants.add(segment.constants, self.stream)
 

@@ -14,7 +14,7 @@ from ep_cuda.core.dtypes import STORABLE, Array, ValueType
 from ep_cuda.core.errors import ModelError
 from ep_cuda.core.sizes import Expr, Size, Undecided, symbol
 from ep_cuda.core.tensor import TensorSequence, Value
-from ep_cuda.executor.facts import (
+from ep_cuda.graph.facts import (
     Fact,
     Origin,
     Role,
@@ -28,12 +28,13 @@ from ep_cuda.executor.facts import (
 )
 from ep_cuda.graph.functions import expand
 from ep_cuda.graph.log_sum_exp import fuse_log_sum_exp
-from ep_cuda.graph.model import Model, Node, Port, declared_type
+from ep_cuda.graph.model import HostFunction, Model, Node, Port, declared_type
 from ep_cuda.graph.validate import check_input_types
-from ep_cuda.providers.interface import DeviceProvider, HostFunction, HostProvider
-from ep_cuda.registry.call import Signature
+from ep_cuda.providers.interface import DeviceProvider, HostProvider
+from ep_cuda.registry.call import Call, Signature
 from ep_cuda.registry.op import Control, Layout, Op
 from ep_cuda.registry.step import Step
+from ep_cuda.registry.target import NO_DEVICE
 
 # Shape arithmetic has about one element for each axis.
 MOST_SYMBOLIC_ELEMENTS = 64
@@ -50,6 +51,7 @@ class Examiner:
     ) -> None:
         self._fuses = fuse and device_provider is not None
         self._device_provider, self._host_provider = device_provider, host_provider
+        self.target = device_provider.target if device_provider else NO_DEVICE
         self._opset = model.opsets.get("", 0)
         self._depth = 0  # of subgraphs
         self.facts: dict[ir.Value, Fact] = {}
@@ -67,6 +69,17 @@ class Examiner:
             producers |= dict.fromkeys(node.outputs, node)
         return tasks
 
+    def examine_new(self, node: Node, op: Op | None) -> Task | None:
+        """For a node that a pass made: of a standard op that has a kernel, or else with its own entry."""
+        assert self._device_provider is not None
+        call = self.call(node)
+        claimed = op or self._device_provider.claim(node, call)
+        assert isinstance(claimed, Op), f"{node.label}: {claimed}"
+        return next(iter(self._examine_claimed(node, claimed, call, may_be_invalid=True)), None)
+
+    def call(self, node: Node) -> Call:
+        return call_on(self.facts, node, self.target)
+
     def _add_constants(self, constants: Mapping[ir.Value, Array]) -> None:
         for value, array in constants.items():
             self.facts[value] = Fact(ValueType(array.dtype), Origin.CONSTANTS, array.shape, array)
@@ -79,7 +92,7 @@ class Examiner:
 
     def _examine(self, node: Node) -> list[Task]:
         """Record the facts of the node's outputs. There is no task if they are constants."""
-        call = call_on(self.facts, node)
+        call = self.call(node)
         check_input_types(node, [fact and fact.type for fact in call.inputs])
         claimed = self._device_provider.claim(node, call) if self._device_provider else 'provider="cpu"'
         if isinstance(claimed, str):
@@ -87,14 +100,17 @@ class Examiner:
             return self._examine_unclaimed(node, claimed) if parts is None else parts
         if claimed.control:
             return self._examine_control(node, claimed, claimed.control)
-        op, task = claimed, Task(node, Role.DEVICE if claimed.lower else Role.STATIC, claimed)
+        # A branch that these sizes never take may well be invalid for them.
+        return self._examine_claimed(node, claimed, call, may_be_invalid=self._depth > 0)
+
+    def _examine_claimed(self, node: Node, op: Op, call: Call, may_be_invalid: bool) -> list[Task]:
+        task = Task(node, Role.DEVICE if op.lower else Role.STATIC, op)
         with blaming(node.label, ModelError):
             results = op.result_types(call)
         result = results[0]
         origin = self._origin(node, results) if op.lower else Origin.SIZES
         data = None
-        # A branch that these sizes never take may well be invalid for them.
-        excused = (Undecided, ModelError) if self._depth else (Undecided,)
+        excused = (Undecided, ModelError) if may_be_invalid else (Undecided,)
         with suppress(*excused), blaming(node.label, ModelError):
             if op.shape:
                 task.shapes = op.shape(call)
@@ -129,7 +145,7 @@ class Examiner:
         return self.examine_all(expansion[0])
 
     def _examine_control(self, node: Node, op: Op, control: Control) -> list[Task]:
-        call, bodies, signatures = call_on(self.facts, node), {}, {}
+        call, bodies, signatures = self.call(node), {}, {}
         types = control.input_types(call)
         self._depth += 1
         for name, body in node.bodies.items():
@@ -151,7 +167,7 @@ class Examiner:
             return self._examine_unclaimed(node, "no kernel for these types")
         node = replace(node, attributes={**node.attributes, **signatures})
         with blaming(node.label, ModelError):
-            results = op.result_types(call_on(self.facts, node))
+            results = op.result_types(self.call(node))
         if len(results) < len(node.outputs):
             raise ModelError(f"The subgraph of {node.label} gives too few outputs.")
         self.facts |= {v: Fact(found, Origin.DATA) for v, found in zip(node.outputs, results, strict=True)}

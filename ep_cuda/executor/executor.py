@@ -14,12 +14,12 @@ from ep_cuda.core.tensor import Tensor
 from ep_cuda.executor import results
 from ep_cuda.executor.analysis import Analysis
 from ep_cuda.executor.context import Context, ContextPool
-from ep_cuda.executor.facts import Task
 from ep_cuda.executor.feeds import admit, bind_sizes, check_names, convert_feed, describe, stand_in
 from ep_cuda.executor.program import Frontier, Pause, Route, Segment, SegmentCache
 from ep_cuda.executor.report import Report
 from ep_cuda.executor.specialise import Specialiser
 from ep_cuda.executor.storage import Allocator, Constants
+from ep_cuda.graph.facts import Task
 from ep_cuda.graph.model import Model
 from ep_cuda.providers.interface import DeviceProvider, HostProvider
 
@@ -129,7 +129,8 @@ class Executor:
 
     def _specialise_first(self, route: Route, values: Sequence[Any]) -> Segment:
         counter, ports = itertools.count(), route.analysis.ports
-        frontier = Frontier(route, 0, (), {}, bind_sizes(route.analysis, values), True, {}, 0, 0)
+        sizes = bind_sizes(route.analysis, values)
+        frontier = Frontier(route.fitted(sizes), 0, (), {}, sizes, True, {}, 0, 0)
         arrivals = {
             port.value: admit(port.name, value, port.type, keyed, True, counter)
             for port, value, keyed in zip(ports, values, route.analysis.keyed_inputs, strict=True)
@@ -163,7 +164,7 @@ class Executor:
             known = (
                 r for r in self._routes.values() if r.analysis is analysis and r.outputs == tuple(outputs)
             )
-            route = next(known, None) or Route(analysis, analysis.tasks, outputs)
+            route = next(known, None) or Route(analysis, analysis.tasks, outputs, analysis.unfused_tasks)
             if len(self._routes) == _CACHED_ROUTES:
                 del self._routes[next(iter(self._routes))]
             self._routes[key] = route

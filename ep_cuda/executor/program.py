@@ -4,6 +4,8 @@ What follows such a point depends on what the host finds there, so a program is 
 are specialised as runs first reach them. A segment never changes once it is built.
 """
 
+import contextlib
+import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -12,11 +14,11 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from ep_cuda.core.sizes import Bindings
+from ep_cuda.core.sizes import Bindings, Undecided
 from ep_cuda.core.tensor import Buffer, Tensor, Value
 from ep_cuda.device.launch import Launch
 from ep_cuda.executor.analysis import Analysis
-from ep_cuda.executor.facts import Role, Task
+from ep_cuda.graph.facts import Role, Task
 from ep_cuda.memory.planner import MemoryPlan, Place
 
 # What segments cost to keep, counted in launches.
@@ -28,15 +30,20 @@ _CACHE_BUDGET = 65_536
 class Route:
     """The tasks that some outputs need, in order."""
 
-    def __init__(self, analysis: Analysis, every_task: Sequence[Task], outputs: Sequence[ir.Value]) -> None:
-        self.analysis = analysis
+    def __init__(
+        self,
+        analysis: Analysis,
+        every_task: Sequence[Task],
+        outputs: Sequence[ir.Value],
+        unfused: Sequence[Task] | None = None,
+    ) -> None:
+        """With `unfused`, the tasks are those that the passes made of these."""
+        self.analysis, self._unfused = analysis, unfused
+        self.is_optimised = unfused is not None
         self.outputs = tuple(outputs)
-        needed, tasks = set(outputs), []
-        for task in reversed(every_task):
-            if not needed.isdisjoint(task.node.outputs):
-                needed.update(task.node.reads)
-                tasks.append(task)
-        self.tasks = tasks[::-1]
+        self.tasks = _needed(every_task, outputs)
+        assumed = () if unfused is None else (*_needed(unfused, outputs), *self.tasks)
+        self._guards = list({(repr(g.size), g.relation): g for t in assumed for g in t.guards}.values())
         # The position of the last task that needs a value at all, and of the last that needs its elements.
         self.last_use: dict[ir.Value, int] = {}
         self.last_read: dict[ir.Value, int] = {}
@@ -48,15 +55,42 @@ class Route:
             uses |= dict.fromkeys(outputs, len(self.tasks))
         self.computed = [value for task in self.tasks for value in task.node.outputs]
         self.bodies: dict[tuple[Task, str], Route] = {
-            (task, name): Route(analysis, body, task.node.bodies[name].outputs)
+            (task, name): Route(
+                analysis,
+                body,
+                task.node.bodies[name].outputs,
+                task.unfused.bodies[name] if task.unfused else None,
+            )
             for task in self.tasks
             for name, body in task.bodies.items()
         }
+
+    def fitted(self, sizes: Bindings, trusts_symbols: bool = True) -> "Route":
+        """This route if the sizes are as the passes assumed, and else the one without their work."""
+        if not self.is_optimised:
+            return self
+        with contextlib.suppress(Undecided):
+            if trusts_symbols and all(guard.holds(sizes) for guard in self._guards):
+                return self
+        return self._plain
+
+    @functools.cached_property
+    def _plain(self) -> "Route":
+        return Route(self.analysis, self._unfused or (), self.outputs)
 
     def fallbacks(self) -> Iterator[Task]:
         yield from (task for task in self.tasks if task.role is Role.FALLBACK)
         for body in self.bodies.values():
             yield from body.fallbacks()
+
+
+def _needed(every_task: Sequence[Task], outputs: Sequence[ir.Value]) -> list[Task]:
+    needed, tasks = set(outputs), []
+    for task in reversed(every_task):
+        if not needed.isdisjoint(task.node.outputs):
+            needed.update(task.node.reads)
+            tasks.append(task)
+    return tasks[::-1]
 
 
 class Caller(NamedTuple):
@@ -144,6 +178,7 @@ class Segment:
     draws_numbers: bool
     memory: MemoryPlan
     uploads: tuple[Buffer, ...]
+    weights: tuple[Buffer, ...]
     constants: tuple[Buffer, ...]  # those that only this segment has
     results: tuple[Value, ...]  # the outputs, or the pause's reads; their tensors are dense
     downloads: tuple[Tensor, ...]  # those of the results that only the device has

@@ -16,11 +16,12 @@ from ep_cuda.core.errors import InputError
 from ep_cuda.core.sizes import Undecided, evaluate
 from ep_cuda.core.tensor import Buffer, Tensor, TensorSequence, Value, tensors_in
 from ep_cuda.executor.assemble import Assembler
-from ep_cuda.executor.facts import Role, Task, blaming, check_shapes, fold, is_worth_folding
 from ep_cuda.executor.program import Caller, Frontier, Pause, Segment
+from ep_cuda.graph.facts import Role, Task, blaming, check_shapes, fold, is_worth_folding
 from ep_cuda.providers.interface import DeviceProvider
 from ep_cuda.registry.op import Visit
 from ep_cuda.registry.step import Step
+from ep_cuda.registry.target import NO_DEVICE
 
 _Shapes = tuple[tuple[int, ...], ...]
 # A loop's segment ends after this many launches or iterations, so that a long loop needs bounded memory.
@@ -40,8 +41,8 @@ class Specialiser:
         self._values = {**frontier.values, **arrivals}
         self._sizes = dict(frontier.sizes)
         self._trusts_symbols = frontier.trusts_symbols
-        multiprocessors = provider.device.multiprocessors if provider else 0
-        self._assembler = Assembler(multiprocessors, frontier.places, frontier.collected_bytes)
+        self._target = provider.target if provider else NO_DEVICE
+        self._assembler = Assembler(frontier.places, frontier.collected_bytes)
         self._recording = self._assembler.recording
         self._producers: dict[ir.Value, Task] = {}
         self._visits, self._cost_so_far = 0, frontier.cost
@@ -65,7 +66,8 @@ class Specialiser:
         if task.bodies:
             self._steer(task, None, ())
             return None
-        self._confirm_guards(task)
+        if not self._route.is_optimised:
+            self._confirm_guards(task)
         if task.role is Role.SYMBOLIC and self._trusts_symbols:
             self._position += 1
             return None
@@ -88,7 +90,8 @@ class Specialiser:
             self._complete(task, outcome[: len(task.node.outputs)])
             return
         self._callers.append(Caller(self._route, self._position, outcome.state))
-        self._route, self._position = self._route.bodies[task, outcome.body], 0
+        body = self._route.bodies[task, outcome.body]
+        self._route, self._position = body.fitted(self._sizes, self._trusts_symbols), 0
         self._values.update(zip(task.node.bodies[outcome.body].inputs, outcome.inputs, strict=True))
 
     def _leave_body(self) -> Segment | None:
@@ -140,6 +143,7 @@ class Specialiser:
             node.attributes,
             [None if value is None else self._value(value) for value in node.inputs],
             [value.name or "" for value in node.outputs],
+            self._target,
             recording=self._recording,
             label=node.label,
             output_dtypes=tuple([cast(DType, self._analysis.facts[value].dtype) for value in node.outputs]),
@@ -156,7 +160,7 @@ class Specialiser:
 
         assert op is not None and self._provider is not None
         step = self._step(task)
-        if task.shapes is not None and self._trusts_symbols:
+        if task.shapes is not None and (self._route.is_optimised or self._trusts_symbols):
             shapes = tuple(tuple([evaluate(size, self._sizes) for size in shape]) for shape in task.shapes)
         else:
             shapes = cast(_Shapes, tuple(op.shape(step))) if op.shape else ()
@@ -203,7 +207,7 @@ class Specialiser:
             assert self._provider is not None
             with blaming(label, InputError):
                 copy = self._provider.dense(
-                    Step("", 0, {}, (), (), recording=self._recording, label=label), tensor
+                    Step("", 0, {}, (), (), self._target, recording=self._recording, label=label), tensor
                 )
             self._assembler.attribute_launches(label, name)
             return copy
@@ -219,12 +223,10 @@ class Specialiser:
         why = "its buffer is returned" if yields is None else "its buffer is read later by the host"
         kept = {tensor.buffer: why for result in results for tensor in tensors_in(result)}
         if yields is None:
-            return self._assembler.assemble(results, kept, self._analysis.weights, self._inplace)
+            return self._assembler.assemble(results, kept, self._inplace)
 
         carried, needed_later = self._still_needed()
-        segment = self._assembler.assemble(
-            results, kept | needed_later, self._analysis.weights, self._inplace
-        )
+        segment = self._assembler.assemble(results, kept | needed_later, self._inplace)
         frontier = Frontier(
             self._route,
             self._position,

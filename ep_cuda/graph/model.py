@@ -1,7 +1,7 @@
 """A loaded model, in the form that the executor works on."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,9 @@ import onnx_ir as ir
 
 from ep_cuda.core.dtypes import Array, ValueType
 from ep_cuda.core.errors import printable
+
+# Host values are arrays, lists of arrays, and None for an empty optional.
+HostFunction = Callable[[Mapping[ir.Value, Any]], list[Any]]
 
 
 @dataclass(frozen=True, eq=False)

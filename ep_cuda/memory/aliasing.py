@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from ep_cuda.core.tensor import COLLECTED, Buffer, Tensor
+from ep_cuda.core.tensor import COLLECTED, Buffer, Tensor, collapse
 from ep_cuda.device.launch import Pointer
 from ep_cuda.memory.liveness import Lifetime
 from ep_cuda.registry.step import Offer
+
+_MISPLACED = "an operand reads its buffer broadcast, transposed or in part"
 
 
 def refusal(
@@ -31,10 +33,23 @@ def refusal(
     # Another thread could overwrite an element before the thread that needs it has read it.
     if any(other.buffer is buffer for other in offer.others):
         return "another operand reads its buffer"
-    for pointer in accesses[time]:
-        operand = pointer.tensor
-        if operand.buffer is buffer and not (operand.is_dense and operand.nbytes == buffer.nbytes):
-            return "an operand reads its buffer broadcast, transposed or in part"
-        if operand.buffer is buffer and operand.size != output.size:
+    operands = [pointer.tensor for pointer in accesses[time] if pointer.tensor.buffer is buffer]
+    if not all(_lies_like(other, output) for other in offer.sources if other.buffer is buffer):
+        return _MISPLACED
+    written = [pointer.tensor for pointer in accesses[time] if pointer.tensor.buffer is output.buffer]
+    for operand in operands:
+        is_in_step = operand.is_dense or any(_lies_like(operand, target) for target in written)
+        if not (is_in_step and operand.nbytes == buffer.nbytes):
+            return _MISPLACED
+        if operand.size != output.size:
             return "its elements differ in size from the output's"
     return None
+
+
+def _lies_like(source: Tensor, output: Tensor) -> bool:
+    """Whether walking both in row-major order meets the same offsets."""
+    if source.is_dense and output.is_dense:
+        return True
+    return source.shape == output.shape and all(
+        a == b for _, a, b in collapse(output.shape, source.strides, output.strides)
+    )

@@ -10,8 +10,8 @@ import onnx_ir as ir
 from ep_cuda.core.dtypes import ONNX_CODES, ValueType
 from ep_cuda.core.errors import InputError, ModelError, printable
 from ep_cuda.core.sizes import Undecided
-from ep_cuda.graph.model import Node, declared_type
-from ep_cuda.providers.interface import HostFunction, HostProvider
+from ep_cuda.graph.model import HostFunction, Node, declared_type
+from ep_cuda.providers.interface import HostProvider
 
 _INFERENCE_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
 

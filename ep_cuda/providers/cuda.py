@@ -12,11 +12,13 @@ from ep_cuda.registry.mapping import dense
 from ep_cuda.registry.op import Op
 from ep_cuda.registry.step import Step
 from ep_cuda.registry.table import find_entry
+from ep_cuda.registry.target import Target
 
 
 class CudaProvider(DeviceProvider):
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, permits_tf32: bool) -> None:
         self.device = device
+        self.target = Target(device.multiprocessors, device.architecture, permits_tf32)
 
     def claim(self, node: Node, call: Call) -> Op | str:
         return find_entry(node.domain, call)

@@ -1,7 +1,7 @@
 """All that the executor knows about providers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -9,19 +9,18 @@ import onnx_ir as ir
 from ep_cuda.core.dtypes import ValueType
 from ep_cuda.core.tensor import Tensor, Value
 from ep_cuda.device.interface import Device
-from ep_cuda.graph.model import Node
+from ep_cuda.graph.model import HostFunction, Node
 from ep_cuda.registry.call import Call
 from ep_cuda.registry.op import Op
 from ep_cuda.registry.step import Step
-
-# Host values are arrays, lists of arrays, and None for an empty optional.
-HostFunction = Callable[[Mapping[ir.Value, Any]], list[Any]]
+from ep_cuda.registry.target import Target
 
 
 class DeviceProvider(ABC):
     """Turns nodes into launches on its device."""
 
     device: Device
+    target: Target
 
     @abstractmethod
     def claim(self, node: Node, call: Call) -> Op | str:

@@ -12,10 +12,10 @@ import onnx_ir as ir
 from ep_cuda.core.dtypes import Array, DType, ValueType
 from ep_cuda.core.errors import Error, printable
 from ep_cuda.core.sizes import Condition, Expr, Shape
-from ep_cuda.graph.model import Node
-from ep_cuda.providers.interface import HostFunction
+from ep_cuda.graph.model import HostFunction, Node
 from ep_cuda.registry.call import Call, RuleError
 from ep_cuda.registry.op import Op
+from ep_cuda.registry.target import Target
 
 # A folded value may be this large, or as large as its inputs. Beyond that a kernel or a view is cheaper.
 _LARGEST_FOLD_BYTES = 4 << 20
@@ -37,6 +37,7 @@ class Fact:
     origin: Origin
     shape: Shape | None = None
     data: Array | None = None  # of dtype object where it holds symbolic sizes
+    order: Sequence[int] | None = None  # of a weight's axes in memory, if a pass chose one
 
     @property
     def dtype(self) -> DType | None:
@@ -62,6 +63,7 @@ class Task:
     guards: Sequence[Condition] = field(default_factory=tuple)
     on_host: HostFunction | None = None
     bodies: dict[str, list["Task"]] = field(default_factory=dict)  # for control flow on the device
+    unfused: "Task | None" = None  # with the bodies as they were before the passes
 
     @property
     def reads_elements(self) -> bool:
@@ -90,11 +92,10 @@ def with_nested(tasks: Iterable[Task]) -> Iterator[Task]:
         yield task
 
 
-def call_on(facts: Mapping[ir.Value, Fact], node: Node) -> Call:
+def call_on(facts: Mapping[ir.Value, Fact], node: Node, target: Target) -> Call:
     inputs = [None if value is None else facts[value] for value in node.inputs]
-    return Call(
-        node.op_type, node.version, node.attributes, inputs, [value.name or "" for value in node.outputs]
-    )
+    names = [value.name or "" for value in node.outputs]
+    return Call(node.op_type, node.version, node.attributes, inputs, names, target)
 
 
 @contextmanager

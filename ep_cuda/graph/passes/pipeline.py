@@ -1,0 +1,27 @@
+"""The passes, in the order in which they run."""
+
+from collections.abc import Callable
+
+from ep_cuda.graph.editor import Editor
+from ep_cuda.graph.passes.common_subexpressions import share_common_subexpressions
+from ep_cuda.graph.passes.epilogues import fuse_epilogues
+from ep_cuda.graph.passes.regions import fuse_regions
+from ep_cuda.graph.passes.weight_layouts import lay_out_weights
+
+Pass = Callable[[Editor], None]
+
+_FUSING: tuple[Pass, ...] = (
+    share_common_subexpressions,
+    # Passes that match standard ops one by one go here.
+    fuse_regions,
+    # Passes that claim regions before a product can go here.
+    fuse_epilogues,
+    # Passes that take the remaining regions go here.
+)
+_ALWAYS: tuple[Pass, ...] = (lay_out_weights,)
+
+
+def run_passes(editor: Editor, fuse: bool) -> None:
+    for change in (*_FUSING, *_ALWAYS) if fuse else _ALWAYS:
+        change(editor)
+        editor.tidy()

@@ -1,0 +1,97 @@
+// Turns the sums of a product into results and stores them. registry/epilogue.py fills these structs.
+//
+// A result may lie over an operand: each is read only by the thread that stores the same position.
+#pragma once
+#include "views.cuh"
+
+// A tensor seen as rows and columns. The rows span up to two axes, and any stride may be zero.
+struct Plane {
+  Size address;
+  Divisor inner_rows;
+  Size outer_stride, inner_stride, column_stride;
+
+  template <class T, class Index>
+  DEVICE T* at(Index row, Index column) const {
+    const Index inner = inner_rows.split(row);
+    return global_pointer<T>(address()) + (row * Index(outer_stride()) + inner * Index(inner_stride()) + column * Index(column_stride()));
+  }
+
+  template <class T, int N, class Index>
+  DEVICE Vector<T, N> load(Index row, Index column, int valid) const {
+    const T* p = at<T>(row, column);
+    if (column_stride() == 1 && valid >= N && is_aligned<N>(p)) return load_aligned<N>(p);
+    Vector<T, N> v = splat<N>(*p);
+    if (column_stride() == 0) return v;
+#pragma unroll
+    for (int j = 1; j < N; ++j)
+      if (j < valid) v.at[j] = p[j * Index(column_stride())];
+    return v;
+  }
+
+  template <class T, int N, class Index>
+  DEVICE void store(Index row, Index column, int valid, const Vector<T, N>& v) const {
+    T* p = at<T>(row, column);
+    if (column_stride() == 1 && valid >= N && is_aligned<N>(p)) return store_aligned(p, v);
+#pragma unroll
+    for (int j = 0; j < N; ++j)
+      if (j < valid) p[j * Index(column_stride())] = v.at[j];
+  }
+};
+
+// Names the operand whose plane is planes[POSITION].
+template <int POSITION, class T>
+struct EpilogueOperand {
+  template <int N>
+  struct Fetched {
+    Vector<T, N> vector;
+
+    template <class Index>
+    DEVICE void load(const Plane* planes, Index row, Index column, int valid) {
+      vector = planes[POSITION].template load<T, N>(row, column, valid);
+    }
+  };
+};
+
+// Each result is op(SUMS neighbouring sums, operands...). Columns, N and `valid` all count sums,
+// and are multiples of SUMS. `valid` is at least SUMS, and may exceed N.
+template <class Op, int SUMS, class Out, class... Operands>
+struct Epilogue {
+  using Result = Out;
+  static constexpr int SUMS_PER_RESULT = SUMS;
+
+  Plane planes[1 + sizeof...(Operands)];  // the output's first
+  Op op;
+
+  template <int N>
+  struct Fetched : Operands::template Fetched<N / SUMS>... {};
+
+  // Apart from `store`, so that a thread can have the loads of several rows in flight.
+  template <int N, class Index>
+  DEVICE Fetched<N> fetch(Index row, Index column, int valid) const {
+    Fetched<N> fetched;
+    (part<Operands>(fetched).load(planes, row, column / SUMS, valid / SUMS), ...);
+    return fetched;
+  }
+
+  template <int N, class Index, class Sum>
+  DEVICE void store(Index row, Index column, int valid, const Vector<Sum, N>& sums, Fetched<N> fetched) const {
+    Vector<Out, N / SUMS> results;
+#pragma unroll
+    for (int j = 0; j < N / SUMS; ++j) {
+      if constexpr (SUMS == 1) results.at[j] = convert<Out>(op(sums.at[j], widen(part<Operands>(fetched).vector.at[j])...));
+      else results.at[j] = convert<Out>(op(sums.at[2 * j], sums.at[2 * j + 1], widen(part<Operands>(fetched).vector.at[j])...));
+    }
+    planes[0].store(row, column / SUMS, valid / SUMS, results);
+  }
+
+  template <int N, class Index, class Sum>
+  DEVICE void store(Index row, Index column, int valid, const Vector<Sum, N>& sums) const {
+    store(row, column, valid, sums, fetch<N>(row, column, valid));
+  }
+
+ private:
+  template <class Operand, int N>
+  static DEVICE auto& part(Fetched<N>& fetched) {
+    return static_cast<typename Operand::template Fetched<N / SUMS>&>(fetched);
+  }
+};

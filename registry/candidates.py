@@ -1,0 +1,25 @@
+"""The choice among several ways to compute one product."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ep_cuda.registry.step import Step
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    name: str  # stable between processes, and unique in its contest
+    # Records launches, with any scratch of their own, that fill the contest's output.
+    launch: Callable[[Step], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Contest:
+    problem: str  # all that the candidates' speeds depend on: sizes, dtypes, layouts, the epilogue
+    plain: Candidate  # on CUDA cores; the others must agree with it
+    rivals: Sequence[Candidate]
+
+
+def launch_best(step: Step, favourite: Candidate, contest: Callable[[], Contest]) -> None:
+    """`favourite` is the heuristic's choice. `contest` is called only where timings are wanted or known."""
+    favourite.launch(step)

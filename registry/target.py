@@ -1,0 +1,30 @@
+"""What lowering knows of the device, and of the precision that the user asked for."""
+
+from dataclasses import dataclass
+
+# Smaller products gain nothing from tensor cores, so they keep float32's accuracy.
+_FEWEST_TF32_MULTIPLY_ADDS = 2**20
+_FIRST_WITH_TF32 = 80
+# What one block may opt in to, by architecture. The others, consumer cards, allow 99 KiB.
+_SHARED_KIB = {70: 96, 75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    multiprocessors: int
+    architecture: int  # compute capability, as 90 for sm_90
+    permits_tf32: bool
+
+    @property
+    def shared_bytes(self) -> int:
+        return _SHARED_KIB.get(self.architecture, 99) * 1024
+
+    @property
+    def has_tf32(self) -> bool:
+        return self.permits_tf32 and self.architecture >= _FIRST_WITH_TF32
+
+    def uses_tf32(self, multiply_adds: int) -> bool:
+        return self.has_tf32 and multiply_adds >= _FEWEST_TF32_MULTIPLY_ADDS
+
+
+NO_DEVICE = Target(0, 0, False)
