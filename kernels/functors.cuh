@@ -14,8 +14,11 @@ struct Sub {
   template <class T> DEVICE T operator()(T a, T b) const { return T(Wrapping<T>(a) - Wrapping<T>(b)); }
 };
 
+// A product is rounded before anything is added to it, so that fusing a Mul and an Add changes no bit.
 struct Mul {
   template <class T> DEVICE T operator()(T a, T b) const { return T(Wrapping<T>(a) * Wrapping<T>(b)); }
+  DEVICE float operator()(float a, float b) const { return __fmul_rn(a, b); }
+  DEVICE double operator()(double a, double b) const { return __dmul_rn(a, b); }
 };
 
 struct Neg {

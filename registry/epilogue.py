@@ -107,7 +107,7 @@ class Epilogue:
         map_into(step, self.finishing.formula.functor, out, [*parts, *self.operands])
 
 
-def _plane(pointer: Pointer, columns: int) -> Argument | None:
+def _plane(pointer: Pointer, columns: int) -> tuple[Argument, ...] | None:
     shape, strides = pointer.tensor.shape, pointer.tensor.strides
     first = max(len(shape) - columns, 0)
     down, across = collapse(shape[:first], strides[:first]), collapse(shape[first:], strides[first:])

@@ -43,20 +43,26 @@ def as_bytes(value):
     return None if value is None else np.asarray(value).tobytes()
 
 
-def check(provider, model, feeds, expected, *, rtol=0.0, atol=0.0):
+def check(provider, model, feeds, expected, *, rtol=0.0, atol=0.0, precision="fp32"):
     """The model runs as kernels alone and gives `expected`, exactly unless tolerances are passed.
 
     A replay, and a run with inplace=False, must give the same bits, and the feeds must stay as they were.
     """
     before = copy.deepcopy(feeds)
-    session = ep_cuda.InferenceSession(model, provider, precision="fp32", cpu_fallback=False)
+    session = ep_cuda.InferenceSession(model, provider, precision=precision, cpu_fallback=False)
     first = session.run(None, feeds)
     assert_same(first, list(expected), rtol, atol)
     assert as_bytes(session.run(None, feeds)) == as_bytes(first)
     if session.explain(feeds).to_dict()["inplace"]:
-        apart = ep_cuda.InferenceSession(model, provider, precision="fp32", inplace=False)
+        apart = ep_cuda.InferenceSession(model, provider, precision=precision, inplace=False)
         assert as_bytes(apart.run(None, feeds)) == as_bytes(first)
     assert as_bytes(list(feeds.values())) == as_bytes(list(before.values()))
+
+
+def launches(model, feeds, **options):
+    """The kernels of a run on an H100, by their full names."""
+    report = session_on(RecordingDevice(), model, cpu_fallback=False, **options).explain(feeds)
+    return [launch["kernel"] for launch in report.to_dict()["launches"]]
 
 
 def launched_kernels(model, feeds):

@@ -44,7 +44,7 @@ def test_explain_foresees_the_fallback_without_running():
     session = session_on(device, mixed(random(1)))
     device.calls.clear()
     report = session.explain({"x": random(5)}).to_dict()
-    assert (report["fallback_nodes"], report["host_syncs"], len(report["launches"])) == (["b", "c"], 1, 3)
+    assert (report["fallback_nodes"], report["host_syncs"], len(report["launches"])) == (["b", "c"], 1, 2)
     assert not device.calls
 
 

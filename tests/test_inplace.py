@@ -73,7 +73,7 @@ def test_refusals_have_reasons_and_right_results(check, case):
     nodes, outputs, expected, reason = REFUSALS[case]
     model = build(nodes, {"x": X}, outputs, CONSTANTS)
     check(model, {"x": X}, expected)
-    report = explain(model, {"x": X})
+    report = explain(model, {"x": X}, fuse=False)
     (refusal,) = (record for record in report["refused_inplace"] if record["node"] == "y")
     assert reason in refusal["reason"]
     assert all(record["node"] != "y" for record in report["inplace"])
