@@ -1,4 +1,4 @@
-"""Products and convolutions of bytes with zero points. Their sums are exact in int32."""
+"""Products of bytes with zero points. Their sums are exact in int32."""
 
 from collections.abc import Callable
 
@@ -18,25 +18,24 @@ from ep_cuda.core.tensor import Tensor
 from ep_cuda.registry.call import Call
 from ep_cuda.registry.checks import require_broadcast
 from ep_cuda.registry.compose import apply
-from ep_cuda.registry.conv import conv_kernels, conv_shape, convolve
 from ep_cuda.registry.op import Layout, Op
 from ep_cuda.registry.product_arithmetic import Arithmetic, integer_sums, requantise
 from ep_cuda.registry.product_launches import multiply, product_kernels
 from ep_cuda.registry.products import product_shape
 from ep_cuda.registry.step import Step
 
-_BYTES: frozenset[DType] = frozenset({np.dtype(np.int8), np.dtype(np.uint8)})
+BYTES: frozenset[DType] = frozenset({np.dtype(np.int8), np.dtype(np.uint8)})
 _FLOAT8 = frozenset(dtype for dtype in ONNX_CODES if dtype.name.startswith(("float8_e4m3fn", "float8_e5m2")))
-_FLOAT32, _SCALES = frozenset({FLOAT32}), frozenset({FLOAT32, FLOAT16, BFLOAT16})
-# The inputs of QLinearMatMul and QLinearConv.
-_A, _A_SCALE, _A_ZERO, _B, _B_SCALE, _B_ZERO, _Y_SCALE, _Y_ZERO, _BIAS = range(9)
+_SCALES = frozenset({FLOAT32, FLOAT16, BFLOAT16})
+# The inputs of QLinearMatMul.
+_A, _A_SCALE, _A_ZERO, _B, _B_SCALE, _B_ZERO, _Y_SCALE, _Y_ZERO = range(8)
 
 
-def _optional(step: Step, index: int) -> Tensor | None:
+def optional(step: Step, index: int) -> Tensor | None:
     return step.tensor(index) if step.has(index) else None
 
 
-def _require_scalars(call: Call, *indices: int) -> None:
+def require_scalars(call: Call, *indices: int) -> None:
     for index in filter(call.has, indices):
         call.require(product(call.shape(index)) == 1, f"input {index} must be a scalar")
 
@@ -61,14 +60,14 @@ def _by_row(values: Tensor) -> Tensor:
 
 
 def _lower_matmul_integer(step: Step) -> list[Tensor]:
-    a_zeros, b_zeros = _optional(step, 2), _optional(step, 3)
+    a_zeros, b_zeros = optional(step, 2), optional(step, 3)
     return [
         multiply(step, step.tensor(0), step.tensor(1), integer_sums(), a_zeros and _by_row(a_zeros), b_zeros)
     ]
 
 
 def _qlinear_matmul_shape(call: Call) -> list[Shape]:
-    _require_scalars(call, _Y_SCALE, _Y_ZERO)
+    require_scalars(call, _Y_SCALE, _Y_ZERO)
     return _product_shape(call, _A, _B, [_A_SCALE, _A_ZERO], [_B_SCALE, _B_ZERO])
 
 
@@ -78,7 +77,7 @@ def _as_float(step: Step, index: int) -> Tensor:
 
 
 def _has_only_bytes(call: Call) -> bool:
-    return all(call.dtype(index) in _BYTES for index in (_A, _B, _Y_ZERO))
+    return all(call.dtype(index) in BYTES for index in (_A, _B, _Y_ZERO))
 
 
 def _lower_qlinear_matmul(step: Step) -> list[Tensor]:
@@ -104,32 +103,7 @@ def _lower_float8_matmul(step: Step) -> list[Tensor]:
     return [apply(step, "QuantizeLinear", apply(step, "MatMul", a, b), scale, zero)]
 
 
-def _conv_shape(
-    call: Call, w: int, scalars: list[int], of_filters: list[int], bias: int | None
-) -> list[Shape]:
-    result = conv_shape(call, call.shape(0), call.shape(w), bias)
-    _require_scalars(call, *scalars)
-    for index in filter(call.has, of_filters):
-        require_broadcast(call, f"input {index}", call.shape(index), result[1:2])
-    return [result]
-
-
-def _scalar(tensor: Tensor | None) -> Tensor | None:
-    return tensor and tensor.view((), ())
-
-
-def _lower_conv_integer(step: Step) -> list[Tensor]:
-    zeros = _scalar(_optional(step, 2)), _optional(step, 3)
-    return [convolve(step, step.tensor(0), step.tensor(1), integer_sums(), *zeros)]
-
-
-def _lower_qlinear_conv(step: Step) -> list[Tensor]:
-    finish = requantise(_optional(step, _BIAS), *map(step.tensor, (_B_SCALE, _A_SCALE, _Y_SCALE, _Y_ZERO)))
-    zeros = _scalar(step.tensor(_A_ZERO)), step.tensor(_B_ZERO)
-    return [convolve(step, step.tensor(_A), step.tensor(_B), finish, *zeros)]
-
-
-def _qlinear_dtypes(values: frozenset[DType], scales: frozenset[DType]) -> tuple[frozenset[DType], ...]:
+def qlinear_dtypes(values: frozenset[DType], scales: frozenset[DType]) -> tuple[frozenset[DType], ...]:
     return values, scales, values, values, scales, values, scales, values
 
 
@@ -139,18 +113,9 @@ def _zero_point_type(call: Call) -> ValueType:
 
 OPS = [
     Op(
-        name="ConvInteger",
-        since=10,
-        dtypes=(_BYTES,),
-        result=lambda call: ValueType(INT32),
-        shape=lambda call: _conv_shape(call, 1, [2], [3], None),
-        lower=_lower_conv_integer,
-        anticipate=lambda call: conv_kernels(call, call.shape(1), Arithmetic.QUANTISED, INT32),
-    ),
-    Op(
         name="MatMulInteger",
         since=10,
-        dtypes=(_BYTES,),
+        dtypes=(BYTES,),
         result=lambda call: ValueType(INT32),
         shape=lambda call: _product_shape(call, 0, 1, [2], [3]),
         lower=_lower_matmul_integer,
@@ -158,22 +123,9 @@ OPS = [
         reads=Layout.STRIDED,
     ),
     Op(
-        name="QLinearConv",
-        since=10,
-        dtypes=(*_qlinear_dtypes(_BYTES, _FLOAT32), frozenset({INT32})),
-        result=_zero_point_type,
-        shape=lambda call: _conv_shape(
-            call, _B, [_A_SCALE, _A_ZERO, _Y_SCALE, _Y_ZERO], [_B_SCALE, _B_ZERO], _BIAS
-        ),
-        lower=_lower_qlinear_conv,
-        anticipate=lambda call: conv_kernels(
-            call, call.shape(_B), Arithmetic.REQUANTISED, call.dtype(_Y_ZERO)
-        ),
-    ),
-    Op(
         name="QLinearMatMul",
         since=10,
-        dtypes=_qlinear_dtypes(_BYTES, _SCALES),
+        dtypes=qlinear_dtypes(BYTES, _SCALES),
         result=_zero_point_type,
         shape=_qlinear_matmul_shape,
         lower=_lower_qlinear_matmul,
@@ -183,7 +135,7 @@ OPS = [
     Op(
         name="QLinearMatMul",
         since=21,
-        dtypes=_qlinear_dtypes(_BYTES | _FLOAT8, _SCALES),
+        dtypes=qlinear_dtypes(BYTES | _FLOAT8, _SCALES),
         accepts=lambda call: not _has_only_bytes(call),
         result=_zero_point_type,
         shape=_qlinear_matmul_shape,
