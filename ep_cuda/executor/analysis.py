@@ -44,7 +44,7 @@ class Analysis:
         self._model, self._model_tensors = model, tensors
         self._folded_tensors: dict[ir.Value, Tensor] = {}
 
-        examiner = Examiner(model, ports, device_provider, host_provider, fuse)
+        examiner = Examiner(model, ports, device_provider, host_provider)
         self.facts, self._target = examiner.facts, examiner.target
         tasks = examiner.examine_all(model.nodes)
         # Values whose elements the host must know while specialising. Fed ones are in the program's key.

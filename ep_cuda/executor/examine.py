@@ -27,7 +27,6 @@ from ep_cuda.graph.facts import (
     is_worth_folding,
 )
 from ep_cuda.graph.functions import expand
-from ep_cuda.graph.log_sum_exp import fuse_log_sum_exp
 from ep_cuda.graph.model import HostFunction, Model, Node, Port, declared_type
 from ep_cuda.graph.validate import check_input_types
 from ep_cuda.providers.interface import DeviceProvider, HostProvider
@@ -47,9 +46,7 @@ class Examiner:
         ports: Collection[Port],
         device_provider: DeviceProvider | None,
         host_provider: HostProvider,
-        fuse: bool,
     ) -> None:
-        self._fuses = fuse and device_provider is not None
         self._device_provider, self._host_provider = device_provider, host_provider
         self.target = device_provider.target if device_provider else NO_DEVICE
         self._opset = model.opsets.get("", 0)
@@ -59,15 +56,7 @@ class Examiner:
         self.facts |= dict(_input_facts(ports))
 
     def examine_all(self, nodes: Iterable[Node]) -> list[Task]:
-        tasks: list[Task] = []
-        producers: dict[ir.Value, Node] = {}
-        for node in nodes:
-            # What the host may have to compute stays as the model spells it.
-            is_data = all(self.facts[value].origin is Origin.DATA for value in node.reads)
-            fused = fuse_log_sum_exp(node, producers) if self._fuses and is_data else None
-            tasks += self._examine(fused or node)
-            producers |= dict.fromkeys(node.outputs, node)
-        return tasks
+        return [task for node in nodes for task in self._examine(node)]
 
     def examine_new(self, node: Node, op: Op | None) -> Task | None:
         """For a node that a pass made: of a standard op that has a kernel, or else with its own entry."""

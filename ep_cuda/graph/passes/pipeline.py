@@ -5,6 +5,7 @@ from collections.abc import Callable
 from ep_cuda.graph.editor import Editor
 from ep_cuda.graph.passes.common_subexpressions import share_common_subexpressions
 from ep_cuda.graph.passes.epilogues import fuse_epilogues
+from ep_cuda.graph.passes.log_sum_exp import fuse_log_sum_exp
 from ep_cuda.graph.passes.regions import fuse_regions
 from ep_cuda.graph.passes.weight_layouts import lay_out_weights
 
@@ -13,6 +14,7 @@ Pass = Callable[[Editor], None]
 _FUSING: tuple[Pass, ...] = (
     share_common_subexpressions,
     # Passes that match standard ops one by one go here.
+    fuse_log_sum_exp,
     fuse_regions,
     # Passes that claim regions before a product can go here.
     fuse_epilogues,
