@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ep_cuda.core.tensor import Tensor
 from ep_cuda.registry.step import Step
 
 
@@ -18,6 +19,9 @@ class Contest:
     problem: str  # all that the candidates' speeds depend on: sizes, dtypes, layouts, the epilogue
     plain: Candidate  # on CUDA cores; the others must agree with it
     rivals: Sequence[Candidate]
+    output: Tensor  # every candidate writes all of it
+    depth: int  # the terms in the longest sum
+    tf32: bool = False  # whether a rival may round float32 operands to TF32
 
 
 def launch_best(step: Step, favourite: Candidate, contest: Callable[[], Contest]) -> None:
