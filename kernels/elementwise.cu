@@ -75,14 +75,10 @@ DEVICE Tile<T, N, VECTORS> load_tile(const View<T, MaxRank>& view, Index first, 
 }
 
 // Operands and output of any layout, each collapsed on its own: a dense one costs no division.
-// Unless told that one resident block will do, ptxas spills a few bytes to fit another.
-template <class Op, int THREADS, int VECTORS, class Index, int MaxRank, class Out, class... In>
-__global__ void __launch_bounds__(THREADS, 1)
-    map_strided(Op op, Size count, const __grid_constant__ View<Out, MaxRank> out,
-                const __grid_constant__ View<In, MaxRank>... in) {
+template <int THREADS, int VECTORS, class Op, class Index, int MaxRank, class Out, class... In>
+DEVICE void map_block(const Op& op, Index block, Index end, const View<Out, MaxRank>& out, const View<In, MaxRank>&... in) {
   constexpr int N = vector_length<Out, In...>;
-  const Index end = count();
-  const Index first = (Index(blockIdx.x) * THREADS * VECTORS + threadIdx.x) * N;
+  const Index first = (block * THREADS * VECTORS + Index(threadIdx.x)) * N;
 
   [&](const auto&... tiles) {
 #pragma unroll
@@ -91,4 +87,59 @@ __global__ void __launch_bounds__(THREADS, 1)
       if (position < end) store_strided(out, position, end, apply<Out>(op, tiles.vectors[v]...));
     }
   }(load_tile<N, THREADS, VECTORS>(in, first, end)...);
+}
+
+// Unless told that one resident block will do, ptxas spills a few bytes to fit another.
+template <class Op, int THREADS, int VECTORS, class Index, int MaxRank, class Out, class... In>
+__global__ void __launch_bounds__(THREADS, 1)
+    map_strided(Op op, Size count, const __grid_constant__ View<Out, MaxRank> out,
+                const __grid_constant__ View<In, MaxRank>... in) {
+  map_block<THREADS, VECTORS>(op, Index(blockIdx.x), Index(count()), out, in...);
+}
+
+template <int MaxRank, class T, class... Rest>
+struct Views {
+  View<T, MaxRank> first;
+  Views<MaxRank, Rest...> rest;
+
+  template <class Use, class... Earlier>
+  DEVICE void spread(Use use, const Earlier&... earlier) const { rest.spread(use, earlier..., first); }
+};
+
+template <int MaxRank, class T>
+struct Views<MaxRank, T> {
+  View<T, MaxRank> first;
+
+  template <class Use, class... Earlier>
+  DEVICE void spread(Use use, const Earlier&... earlier) const { use(earlier..., first); }
+};
+
+// Maps of one kind, with neighbouring ranges of blocks. They share one copy of the code.
+template <int COUNT, int MaxRank, class Op, class... T>
+struct Maps {
+  struct {
+    Size first_block, end_block, count;
+    Views<MaxRank, T...> views;  // the output's first
+    Op op;
+  } maps[COUNT];
+
+  // Whether the block was one of theirs.
+  template <int THREADS, int VECTORS>
+  DEVICE bool run(i32 block) const {
+    if (block >= maps[COUNT - 1].end_block()) return false;
+    int number = 0;
+#pragma unroll
+    for (int m = 1; m < COUNT; ++m) number += block >= maps[m].first_block();
+    const auto& map = maps[number];
+    map.views.spread([&](const auto&... views) {
+      map_block<THREADS, VECTORS>(map.op, block - i32(map.first_block()), i32(map.count()), views...);
+    });
+    return true;
+  }
+};
+
+// Several independent maps in one launch.
+template <int THREADS, int VECTORS, class... Kinds>
+__global__ void __launch_bounds__(THREADS, 1) map_many(const __grid_constant__ Kinds... kinds) {
+  (kinds.template run<THREADS, VECTORS>(blockIdx.x) || ...);
 }

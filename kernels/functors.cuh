@@ -62,6 +62,10 @@ struct Square {
   template <class T> DEVICE T operator()(T x) const { return Mul()(x, x); }
 };
 
+struct Cube {
+  template <class T> DEVICE T operator()(T x) const { return Mul()(Mul()(x, x), x); }
+};
+
 struct Pow {
   template <class T, class E>
   DEVICE T operator()(T base, E exponent) const {

@@ -52,10 +52,11 @@ def _fold_mod(call: Call, shape: Shape) -> Array:
 
 
 def _choose_pow(call: Call) -> tuple[Functor, int]:
-    """Normalisations square with Pow, where a general power would cost more time than the memory traffic."""
+    """Normalisations square and GELU cubes with Pow, where a general power costs more than the traffic."""
     exponent = call.inputs[1].data
-    if exponent is not None and exponent.dtype != object and exponent.size == 1 and exponent.item() == 2:
-        return Functor("Square"), 1
+    is_scalar = exponent is not None and exponent.dtype != object and exponent.size == 1
+    if is_scalar and (name := {2: "Square", 3: "Cube"}.get(exponent.item())):
+        return Functor(name), 1
     return Functor("Pow"), 2
 
 

@@ -22,10 +22,10 @@ from ep_cuda.registry.launching import (
     vector_length,
     view,
 )
-from ep_cuda.registry.step import Step
+from ep_cuda.registry.step import Map, Step
 
 # With 2,048 threads resident, two vectors each keep 64 KB in flight on a multiprocessor.
-_VECTORS = 2
+VECTORS = 2
 # Rows of a tile are 128 or 256 bytes long.
 _TILE_SIDES = {1: 128, 2: 64, 4: 64, 8: 32}
 # Below this, a tile is mostly empty, and strided reads already share their cache lines.
@@ -34,14 +34,16 @@ _NARROWEST_TRANSPOSE = 8
 
 def flat_kernel(functor: Functor, *dtypes: DType) -> Kernel:
     """`dtypes` are the output's and then the operands'."""
-    return instance("elementwise.cu", "map_flat", functor.name, THREADS, _VECTORS, *dtypes)
+    return instance("elementwise.cu", "map_flat", functor.name, THREADS, VECTORS, *dtypes)
 
 
 def map_into(step: Step, functor: Functor, out: Tensor, operands: Sequence[Tensor]) -> None:
     """out = functor(operands), broadcast."""
     operands = [operand.broadcast_to(out.shape) for operand in operands]
     dtypes = [tensor.dtype for tensor in (out, *operands)]
-    blocks = ceil_div(out.size, THREADS * _VECTORS * vector_length(*dtypes))
+    blocks = ceil_div(out.size, THREADS * VECTORS * vector_length(*dtypes))
+    if blocks:
+        step.recording.maps[len(step.recording.launches)] = Map(functor, out, operands, blocks)
     if _is_flat(out) and all(_is_flat(operand) or _is_scalar(operand) for operand in operands):
         flats = [(read(operand), int(not _is_flat(operand))) for operand in operands]
         step.launch(
@@ -51,7 +53,7 @@ def map_into(step: Step, functor: Functor, out: Tensor, operands: Sequence[Tenso
     pointers = [write(out), *map(read, operands)]
     layouts = [axes_of(pointer.tensor) for pointer in pointers]
     rank, index = max_rank(*layouts), index_type(out, *operands)
-    kernel = instance("elementwise.cu", "map_strided", functor.name, THREADS, _VECTORS, index, rank, *dtypes)
+    kernel = instance("elementwise.cu", "map_strided", functor.name, THREADS, VECTORS, index, rank, *dtypes)
     views = [view(pointer, axes, rank) for pointer, axes in zip(pointers, layouts, strict=True)]
     step.launch(kernel, blocks, THREADS, functor.members, out.size, *views)
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from ep_cuda.core.dtypes import INDICES, STORABLE, Array
 from ep_cuda.core.sizes import Shape
-from ep_cuda.core.tensor import Tensor
+from ep_cuda.core.tensor import COLLECTED, Tensor
 from ep_cuda.device.launch import Argument, read, update
 from ep_cuda.registry.call import Call
 from ep_cuda.registry.launching import THREADS, ceil_div, divisor, index_type, instance, max_rank
-from ep_cuda.registry.mapping import copy_into, dense
+from ep_cuda.registry.mapping import copy_into, dense, is_transposed
 from ep_cuda.registry.op import Layout, Op
 from ep_cuda.registry.rows import (
     WORDS_PER_THREAD,
@@ -54,7 +54,11 @@ def concatenate_into(step: Step, out: Tensor, parts: Sequence[Tensor], axis: int
     axis = step.axis(axis, len(out.shape))
     rows, may_join = math.prod(out.shape[:axis]), len(parts) >= _FEWEST_JOINT_PARTS and out.is_dense
     joint = []
+    if out.buffer is not COLLECTED:
+        step.recording.joined.add(out.buffer)
     for target, part in zip(split(out, axis, [part.shape[axis] for part in parts]), parts, strict=True):
+        if part == target:  # its producer wrote it there
+            continue
         if may_join and (matrix := _as_rows(part, rows)):
             joint.append((matrix, target.offset - out.offset))
         else:
@@ -92,8 +96,12 @@ def _concat_axis(call: Call) -> int:
 
 
 def _lower_concat(step: Step) -> list[Tensor]:
-    out = step.new_output()
-    concatenate_into(step, out, step.inputs, _concat_axis(step))
+    """The output follows its largest part's order in memory, which keeps an image channels-last."""
+    parts, largest = step.inputs, max(step.inputs, key=lambda part: part.size)
+    out = step.new_output(order=largest.memory_order if is_transposed(largest) else None)
+    order = out.memory_order if is_transposed(out) else list(range(len(out.shape)))
+    axis = order.index(step.axis(_concat_axis(step), len(order)))
+    concatenate_into(step, out.permuted(order), [part.permuted(order) for part in parts], axis)
     return [out]
 
 
@@ -167,6 +175,7 @@ OPS = [
             [call.symbolic_data(i) for i in range(len(call.inputs))], _concat_axis(call)
         ),
         reads=Layout.STRIDED,
+        writes=Layout.STRIDED,
     ),
     Op(
         name="Gather",

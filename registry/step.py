@@ -3,15 +3,17 @@
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from ep_cuda.core.dtypes import INT32, INT64, DType
-from ep_cuda.core.tensor import Tensor, TensorSequence
+from ep_cuda.core.tensor import Buffer, Tensor, TensorSequence
 from ep_cuda.device.interface import Dim3
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.device.launch import PARAMETER_BLOCK, RUN_COUNTER_WORD, Argument, Launch, read, update
 from ep_cuda.registry.call import Call
+from ep_cuda.registry.formula import Functor
 
 # The error word keeps its largest value, so counting down makes the earliest fault win.
 FIRST_FAULT_CODE = 2**32 - 1
@@ -26,6 +28,15 @@ class Offer:
     others: tuple[Tensor, ...]  # the remaining operands, which any thread may read
 
 
+class Map(NamedTuple):
+    """An elementwise launch. The operands have the output's shape."""
+
+    functor: Functor
+    out: Tensor
+    operands: Sequence[Tensor]
+    blocks: int
+
+
 @dataclass
 class Recording:
     """What the steps of one segment share."""
@@ -38,6 +49,8 @@ class Recording:
     inner_offers: list[Offer] = field(default_factory=list)  # from the parts of composed ops
     # By position: the launches that only copy (target, source), and are dropped if the two share a place.
     plain_copies: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    maps: dict[int, Map] = field(default_factory=dict)  # by position: the launches that could be merged
+    joined: set[Buffer] = field(default_factory=set)  # the outputs of Concats, whose parts are written once
     draws: int = 0  # random streams handed out
 
 

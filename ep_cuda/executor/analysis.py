@@ -21,6 +21,7 @@ from ep_cuda.graph.facts import (
     with_nested,
 )
 from ep_cuda.graph.model import Model, Node, Port
+from ep_cuda.graph.passes.constant_folding import Evaluate, fold_constants
 from ep_cuda.graph.passes.pipeline import run_passes
 from ep_cuda.graph.schedule import readers_first
 from ep_cuda.providers.interface import DeviceProvider, HostProvider
@@ -38,9 +39,11 @@ class Analysis:
         host_provider: HostProvider,
         tensors: dict[ir.Value, Tensor],
         fuse: bool,
+        evaluate: Evaluate,
     ) -> None:
         """`tensors` holds the model's own constants, so that all analyses share their buffers."""
         self.ports = tuple(ports)
+        self.fuses, self._evaluate = fuse and device_provider is not None, evaluate
         self._model, self._model_tensors = model, tensors
         self._folded_tensors: dict[ir.Value, Tensor] = {}
 
@@ -57,7 +60,7 @@ class Analysis:
                 task.bodies[name] = self._schedule(body, task.node.bodies[name].outputs)
         # For inputs that break a guard. Each task confirms its own, and then may run its rules again.
         self.unfused_tasks = self._schedule(tasks, model.returned)
-        self.tasks = self._optimise(examiner, tasks, model.returned, fuse and device_provider is not None)
+        self.tasks = self._optimise(examiner, tasks, model.returned)
         self.weights = dict.fromkeys(tensor.buffer for tensor in self._weights())
 
     def constant(self, value: ir.Value) -> Tensor | None:
@@ -72,21 +75,22 @@ class Analysis:
             tensors[value] = stored.permuted(inverse(order))
         return tensors[value]
 
-    def _optimise(
-        self, examiner: Examiner, tasks: list[Task], returned: Collection[ir.Value], fuse: bool
-    ) -> list[Task]:
+    def _optimise(self, examiner: Examiner, tasks: list[Task], returned: Collection[ir.Value]) -> list[Task]:
         """The tasks for inputs that meet all guards. Shape arithmetic needs none: it is an expression."""
 
         def with_optimised_bodies(task: Task) -> Task:
             bodies = {
-                name: self._optimise(examiner, body, task.node.bodies[name].outputs, fuse)
+                name: self._optimise(examiner, body, task.node.bodies[name].outputs)
                 for name, body in task.bodies.items()
             }
             return replace(task, bodies=bodies, unfused=task) if bodies else task
 
         kept = (with_optimised_bodies(task) for task in tasks if task.role is not Role.SYMBOLIC)
         editor = Editor(kept, returned, self.facts, examiner.examine_new, self._target)
-        run_passes(editor, fuse)
+        if self.fuses:
+            fold_constants(editor, self._evaluate)
+            editor.tidy()
+        run_passes(editor, self.fuses)
         return self._schedule(list(editor), returned)
 
     def _weights(self) -> Iterator[Tensor]:

@@ -11,6 +11,7 @@ from ep_cuda.executor.program import Segment
 from ep_cuda.graph.facts import Task
 from ep_cuda.graph.model import Node
 from ep_cuda.memory.planner import MemoryPlan, Place, plan_memory
+from ep_cuda.registry.merged_maps import mergeable_runs, merged_launch
 from ep_cuda.registry.step import Offer, Recording, Step
 
 
@@ -24,7 +25,8 @@ class _Declaration:
 
 
 class Assembler:
-    def __init__(self, inherited: Mapping[Buffer, Place], collected_bytes: int) -> None:
+    def __init__(self, inherited: Mapping[Buffer, Place], collected_bytes: int, merges_maps: bool) -> None:
+        self._merges_maps = merges_maps
         self.recording = Recording(collected_bytes, collected_bytes)
         self._inherited, self._collected_before = inherited, collected_bytes
         self._owners: list[tuple[tuple[str, ...], str]] = []  # for each launch, its nodes' names and a label
@@ -58,6 +60,8 @@ class Assembler:
     ) -> Segment:
         """`kept` says why a buffer must outlive the launches. The segment has no pause yet."""
         recording = self.recording
+        if self._merges_maps:
+            self._merge_maps()
         accesses = [launch.pointers() for launch in recording.launches]
         touched = dict.fromkeys(pointer.tensor.buffer for pointers in accesses for pointer in pointers)
         uploads = tuple(b for b in touched if b.host_index is not None and b not in self._inherited)
@@ -89,6 +93,21 @@ class Assembler:
             *self._inplace_records(memory),
             None,
         )
+
+    def _merge_maps(self) -> None:
+        recording, owners = self.recording, self._owners
+        launches, gone = recording.launches, set[int]()
+        for run in mergeable_runs(recording):
+            launches[run.start] = merged_launch([recording.maps[time] for time in run])
+            names = dict.fromkeys(name for time in run for name in owners[time][0])
+            owners[run.start] = tuple(names), owners[run[-1]][1]
+            recording.plain_copies.pop(run.start, None)
+            gone.update(run[1:])
+        if gone:
+            left = [time for time in range(len(launches)) if time not in gone]
+            copies = recording.plain_copies
+            recording.plain_copies = {new: copies[old] for new, old in enumerate(left) if old in copies}
+            recording.launches, self._owners = [launches[t] for t in left], [owners[t] for t in left]
 
     def _inplace_records(
         self, memory: MemoryPlan

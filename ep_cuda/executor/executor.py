@@ -8,7 +8,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ep_cuda.core.errors import InputError
+from ep_cuda.core.dtypes import Array
+from ep_cuda.core.errors import InputError, OutOfMemoryError
 from ep_cuda.core.sizes import Undecided
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.executor import results
@@ -20,7 +21,7 @@ from ep_cuda.executor.report import Report
 from ep_cuda.executor.specialise import Specialiser
 from ep_cuda.executor.storage import Allocator, Constants
 from ep_cuda.graph.facts import Task
-from ep_cuda.graph.model import Model
+from ep_cuda.graph.model import Model, Node
 from ep_cuda.providers.interface import DeviceProvider, HostProvider
 
 # The size of each open dimension in the dry run at load that finds the kernels to compile.
@@ -45,6 +46,7 @@ class Executor:
         self.device_name = device_provider.device.name if device_provider else "cpu"
         self._device_provider, self._host_provider = device_provider, host_provider
         self._inplace, self._fuse, self._on_fallback = inplace, fuse, on_fallback
+        self._memory_limit = memory_limit
         self._defaulted = frozenset(
             name for name, port in model.inputs.items() if port.value in model.constants
         )
@@ -179,7 +181,13 @@ class Executor:
                 if name in overridden or name not in self._defaulted
             ]
             analysis = Analysis(
-                self.model, ports, self._device_provider, self._host_provider, self._tensors, self._fuse
+                self.model,
+                ports,
+                self._device_provider,
+                self._host_provider,
+                self._tensors,
+                self._fuse,
+                self._evaluate,
             )
             tasks = Route(analysis, analysis.tasks, self.model.returned).fallbacks()
             fallbacks = [task for task in tasks if task.node not in self._reported_fallbacks]
@@ -191,6 +199,23 @@ class Executor:
                     self._weights.add(analysis.weights, context.stream)
             self._analyses[overridden] = analysis
         return self._analyses[overridden]
+
+    def _evaluate(
+        self, nodes: Sequence[Node], constants: dict[ir.Value, Array], wanted: Sequence[ir.Value]
+    ) -> list[Array] | None:
+        """Run nodes that read only constants. Whatever stops them is left for a run to report."""
+        model = Model(tuple(nodes), {}, {}, tuple(wanted), constants, self.model.opsets)
+        with contextlib.suppress(InputError, OutOfMemoryError):
+            return Executor(
+                model,
+                self._device_provider,
+                self._host_provider,
+                inplace=True,
+                fuse=False,
+                memory_limit=self._memory_limit,
+                on_fallback=self._on_fallback,
+            ).run(None, {}, ())
+        return None
 
     def _compile_ahead(self, route: Route) -> None:
         """Compile what a dry run at made-up sizes launches, and what the entries expect of other sizes."""

@@ -17,6 +17,7 @@ from ep_cuda.core.sizes import Undecided, evaluate
 from ep_cuda.core.tensor import Buffer, Tensor, TensorSequence, Value, tensors_in
 from ep_cuda.executor.assemble import Assembler
 from ep_cuda.executor.program import Caller, Frontier, Pause, Segment
+from ep_cuda.executor.wholes import Wholes
 from ep_cuda.graph.facts import Role, Task, blaming, check_shapes, fold, is_worth_folding
 from ep_cuda.providers.interface import DeviceProvider
 from ep_cuda.registry.op import Visit
@@ -42,9 +43,10 @@ class Specialiser:
         self._sizes = dict(frontier.sizes)
         self._trusts_symbols = frontier.trusts_symbols
         self._target = provider.target if provider else NO_DEVICE
-        self._assembler = Assembler(frontier.places, frontier.collected_bytes)
+        self._assembler = Assembler(frontier.places, frontier.collected_bytes, self._analysis.fuses)
         self._recording = self._assembler.recording
         self._producers: dict[ir.Value, Task] = {}
+        self._wholes = Wholes(self._sizes)
         self._visits, self._cost_so_far = 0, frontier.cost
 
     def build(self) -> Segment:
@@ -170,7 +172,11 @@ class Specialiser:
             step.measured = [tensor for value in node.captured for tensor in tensors_in(self._value(value))]
         if task.role is not Role.DEVICE or (op.fold and shapes and self._folds(task, step)):
             return [Tensor.constant(step.output_names[0], fold(op, step, shapes[0], step.output_dtypes[0]))]
+        if task.placement:
+            step.destination = self._wholes.destination(task.placement, step)
         outputs = self._provider.lower(op, step)
+        if task.placement:
+            self._wholes.close(node.outputs[0])
         self._assembler.attribute_launches(node.label, *node.absorbed, node.name)
         self._assembler.offer(task, step, outputs)
         return outputs

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -18,7 +19,7 @@ from ep_cuda.registry.op import Op
 from ep_cuda.registry.target import Target
 
 # A folded value may be this large, or as large as its inputs. Beyond that a kernel or a view is cheaper.
-_LARGEST_FOLD_BYTES = 4 << 20
+LARGEST_FOLD_BYTES = 4 << 20
 _HIGHEST_RANK = 64  # NumPy's
 _MOST_ELEMENTS = 2**48
 
@@ -51,6 +52,14 @@ class Role(Enum):
     FALLBACK = "computed by the CPU provider on each run"
 
 
+class Placement(NamedTuple):
+    """Where in a Concat's output a value lies."""
+
+    whole: ir.Value
+    shape: Shape  # of the whole
+    starts: Shape
+
+
 @dataclass(eq=False)
 class Task:
     """A node and how it is to be computed."""
@@ -64,6 +73,7 @@ class Task:
     on_host: HostFunction | None = None
     bodies: dict[str, list["Task"]] = field(default_factory=dict)  # for control flow on the device
     unfused: "Task | None" = None  # with the bodies as they were before the passes
+    placement: Placement | None = None  # of output 0
 
     @property
     def reads_elements(self) -> bool:
@@ -121,9 +131,7 @@ def check_shapes(shapes: Iterable[Shape]) -> None:
 
 
 def is_worth_folding(shape: Sequence[int], dtype: DType, inputs: Sequence[Array]) -> bool:
-    return math.prod(shape) * dtype.itemsize <= max(
-        _LARGEST_FOLD_BYTES, sum(array.nbytes for array in inputs)
-    )
+    return math.prod(shape) * dtype.itemsize <= max(LARGEST_FOLD_BYTES, sum(array.nbytes for array in inputs))
 
 
 def fold(op: Op, call: Call, shape: Shape, dtype: DType) -> Array:

@@ -169,4 +169,10 @@ SAMPLES = [
         "y = Add(x, row)", {"x": (64, 1024), "row": (1024,)}, dtypes=("float32", "float16", "int8"), wide=1
     ),
     Sample("y = Div(x, column)", {"x": (64, 1024), "column": (64, 1)}, wide=0.85),
+    Sample(
+        "a = Mul(x, row) b = Add(a, z) c = Erf(b) y = Mul(b, c)",
+        {"x": (64, 1024), "z": (64, 1024), "row": (1024,)},
+        wide=1,
+    ),
+    Sample("a = Mul(x, row) y = Concat<axis=1>(a, x)", {"x": (64, 1024), "row": (1024,)}, wide=1),
 ]

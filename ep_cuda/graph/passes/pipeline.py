@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from ep_cuda.graph.editor import Editor
 from ep_cuda.graph.passes.common_subexpressions import share_common_subexpressions
+from ep_cuda.graph.passes.concat_parts import place_concat_parts
 from ep_cuda.graph.passes.epilogues import fuse_epilogues
 from ep_cuda.graph.passes.log_sum_exp import fuse_log_sum_exp
 from ep_cuda.graph.passes.regions import fuse_regions
@@ -19,6 +20,7 @@ _FUSING: tuple[Pass, ...] = (
     # Passes that claim regions before a product can go here.
     fuse_epilogues,
     # Passes that take the remaining regions go here.
+    place_concat_parts,
 )
 _ALWAYS: tuple[Pass, ...] = (lay_out_weights,)
 
