@@ -1,133 +1,5 @@
-// MaxPool, AveragePool and LpPool of a dense [planes, spatial axes...] tensor.
-//
-// A pool gives start(), take(total, element, offset in the plane), combine(total, total) and store(...).
-#include "functors.cuh"
-#include "groups.cuh"
-#include "window_axis.cuh"
-
-// The taps of one window that lie inside the input.
-template <int RANK, class Index>
-struct Box {
-  Index first[RANK], count[RANK];
-  Index padded_count[RANK];  // with the taps in the padding, but not those that ceil mode puts beyond it
-
-  // Takes the window's coordinates from `position`, and leaves its plane there.
-  DEVICE Box(const Windows<RANK>& windows, Index& position) {
-#pragma unroll
-    for (int a = RANK - 1; a >= 0; --a) {
-      const WindowAxis& axis = windows.axes[a];
-      const Index start = axis.start(axis.output.split(position)), room = Index(axis.input.size()) - start;
-      const Index skipped = axis.taps_within(-start);
-      first[a] = start + skipped * Index(axis.dilation.size());
-      count[a] = axis.taps_within(room) - skipped;
-      padded_count[a] = axis.taps_within(room + Index(axis.after()));
-    }
-  }
-};
-
-template <class T, class Index>
-struct MaxPool {
-  using Total = Choose<is_float<T>, Compute<T>, i32>;
-  Pointer<T> out;
-
-  static DEVICE Total start() { return lowest<Compute<T>>(); }
-  static DEVICE Total combine(Total a, Total b) { return Max()(a, b); }
-  DEVICE Total take(Total total, T x, Index) const { return combine(total, convert<Total>(x)); }
-
-  template <int RANK>
-  DEVICE void store(Index target, Index, Total total, const Box<RANK, Index>&, const Windows<RANK>&) const {
-    out()[target] = convert<T>(total);
-  }
-};
-
-template <class Value, class Index>
-struct Located {
-  Value value;
-  Index offset;  // -1 for none
-};
-
-template <class Value, class Index>
-DEVICE Located<Value, Index> swap_lanes(Located<Value, Index> x, int distance) {
-  return {swap_lanes(x.value, distance), swap_lanes(x.offset, distance)};
-}
-
-template <class T, class Index>
-struct MaxPoolWithIndices {
-  using Value = typename MaxPool<T, Index>::Total;
-  using Total = Located<Value, Index>;
-  Pointer<T> out;
-  Pointer<i64> indices;
-  Size is_column_major;
-
-  static DEVICE Total start() { return {MaxPool<T, Index>::start(), -1}; }
-
-  // The first NaN wins, or else the first of the largest, in whatever order they meet.
-  static DEVICE Total combine(Total a, Total b) {
-    const bool a_is_nan = a.value != a.value, b_is_nan = b.value != b.value;
-    const bool is_tie = a.value == b.value || (a_is_nan && b_is_nan);
-    const bool a_wins = is_tie ? Wrapping<Index>(a.offset) < Wrapping<Index>(b.offset) : a_is_nan || a.value > b.value;
-    return {a_wins ? a.value : b.value, a_wins ? a.offset : b.offset};
-  }
-
-  DEVICE Total take(Total total, T x, Index offset) const { return combine(total, {convert<Value>(x), offset}); }
-
-  template <int RANK>
-  DEVICE void store(Index target, Index plane_start, Total total, const Box<RANK, Index>&, const Windows<RANK>& windows) const {
-    Index offset = total.offset;
-    if (is_column_major() && offset > 0) {
-      Index rest = offset;
-      offset = 0;
-#pragma unroll
-      for (int a = RANK - 1; a >= 0; --a) offset = offset * Index(windows.axes[a].input.size()) + windows.axes[a].input.split(rest);
-    }
-    out()[target] = convert<T>(total.value);
-    indices()[target] = offset < 0 ? -1 : plane_start + offset;
-  }
-};
-
-template <class T>
-struct SummingPool {
-  using Total = Compute<T>;
-
-  static DEVICE Total start() { return 0; }
-  static DEVICE Total combine(Total a, Total b) { return a + b; }
-};
-
-template <class T, class Index>
-struct AveragePool : SummingPool<T> {
-  Pointer<T> out;
-  Size counts_padding;
-
-  DEVICE Compute<T> take(Compute<T> total, T x, Index) const { return total + widen(x); }
-
-  template <int RANK>
-  DEVICE void store(Index target, Index, Compute<T> total, const Box<RANK, Index>& box, const Windows<RANK>&) const {
-    Compute<T> count = 1;
-#pragma unroll
-    for (int a = 0; a < RANK; ++a) count *= counts_padding() ? box.padded_count[a] : box.count[a];
-    out()[target] = convert<T>(total / count);
-  }
-};
-
-template <class T, class Index>
-struct LpPool : SummingPool<T> {
-  Pointer<T> out;
-  Size p;
-
-  DEVICE Compute<T> take(Compute<T> total, T x, Index) const {
-    Compute<T> base = fabs(widen(x)), power = 1;
-    if (p() == 2) return total + base * base;
-#pragma unroll 1
-    for (u64 exponent = p(); exponent; exponent >>= 1, base *= base)
-      if (exponent & 1) power *= base;
-    return total + power;
-  }
-
-  template <int RANK>
-  DEVICE void store(Index target, Index, Compute<T> total, const Box<RANK, Index>&, const Windows<RANK>&) const {
-    out()[target] = convert<T>(p() == 1 ? total : p() == 2 ? sqrt(total) : pow(total, 1 / Compute<T>(p())));
-  }
-};
+// MaxPool, AveragePool and LpPool of a dense [planes, spatial axes...] tensor, or of a channels-last one.
+#include "pools.cuh"
 
 // Calls visit(offset) with the first tap of each of the box's rows, in row-major order.
 template <int AXIS, int RANK, class Index, class Visit>
@@ -186,7 +58,41 @@ __global__ void __launch_bounds__(THREADS)
 #pragma unroll
   for (int j = 0; j < PLANES; ++j)
     if (first_plane + j < Index(planes.count()))
-      pool.store((first_plane + j) * Index(planes.output_size()) + window, starts[j], totals[j], box, windows);
+      store(pool, (first_plane + j) * Index(planes.output_size()) + window, starts[j], totals[j], box, windows);
+}
+
+// A thread takes one window in a vector of channels, and neighbouring threads take neighbouring vectors.
+// The pixels of all images lie `pitch` apart.
+template <template <class, class> class Pool, class T, int RANK, int THREADS, class Index>
+__global__ void __launch_bounds__(THREADS, 2)
+    pool_channels_last(Pool<T, Index> pool, Pointer<T> in, Windows<RANK> windows, Size pitch, Size channels, Divisor vectors, Size tasks) {
+  constexpr int N = vector_length<T>, TAPS = 3;
+  Index pixel = Index(blockIdx.x) * THREADS + threadIdx.x;
+  if (pixel >= Index(tasks())) return;
+  const Index channel = vectors.split(pixel) * N, valid = Index(channels()) - channel;
+  Index image = pixel;
+  const Box<RANK, Index> box(windows, image);
+  const Index taps = box.count[RANK - 1], dilation = windows.axes[RANK - 1].dilation.size();
+
+  auto totals = splat<N>(pool.start());
+  walk_rows<0>(windows, box, image, [&](Index row) {
+#pragma unroll 1
+    for (Index tap = 0; tap < taps; tap += TAPS) {
+      Vector<T, N> loaded[TAPS];
+#pragma unroll
+      for (int t = 0; t < TAPS; ++t)
+        if (tap + t < taps) loaded[t] = load_some<N>(in() + (row + (tap + t) * dilation) * Index(pitch()) + channel, valid, T{});
+#pragma unroll
+      for (int t = 0; t < TAPS; ++t)
+#pragma unroll
+        for (int j = 0; j < N; ++j)
+          if (tap + t < taps) totals.at[j] = pool.take(totals.at[j], loaded[t].at[j], 0);
+    }
+  });
+  Vector<T, N> results;
+#pragma unroll
+  for (int j = 0; j < N; ++j) results.at[j] = pool.result(totals.at[j], box);
+  store_some(pool.out() + pixel * Index(channels()) + channel, valid, results);
 }
 
 // For large windows: 2^log_lanes neighbouring threads read neighbouring taps. If the windows are too few to
@@ -233,7 +139,7 @@ __global__ void __launch_bounds__(THREADS)
   total = combine_neighbours(total, lanes, [](Total a, Total b) { return Pool<T, Index>::combine(a, b); });
   if (!has_task || lane != 0) return;
   if (pieces.size() > 1) partials()[task] = total;
-  else pool.store(target, plane_start, total, box, windows);
+  else store(pool, target, plane_start, total, box, windows);
 }
 
 // A block of one warp for each window.
@@ -247,5 +153,5 @@ __global__ void __launch_bounds__(32) pool_partials(Pool<T, Index> pool, Pointer
   if (threadIdx.x != 0) return;
   Index plane = blockIdx.x;
   const Box<RANK, Index> box(windows, plane);
-  pool.store(Index(blockIdx.x), plane * Index(planes.input_size()), total, box, windows);
+  store(pool, Index(blockIdx.x), plane * Index(planes.input_size()), total, box, windows);
 }

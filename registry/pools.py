@@ -12,8 +12,18 @@ from ep_cuda.device.kernel import Kernel
 from ep_cuda.device.launch import Argument, read, update, write
 from ep_cuda.registry.call import Call
 from ep_cuda.registry.channel_runs import busy_threads
-from ep_cuda.registry.launching import INT128, THREADS, ceil_div, divisor, instance, next_power_of_two
-from ep_cuda.registry.op import Op
+from ep_cuda.registry.channels_last import channels_last, expects_channels_last, pixel_rows
+from ep_cuda.registry.launching import (
+    INT128,
+    THREADS,
+    ceil_div,
+    divisor,
+    instance,
+    next_power_of_two,
+    vector_length,
+)
+from ep_cuda.registry.mapping import dense
+from ep_cuda.registry.op import Layout, Op
 from ep_cuda.registry.step import Step
 from ep_cuda.registry.window_arguments import (
     kernel_rank,
@@ -30,6 +40,8 @@ _NULL = 0
 # Smaller windows are never shared among threads.
 _LARGE_WINDOW = 32
 _TAPS_PER_LANE = 8
+# Walking more in one thread takes longer than a copy to planes, whose windows can be shared.
+_MOST_SERIAL_TAPS = 256
 # From this stride on, neighbouring windows start in different 32-byte sectors.
 _UNCOALESCED_STRIDE = 8
 
@@ -63,14 +75,49 @@ def _lanes(step: Step, axes: Sequence[Window[int]], count: int) -> int:
     return min(next_power_of_two(taps // _TAPS_PER_LANE), THREADS)
 
 
+def _axes(step: Step) -> list[Window[int]]:
+    sizes = step.tensor(0).shape[2:]
+    return padded_to_kernel_rank(concrete_windows(step, sizes, step.attributes["kernel_shape"]))
+
+
 def _lower_pool(step: Step) -> list[Tensor | None]:
-    source = step.tensor(0)
+    source, count = step.tensor(0), math.prod(step.output_shapes[0])
+    if count and source.size and not step.wants(1) and not source.is_dense:
+        pixels, axes = pixel_rows(source), _axes(step)
+        is_parallel = count // vector_length(source.dtype) >= busy_threads(step)
+        if pixels and (is_parallel or math.prod(map(reach, axes)) <= _MOST_SERIAL_TAPS):
+            return [_pool_channels_last(step, pixels, axes), None]
+    return _pool_planes(step, dense(step, source))
+
+
+def _pool_channels_last(step: Step, pixels: Tensor, axes: Sequence[Window[int]]) -> Tensor:
+    out = step.new_output(order=channels_last(len(step.output_shapes[0])))
+    channels = out.shape[1]
+    vectors = ceil_div(channels, vector_length(out.dtype))
+    tasks = out.size // channels * vectors
+    index = window_index(step, axes, out, pixels)
+    step.launch(
+        _kernel(step, "pool_channels_last", index, THREADS),
+        ceil_div(tasks, THREADS),
+        THREADS,
+        _pool_argument(step, [write(out)]),
+        read(pixels),
+        windows_argument(axes),
+        pixels.strides[0],
+        channels,
+        divisor(vectors),
+        tasks,
+    )
+    return out
+
+
+def _pool_planes(step: Step, source: Tensor) -> list[Tensor | None]:
     outputs = [step.new_output(output) for output in range(1 + step.wants(1))]
     count = outputs[0].size
     if not count:
         return [*outputs, None]
     step.require(source.size > 0, f"an input of shape {source.shape} has nothing to pool")
-    axes = padded_to_kernel_rank(concrete_windows(step, source.shape[2:], step.attributes["kernel_shape"]))
+    axes = _axes(step)
     index, lanes = window_index(step, axes, source, outputs[0]), _lanes(step, axes, count)
     plane_count = math.prod(source.shape[:2])
     pool = _pool_argument(step, [*map(write, outputs)])
@@ -107,6 +154,8 @@ def _lower_pool(step: Step) -> list[Tensor | None]:
 
 def _anticipate(call: Call) -> Iterator[Kernel]:
     taps = math.prod(call.attributes["kernel_shape"])
+    if expects_channels_last(call) and not call.wants(1):
+        yield _kernel(call, "pool_channels_last", "i32", THREADS)
     yield _kernel(call, "pool_by_thread", "i32", THREADS, _PLANES_PER_THREAD)
     if taps >= _LARGE_WINDOW:
         yield _kernel(call, "pool_by_group", "i32", THREADS)
@@ -123,6 +172,7 @@ def _pool(name: str, since: int, dtypes: frozenset[DType]) -> Op:
         shape=_pool_shape,
         lower=_lower_pool,
         anticipate=_anticipate,
+        reads=Layout.STRIDED,
     )
 
 

@@ -20,8 +20,10 @@ from ep_cuda.core.sizes import Shape, maximum, minimum, provable
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.registry.call import Call
+from ep_cuda.registry.channels_last import expects_channels_last
 from ep_cuda.registry.launching import INT128, bits_of
-from ep_cuda.registry.op import Op, same_type
+from ep_cuda.registry.mapping import dense
+from ep_cuda.registry.op import Layout, Op, same_type
 from ep_cuda.registry.reducing import Reducer, accumulator_for, reduce_into
 from ep_cuda.registry.step import Step
 from ep_cuda.registry.views import reshape
@@ -50,11 +52,11 @@ def _entry(
         if reducer.name in _KEEP_A_LONE_ELEMENT and all(source.shape[axis] == 1 for axis in axes):
             return [reshape(step, source, step.output_shapes[0])]
         out = step.new_output()
-        reduce_into(step, reducer, out, source, axes)
+        reduce_into(step, reducer, out, *_as_dense(step, source, axes))
         return [out]
 
     def anticipate(call: Call) -> list[Kernel]:
-        by_rows = len(call.shape(0)) - 1 in reduced_axes(call)
+        by_rows = (1 if expects_channels_last(call) else len(call.shape(0)) - 1) in reduced_axes(call)
         return choose(call).kernels(by_rows, call.dtype(0), result(call).dtype)
 
     takes_axes = reduced_axes is _listed_axes
@@ -68,7 +70,18 @@ def _entry(
         fold=fold,
         anticipate=anticipate,
         host_inputs=(1,) if takes_axes else (),
+        reads=Layout.STRIDED,
     )
+
+
+def _as_dense(step: Step, source: Tensor, axes: list[int]) -> tuple[Tensor, list[int]]:
+    """With its axes as they lie in memory, if that keeps the results in order, and else as a copy."""
+    if not source.is_dense and source.is_packed:
+        order = source.memory_order
+        kept = [axis for axis in order if axis not in axes and source.shape[axis] > 1]
+        if kept == sorted(kept):
+            return source.permuted(order), [order.index(axis) for axis in axes]
+    return dense(step, source), axes
 
 
 def _listed_axes(call: Call) -> list[int]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import Argument
 from ep_cuda.registry.call import Call
-from ep_cuda.registry.launching import ceil_div, divisor, index_for
+from ep_cuda.registry.launching import ceil_div, divisor, index_for, index_type
 from ep_cuda.registry.windows import Window
 
 _LEAST_RANK = 2
@@ -34,7 +34,7 @@ def windows_argument(axes: Sequence[Window[int]]) -> Argument:
 
 
 def window_index(call: Call, axes: Sequence[Window[int]], *tensors: Tensor) -> str:
-    """An index type for dense tensors, and for positions in the padding too."""
+    """An index type for the tensors, and for positions in the padding too."""
     longest = max(a.before + a.input + a.after + a.span + a.stride + a.dilation for a in axes)
     call.require(longest <= _LONGEST_AXIS, "the kernel, pads, strides or dilations are too large")
-    return index_for(max(longest, *(tensor.size for tensor in tensors)))
+    return index_for(longest) if index_type(*tensors) == "i32" else "i64"

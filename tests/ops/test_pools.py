@@ -5,7 +5,7 @@ import pytest
 
 import ep_cuda
 from ep_cuda.device.recording import RecordingDevice
-from tests.harness import assert_same, session_on
+from tests.harness import assert_same, launches, session_on
 from tests.models import FLOATS, Sample, build, dtypes, f32, i64, one_node, random
 from tests.ops.image_models import INF, NAN, TOLERANCES, assert_refused, on_onnxruntime, use_wide_indices
 
@@ -142,6 +142,31 @@ def test_the_two_ends_are_padded_apart(check):
     check(build(nodes, feeds, "a b c d"), feeds, expected)
 
 
+@pytest.mark.parametrize("dtype", dtypes(FLOATS, ["float32"]))
+@pytest.mark.parametrize(("op", "oracle"), [("MaxPool", max_pool), ("AveragePool", average_pool)])
+@pytest.mark.parametrize("channels", [slice(0, 24), slice(1, 12)], ids=["whole", "sliced"])
+def test_channels_last_needs_no_copy(check, dtype, op, oracle, channels):
+    feeds = {"x": random((2, 9, 11, 24), dtype)}
+    feeds["x"][1, 4, 4, 5] = NAN
+    geometry = {"kernel_shape": [2, 4], "strides": [2, 1], "pads": [1, 2, 0, 1]}
+    nodes = f"""s = Slice(x, start, end, axis)  t = Transpose <perm = [0, 3, 1, 2]> (s)
+                p = {op} <{", ".join(f"{name} = {value}" for name, value in geometry.items())}> (t)
+                y = Transpose <perm = [0, 2, 3, 1]> (p)"""
+    constants = {"start": i64([channels.start]), "end": i64([channels.stop]), "axis": i64([3])}
+    model = build(nodes, feeds, "y", constants)
+    pooled = oracle(feeds["x"][..., channels].transpose(0, 3, 1, 2), **geometry)
+    expected = (pooled[0] if op == "MaxPool" else pooled).transpose(0, 2, 3, 1).astype(dtype)
+    assert len(launches(model, feeds)) == 1
+    check(model, feeds, [expected], **TOLERANCES[dtype])
+
+
+def test_global_pools_read_channels_last(check):
+    feeds = {"x": random((2, 5, 7, 12))}
+    model = build("t = Transpose <perm = [0, 3, 1, 2]> (x)  y = GlobalMaxPool(t)", feeds)
+    assert len(launches(model, feeds)) == 1
+    check(model, feeds, [feeds["x"].max((1, 2)).reshape(2, 12, 1, 1)])
+
+
 def test_opset_7_and_misaligned_views(check):
     x = random((3, 1, 5, 7))
     nodes = "a, b = Split <split = [1, 2]> (x)  y = MaxPool <kernel_shape = [2, 2]> (b)"
@@ -225,5 +250,12 @@ SAMPLES = [
         {"x": (1, 2, 128, 256)},
         dtypes=("float32",),
         wide=0,
+    ),
+    Sample(
+        """t = Transpose <perm = [0, 3, 1, 2]> (x)
+           p = MaxPool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]> (t)
+           y = Transpose <perm = [0, 2, 3, 1]> (p)""",
+        {"x": (1, 28, 28, 64)},
+        wide=1,
     ),
 ]

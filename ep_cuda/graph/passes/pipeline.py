@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from ep_cuda.graph.editor import Editor
+from ep_cuda.graph.passes.batch_normalization import fold_batch_normalization
 from ep_cuda.graph.passes.common_subexpressions import share_common_subexpressions
 from ep_cuda.graph.passes.concat_parts import place_concat_parts
 from ep_cuda.graph.passes.epilogues import fuse_epilogues
@@ -14,6 +15,7 @@ Pass = Callable[[Editor], None]
 
 _FUSING: tuple[Pass, ...] = (
     share_common_subexpressions,
+    fold_batch_normalization,
     # Passes that match standard ops one by one go here.
     fuse_log_sum_exp,
     fuse_regions,
