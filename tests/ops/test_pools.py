@@ -155,7 +155,7 @@ def test_channels_last_needs_no_copy(check, dtype, op, oracle, channels):
     constants = {"start": i64([channels.start]), "end": i64([channels.stop]), "axis": i64([3])}
     model = build(nodes, feeds, "y", constants)
     pooled = oracle(feeds["x"][..., channels].transpose(0, 3, 1, 2), **geometry)
-    expected = (pooled[0] if op == "MaxPool" else pooled).transpose(0, 2, 3, 1).astype(dtype)
+    expected = pooled[0].transpose(0, 2, 3, 1).astype(dtype)
     assert len(launches(model, feeds)) == 1
     check(model, feeds, [expected], **TOLERANCES[dtype])
 

@@ -6,17 +6,18 @@ it is a Mul and an Add, which join regions. New constants are computed in float6
 
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from ep_cuda.core.dtypes import FLOAT64, FLOATS, ONNX_CODES, Array, DType
+from ep_cuda.core.dtypes import FLOAT16, FLOAT64, FLOATS, ONNX_CODES, Array, DType
 from ep_cuda.core.sizes import provable
 from ep_cuda.graph.editor import Editor
 from ep_cuda.graph.facts import Task
 from ep_cuda.registry.formula import held
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
+# Sixteen times the smallest normal number.
+_SMALLEST_FLOAT16_SCALE = 2.0**-10
 
 
 class _Affine(NamedTuple):
@@ -106,7 +107,7 @@ def _scaled_weights(product: Task, weights: Array, factors: Array) -> Array:
 def _narrowed(array: Array, dtype: DType) -> Array | None:
     """None if the values are not finite in that type, or all so small that they would lose digits."""
     narrowed = array.astype(dtype)
-    keeps_digits = not 0 < np.abs(array).max() < float(ml_dtypes.finfo(dtype).tiny) * 16
+    keeps_digits = dtype != FLOAT16 or not 0 < np.abs(array).max() < _SMALLEST_FLOAT16_SCALE
     return narrowed if keeps_digits and np.isfinite(narrowed).all() else None
 
 
