@@ -14,6 +14,7 @@ from ep_cuda.core.dtypes import (
     FLOAT64,
     INTEGERS,
     NARROW_INTEGERS,
+    UNSIGNED,
     DType,
     bit_width,
 )
@@ -43,6 +44,7 @@ _CUDA_TYPES: dict[DType, str] = {
     np.dtype("float6_e3m2fn"): "f6e3m2",
     np.dtype("float4_e2m1fn"): "f4e2m1",
 } | {dtype: f"{dtype.name[0]}{bit_width(dtype)}" for dtype in INTEGERS | NARROW_INTEGERS}
+_BITS = {dtype.itemsize: dtype for dtype in UNSIGNED}
 _USUAL_MAX_RANK = 6
 # Leaves room for the last block's threads to count past the end.
 _LARGEST_NARROW_INDEX = 2**31 - 2**20
@@ -89,7 +91,7 @@ def is_aligned(tensor: Tensor) -> bool:
 
 def bits_of(dtype: DType) -> DType:
     """The unsigned type of the same width: kernels that only move data need no other instances."""
-    return np.dtype(f"uint{8 * dtype.itemsize}")
+    return _BITS[dtype.itemsize]
 
 
 def index_for(largest: int) -> str:
@@ -100,6 +102,7 @@ def index_type(*tensors: Tensor) -> str:
     return index_for(max(max(tensor.size, tensor.extent[1] // tensor.dtype.itemsize) for tensor in tensors))
 
 
+@functools.lru_cache(maxsize=1024)
 def divisor(size: int) -> Argument:
     """A Divisor: n // size == (umulhi(n, multiplier) + n) >> shift for n below 2**31."""
     size = max(size, 1)

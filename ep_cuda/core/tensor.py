@@ -1,40 +1,44 @@
 """Values as a program sees them: a buffer, an offset, a shape and strides."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Final, TypeAlias
 
 import numpy as np
 
 from ep_cuda.core.dtypes import Array, DType
 
 
-@dataclass(frozen=True, eq=False)
+# Buffers and tensors are Final rather than frozen, which would make them four times as slow to build.
+@dataclass(slots=True, eq=False)
 class Buffer:
     """Bytes that are written once. The planner decides where they live, and who gets the place next."""
 
-    name: str
-    nbytes: int
-    contents: Array | None = None  # flat; for weights and for values computed while specialising
-    host_index: int | None = None  # for what arrives from the host: its place among a run's host values
-    is_feed: bool = False
-    is_weight: bool = False  # contents that stay on the device for as long as the session lives
+    name: Final[str]
+    nbytes: Final[int]
+    contents: Final[Array | None] = None  # flat; for weights and for values computed while specialising
+    host_index: Final[int | None] = (
+        None  # for what arrives from the host: its place among a run's host values
+    )
+    is_feed: Final[bool] = False
+    is_weight: Final[bool] = False  # contents that stay on the device for as long as the session lives
 
 
 # Stands for the whole slot that loops append to. Each tensor in it is a view, with a place of its own.
 COLLECTED = Buffer("what loops collect", 0)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Tensor:
     """A view of a buffer. The offset and strides count elements; strides may be zero or negative."""
 
-    buffer: Buffer
-    dtype: DType
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int = 0
+    buffer: Final[Buffer]
+    dtype: Final[DType]
+    shape: Final[tuple[int, ...]]
+    strides: Final[tuple[int, ...]]
+    offset: Final[int] = 0
 
     @staticmethod
     def allocate(
@@ -80,12 +84,7 @@ class Tensor:
     @property
     def is_dense(self) -> bool:
         """Row-major with no gaps, wherever in its buffer it starts."""
-        expected = 1
-        for size, stride in zip(reversed(self.shape), reversed(self.strides), strict=True):
-            if size != 1 and stride != expected:
-                return 0 in self.shape
-            expected *= size
-        return True
+        return _is_dense(self.shape, self.strides)
 
     @property
     def memory_order(self) -> list[int]:
@@ -102,9 +101,8 @@ class Tensor:
         """The first byte of the buffer that the view reaches, and the number of bytes to its last."""
         if 0 in self.shape:
             return 0, 0
-        reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
-        first = self.offset + sum(reach for reach in reaches if reach < 0)
-        return first * self.dtype.itemsize, (sum(map(abs, reaches)) + 1) * self.dtype.itemsize
+        before, span = _reach(self.shape, self.strides)
+        return (self.offset - before) * self.dtype.itemsize, span * self.dtype.itemsize
 
     def view(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> "Tensor":
         offset = 0 if 0 in shape else self.offset + shift
@@ -126,6 +124,8 @@ class Tensor:
         return self.view(shape, strides[:axis] + strides[axis + 1 :], index * strides[axis])
 
     def broadcast_to(self, shape: Sequence[int]) -> "Tensor":
+        if shape == self.shape and 1 not in shape and 0 not in shape:
+            return self
         kept = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
         return self.view(shape, [0] * (len(shape) - len(kept)) + kept)
 
@@ -223,20 +223,48 @@ def inverse(order: Sequence[int]) -> list[int]:
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    strides, stride = [], 1
-    for size in reversed(shape):
-        strides.append(stride)
-        stride *= size
-    return tuple(strides[::-1])
+    return _dense_strides(tuple(shape))
 
 
 def collapse(shape: Sequence[int], *strides: Sequence[int]) -> list[tuple[int, ...]]:
     """The fewest axes that walk the same elements: (size, stride, ...) each, outermost first."""
+    return list(_collapse(tuple(shape), *map(tuple, strides)))
+
+
+# A program has few distinct layouts, and asks about each of them many times. The answers hold Python
+# integers, since a NumPy integer would be an equal key.
+_remembered = functools.lru_cache(maxsize=1024)
+
+
+@_remembered
+def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    strides, stride = [], 1
+    for size in reversed(shape):
+        strides.append(stride)
+        stride *= int(size)
+    return tuple(strides[::-1])
+
+
+@_remembered
+def _is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    axes = zip(shape, strides, _dense_strides(shape), strict=True)
+    return 0 in shape or all(size == 1 or stride == dense for size, stride, dense in axes)
+
+
+@_remembered
+def _reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int]:
+    """How many elements lie before the view's first, and from its lowest to its highest."""
+    reaches = [int((size - 1) * stride) for size, stride in zip(shape, strides, strict=True)]
+    return -sum(reach for reach in reaches if reach < 0), sum(map(abs, reaches)) + 1
+
+
+@_remembered
+def _collapse(shape: tuple[int, ...], *strides: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
     axes: list[tuple[int, ...]] = []
     for size, *steps in zip(shape, *strides, strict=True):
         if size == 1:
             continue
         if axes and all(outer == size * inner for outer, inner in zip(axes[-1][1:], steps, strict=True)):
             size *= axes.pop()[0]
-        axes.append((size, *steps))
-    return axes
+        axes.append(tuple(map(int, (size, *steps))))
+    return tuple(axes)

@@ -46,15 +46,16 @@ class Function(ABC):
 
     name: str
     signature: tuple[Parameter, ...]
+    needs_regions = False  # whether its launches must say which memory they may reach
 
     @abstractmethod
     def allow_shared(self, nbytes: int) -> None:
         """Opt in to launches with up to `nbytes` of dynamic shared memory."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class BoundLaunch:
-    """A launch with its addresses filled in. A GPU ignores `regions` and `undefined`."""
+    """A launch with its addresses filled in. Only the emulator needs `regions` and `undefined`."""
 
     function: Function
     grid: Dim3

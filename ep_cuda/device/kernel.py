@@ -4,14 +4,14 @@ import functools
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ep_cuda.core.errors import CompileError
 
 KERNEL_DIRECTORY = Path(__file__).parent.parent / "kernels"
 
 
-@dataclass(frozen=True, slots=True)
-class Source:
+class Source(NamedTuple):
     """CUDA text. It may include any .cuh of the kernels directory by name."""
 
     name: str
@@ -23,8 +23,7 @@ def bundled_source(name: str) -> Source:
     return Source(name, (KERNEL_DIRECTORY / name).read_text(encoding="utf-8"))
 
 
-@dataclass(frozen=True, slots=True)
-class Kernel:
+class Kernel(NamedTuple):
     """One instance of a __global__ function, such as `map_flat<Round, float, float>`."""
 
     source: Source
@@ -33,8 +32,7 @@ class Kernel:
     reads_parameter_block: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Parameter:
+class Parameter(NamedTuple):
     """One kernel parameter as the PTX declares it."""
 
     type: str  # "u32", "f64" and so on; "struct" for anything passed as bytes

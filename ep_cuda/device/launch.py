@@ -1,13 +1,25 @@
 """A launch described without addresses, and its binding to a function and to memory."""
 
-from collections.abc import Callable, Iterator, Sequence
+import struct
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Final, TypeAlias
 
 import numpy as np
 
 from ep_cuda.core.errors import DeviceError
 from ep_cuda.core.tensor import Buffer, Tensor
+from ep_cuda.device.argument_layout import (
+    BLOCK_WORD,
+    CLOSE,
+    INTEGER,
+    OPEN,
+    POINTER,
+    REAL,
+    ArgumentLayout,
+    Token,
+    layout_of,
+)
 from ep_cuda.device.interface import DEFAULT_SHARED_LIMIT, Access, BoundLaunch, Dim3, Function, Region
 from ep_cuda.device.kernel import Kernel, Parameter
 
@@ -15,14 +27,16 @@ from ep_cuda.device.kernel import Kernel, Parameter
 PARAMETER_BLOCK = Buffer("parameter block", 256)
 RUN_COUNTER_WORD = 1
 _IN_BLOCK = 1 << 62  # see kernels/arguments.cuh
+_WORD_MASK = 2**64 - 1
+_store_word = struct.Struct("<Q").pack_into
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Pointer:
     """A Pointer<T> argument: the tensor's first element, with leave to reach the tensor's extent."""
 
-    tensor: Tensor
-    access: Access
+    tensor: Final[Tensor]
+    access: Final[Access]
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,16 +63,74 @@ def update(tensor: Tensor) -> Pointer:
     return Pointer(tensor, Access.UPDATE)
 
 
-@dataclass(frozen=True, slots=True)
-class Launch:
-    kernel: Kernel
-    grid: Dim3
-    block: Dim3
-    arguments: tuple[Argument, ...]
-    shared_bytes: int = 0
+class _Arguments:
+    """An argument list, flattened. Launches that differ only in their buffers share it and its packing."""
 
-    def pointers(self) -> list[Pointer]:
-        return [leaf for leaf in _leaves(self.arguments) if isinstance(leaf, Pointer)]
+    __slots__ = ("_form", "_given", "_packed", "_values", "block_words", "pointers")
+
+    def __init__(self, given: tuple[Argument, ...]) -> None:
+        self._given = given
+        self._form: list[Token] = []
+        self._values: list[int | float | bytes] = []
+        self._packed: tuple[bytes, ArgumentLayout] | None = None
+        self.pointers: list[Pointer] = []
+        self.block_words: list[BlockWord] = []
+        self._add(given)
+
+    def _add(self, arguments: tuple[Argument, ...]) -> None:
+        form, values = self._form, self._values
+        for argument in arguments:
+            if isinstance(argument, int):
+                form.append(INTEGER)
+                values.append(argument & _WORD_MASK)
+            elif isinstance(argument, tuple):
+                form.append(OPEN)
+                self._add(argument)
+                form.append(CLOSE)
+            elif isinstance(argument, Pointer):
+                form.append(POINTER)
+                self.pointers.append(argument)
+            elif isinstance(argument, float):
+                form.append(REAL)
+                values.append(argument)
+            elif isinstance(argument, BlockWord):
+                form.append(BLOCK_WORD)
+                self.block_words.append(argument)
+            else:
+                form.append(argument.itemsize)
+                values.append(argument.tobytes())
+
+    def packed(self, function: Function) -> tuple[bytes, ArgumentLayout]:
+        """With zeros in place of the addresses."""
+        if self._packed is None:
+            layout = layout_of(function.name, function.signature, tuple(self._form))
+            for value, position in layout.numbers:
+                self._values[value] = _number(self._given[position], function.signature[position], function)
+            self._packed = layout.format.pack(*self._values), layout
+        return self._packed
+
+
+def _number(number: Argument, parameter: Parameter, function: Function) -> bytes:
+    bits = 8 * parameter.nbytes
+    if parameter.type.startswith("f"):
+        return np.array(number, f"float{bits}").tobytes()
+    if not isinstance(number, int) or not -(1 << bits - 1) <= number < 1 << bits:
+        raise DeviceError(f"{function.name} takes a {bits}-bit integer, but got {number}.")
+    return number.to_bytes(parameter.nbytes, "little", signed=number < 0)
+
+
+class Launch:
+    __slots__ = ("_arguments", "_pointers", "block", "grid", "kernel", "shared_bytes")
+
+    def __init__(
+        self, kernel: Kernel, grid: Dim3, block: Dim3, arguments: tuple[Argument, ...], shared_bytes: int = 0
+    ) -> None:
+        self.kernel, self.grid, self.block, self.shared_bytes = kernel, grid, block, shared_bytes
+        self._arguments = _Arguments(arguments)
+        self._pointers = self._arguments.pointers
+
+    def pointers(self) -> Sequence[Pointer]:
+        return self._pointers
 
 
 def bind(
@@ -67,94 +139,27 @@ def bind(
     address_of: Callable[[Buffer], int],
     undefined: Sequence[Buffer] = (),
 ) -> BoundLaunch:
-    """Pack the arguments as the compiled signature declares them. CUDA itself checks none of this."""
-    if len(launch.arguments) != len(function.signature):
-        raise DeviceError(
-            f"{function.name} takes {len(function.signature)} arguments, but got {len(launch.arguments)}."
-        )
-    packer = _Packer(launch.kernel, address_of)
-    for position, (argument, parameter) in enumerate(zip(launch.arguments, function.signature, strict=True)):
-        nbytes = packer.add_parameter(argument, parameter)
-        if nbytes != parameter.nbytes:
-            raise DeviceError(
-                f"Argument {position} of {function.name} is {parameter.nbytes} bytes wide, but got {nbytes}."
-            )
+    """Pack the arguments as the compiled signature declares them."""
+    blank, layout = launch._arguments.packed(function)
+    packed = bytearray(blank)
+    for pointer, at in zip(launch._pointers, layout.pointers_at, strict=True):
+        tensor = pointer.tensor
+        _store_word(packed, at, address_of(tensor.buffer) + tensor.offset * tensor.dtype.itemsize)
+    regions = []
+    for index, at in enumerate(layout.block_words_at):
+        if not launch.kernel.reads_parameter_block:
+            raise DeviceError(f"{launch.kernel.expression} is not compiled to read the parameter block.")
+        address = address_of(PARAMETER_BLOCK) + 8 * launch._arguments.block_words[index].index
+        _store_word(packed, at, address | _IN_BLOCK)
+        regions.append(Region(PARAMETER_BLOCK.name, address, 8, Access.READ, at))
+    junk: tuple[tuple[int, int], ...] = ()
+    if function.needs_regions:
+        for pointer, at in zip(launch._pointers, layout.pointers_at, strict=True):
+            buffer, (first, nbytes) = pointer.tensor.buffer, pointer.tensor.extent
+            regions.append(Region(buffer.name, address_of(buffer) + first, nbytes, pointer.access, at))
+        junk = tuple((address_of(buffer), buffer.nbytes) for buffer in undefined)
     if launch.shared_bytes > DEFAULT_SHARED_LIMIT:
         function.allow_shared(launch.shared_bytes)
     return BoundLaunch(
-        function,
-        launch.grid,
-        launch.block,
-        launch.shared_bytes,
-        bytes(packer.packed),
-        tuple(packer.regions),
-        tuple((address_of(buffer), buffer.nbytes) for buffer in undefined),
+        function, launch.grid, launch.block, launch.shared_bytes, bytes(packed), tuple(regions), junk
     )
-
-
-class _Packer:
-    def __init__(self, kernel: Kernel, address_of: Callable[[Buffer], int]) -> None:
-        self._kernel = kernel
-        self._address_of = address_of
-        self.packed = bytearray()
-        self.regions: list[Region] = []
-
-    def add_parameter(self, argument: Argument, parameter: Parameter) -> int:
-        self.packed += bytes(parameter.offset - len(self.packed))
-        if parameter.type != "struct" and isinstance(argument, int | float):
-            argument = self._scalar(argument, parameter)
-        self._add(argument)
-        return len(self.packed) - parameter.offset
-
-    def _scalar(self, number: int | float, parameter: Parameter) -> np.generic:
-        bits = 8 * parameter.nbytes
-        if parameter.type.startswith("f"):
-            return np.array(number, f"float{bits}").flat[0]  # type: ignore[no-any-return]
-        if not isinstance(number, int) or not -(2 ** (bits - 1)) <= number < 2**bits:
-            raise DeviceError(f"{self._kernel.expression} takes a {bits}-bit integer, but got {number}.")
-        return np.array(number % 2**bits, f"uint{bits}").flat[0]  # type: ignore[no-any-return]
-
-    def _add(self, argument: Argument) -> None:
-        alignment = _alignment(argument)
-        self._align(alignment)
-        if isinstance(argument, int):
-            self.packed += (argument % 2**64).to_bytes(8, "little")
-        elif isinstance(argument, tuple):
-            for member in argument or [np.uint8(0)]:  # an empty struct still takes a byte
-                self._add(member)
-            self._align(alignment)
-        elif isinstance(argument, Pointer):
-            tensor = argument.tensor
-            base, (first, nbytes) = self._address_of(tensor.buffer), tensor.extent
-            self._add_region(tensor.buffer.name, base + first, nbytes, argument.access)
-            self._add(base + tensor.offset * tensor.dtype.itemsize)
-        elif isinstance(argument, BlockWord):
-            if not self._kernel.reads_parameter_block:
-                raise DeviceError(f"{self._kernel.expression} is not compiled to read the parameter block.")
-            address = self._address_of(PARAMETER_BLOCK) + 8 * argument.index
-            self._add_region(PARAMETER_BLOCK.name, address, 8, Access.READ)
-            self._add(address | _IN_BLOCK)
-        else:
-            self.packed += np.asarray(argument).tobytes()
-
-    def _add_region(self, name: str, start: int, nbytes: int, access: Access) -> None:
-        self.regions.append(Region(name, start, nbytes, access, len(self.packed)))
-
-    def _align(self, alignment: int) -> None:
-        self.packed += bytes(-len(self.packed) % alignment)
-
-
-def _alignment(argument: Argument) -> int:
-    if isinstance(argument, tuple):
-        if argument and isinstance(argument[0], int | Pointer):
-            return 8
-        return max(map(_alignment, argument), default=1)
-    return argument.itemsize if isinstance(argument, np.generic) else 8
-
-
-def _leaves(arguments: tuple[Argument, ...]) -> Iterator[Argument]:
-    for argument in arguments:
-        if isinstance(argument, tuple):
-            yield from _leaves(argument)
-        else:
-            yield argument

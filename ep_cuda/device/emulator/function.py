@@ -18,6 +18,8 @@ _SHARED_KIB = {70: 96, 75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
 
 
 class EmulatedFunction(Function):
+    needs_regions = True
+
     def __init__(
         self, native: NativeKernel, signature: tuple[Parameter, ...], heap: Heap, architecture: int
     ) -> None:
