@@ -1,37 +1,20 @@
-// Attention with an online softmax: a block walks over tiles of keys, and the scores never reach memory.
-// F is the type that everything is computed in.
+// Attention on the CUDA cores, with an online softmax: a block walks over tiles of keys, and the scores never
+// reach memory. F is the type that everything is computed in.
 #include "attention_tiles.cuh"
 #include "functors.cuh"
 #include "groups.cuh"
 
-// While every score of a row is -inf its weights must be 0, and -inf - -inf is NaN.
 template <class F>
 DEVICE F weight(F score, F peak) {
-  return exp(score - (peak == lowest<F>() ? F(0) : peak));
+  return exp(score - level(peak));
 }
-
-// A row that sees no key gives zeros.
-template <class F, int N>
-DEVICE Vector<F, N> normalised(Vector<F, N> sums, F total) {
-  const F scale = 1 / total;
-#pragma unroll
-  for (F& sum : sums.at) sum = total == 0 ? F(0) : sum * scale;
-  return sums;
-}
-
-// Indexed as [split, batch, head, query].
-template <class F>
-struct Partials {
-  StridedRows<F, 4> sums;        // of the weighted values; given if the keys are split among blocks
-  StridedRows<F, 4> statistics;  // the largest score and the total weight; given if a later launch needs them
-};
 
 // A block produces SQUARES * SIDE columns of the output from one split of the keys.
-template <class T, class V, class Bias, class F, int ROWS, int SQUARES>
+template <class T, class V, class Y, class Rule, class F, int ROWS, int SQUARES>
 __global__ void __launch_bounds__(TEAM * TEAM, 2)
-    attend(const __grid_constant__ Scoring<T, Bias> scoring, StridedRows<V, 3> v, StridedRows<T, 3> y, Partials<F> partials,
+    attend(const __grid_constant__ Scoring<T, Rule> scoring, StridedRows<V, 3> v, StridedRows<Y, 3> y, Partials<F> partials,
            Size value_size, Divisor column_tiles, Divisor splits) {
-  using Tile = ScoreTile<T, Bias, F, ROWS>;
+  using Tile = ScoreTile<T, Rule, F, ROWS>;
   constexpr int N = Tile::N, SIDE = Tile::SIDE;
   __shared__ typename Tile::Shared shared;
 
@@ -39,13 +22,7 @@ __global__ void __launch_bounds__(TEAM * TEAM, 2)
   const int first_column = column_tiles.split(block) * SQUARES * SIDE, columns = value_size();
   const int split = splits.split(block);
   Tile tile(scoring, shared, block);
-
-  // Keys that no row of the block sees are skipped, and the splits share the others.
-  const int first_seen = tile.first_visible(tile.row_of_block(0)) / SIDE * SIDE;
-  const int end_seen = tile.last_visible(tile.row_of_block(tile.rows - 1)) + 1;
-  int share = (max(end_seen - first_seen, 0) + SIDE - 1) / SIDE + int(splits.size()) - 1;
-  splits.split(share);
-  const int begin = first_seen + split * share * SIDE, end = min(begin + share * SIDE, end_seen);
+  const auto [begin, end] = tile.block.template keys_of<SIDE>(split, splits);
 
   Vector<F, ROWS> peaks = splat<ROWS>(lowest<F>()), totals = splat<ROWS>(F(0));
   Vector<F, N> sums[SQUARES][ROWS] = {};
@@ -53,8 +30,7 @@ __global__ void __launch_bounds__(TEAM * TEAM, 2)
   for (int first_key = begin; first_key < end; first_key += SIDE) {
     tile.multiply(first_key, end);
     if (tile.warp_has_rows()) {
-      tile.cap();
-      tile.mask(first_key);
+      tile.score(first_key, true);
       __syncwarp();  // the weights replace the queries
 #pragma unroll
       for (int i = 0; i < ROWS; ++i) {
@@ -62,14 +38,17 @@ __global__ void __launch_bounds__(TEAM * TEAM, 2)
 #pragma unroll
         for (F score : tile.scores[i]) peak = fmax(peak, score);  // a NaN spoils the row through its weight
         peak = combine_lanes(peak, TEAM, [](F a, F b) { return fmax(a, b); });
-        const F shrink = weight(peaks.at[i], peak);
+        const F shrink = applied<Rule::UNDEFINED>(weight(peaks.at[i], peak));
         peaks.at[i] = peak;
         totals.at[i] *= shrink;
 #pragma unroll
         for (int n = 0; n < SQUARES * N; ++n) sums[n / N][i].at[n % N] *= shrink;
 #pragma unroll
-        for (int j = 0; j < N; ++j)
-          totals.at[i] += shared.of_team[tile.team][i * SIDE + tile.key(0, j)] = weight(tile.scores[i][j], peak);
+        for (int j = 0; j < N; ++j) {
+          const F of_key = weight(tile.scores[i][j], peak);
+          totals.at[i] += of_key;
+          shared.of_team[tile.team][i * SIDE + tile.key(0, j)] = applied<Rule::UNDEFINED>(of_key);
+        }
       }
     }
 #pragma unroll
@@ -105,15 +84,16 @@ __global__ void __launch_bounds__(TEAM * TEAM, 2)
       if (partials.sums)
         store_some(partials.sums(split, row.batch, row.head, row.query) + column, columns - column, sums[square][i]);
       else
-        store_rounded(y(row.batch, row.head, row.query) + column, columns - column, normalised(sums[square][i], total));
+        store_rounded(y(row.batch, row.head, row.query) + column, columns - column,
+                      normalised<Rule::UNDEFINED>(sums[square][i], total));
     }
   }
 }
 
 // Joins the splits of the keys. A thread produces one vector of the output.
-template <class T, class F, int THREADS>
+template <class Y, class F, Undefined UNDEFINED, int THREADS>
 __global__ void __launch_bounds__(THREADS)
-    merge_splits(StridedRows<T, 3> y, Partials<F> partials, Size splits, Size value_size, Size tasks, Divisor row_vectors,
+    merge_splits(StridedRows<Y, 3> y, Partials<F> partials, Size splits, Size value_size, Size tasks, Divisor row_vectors,
                  Divisor queries, Divisor heads) {
   constexpr int N = vector_length<F>;
   int batch = blockIdx.x * THREADS + threadIdx.x;
@@ -129,30 +109,29 @@ __global__ void __launch_bounds__(THREADS)
   for (int split = 0; split < int(splits()); ++split) {
     const Vector<F, 2> statistics = load_aligned<2>(partials.statistics(split, batch, head, query));
     const Vector<F, N> part = load_some<N>(partials.sums(split, batch, head, query) + column, valid, F(0));
-    const F shrink = weight(statistics.at[0], peak);
+    const F shrink = applied<UNDEFINED>(weight(statistics.at[0], peak));
     total += shrink * statistics.at[1];
 #pragma unroll
     for (int j = 0; j < N; ++j) sums.at[j] += shrink * part.at[j];
   }
-  store_rounded(y(batch, head, query) + column, valid, normalised(sums, total));
+  store_rounded(y(batch, head, query) + column, valid, normalised<UNDEFINED>(sums, total));
 }
 
 // The values of qk_matmul_output_mode.
 enum Stage { PRODUCTS, CAPPED, MASKED, PROBABILITIES };
 
-// Computes the scores again for a node that asks for them, a tile in each block.
-template <class T, class Bias, class F, int ROWS>
+// Computes the scores again for a node that asks for them, a tile in each block. The rule ends at `stage`.
+template <class T, class Rule, class F, int ROWS>
 __global__ void __launch_bounds__(TEAM * TEAM)
-    write_scores(const __grid_constant__ Scoring<T, Bias> scoring, StridedRows<T, 3> out, StridedRows<F, 4> statistics,
+    write_scores(const __grid_constant__ Scoring<T, Rule> scoring, StridedRows<T, 3> out, StridedRows<F, 4> statistics,
                  Divisor key_tiles, int stage) {
-  using Tile = ScoreTile<T, Bias, F, ROWS>;
+  using Tile = ScoreTile<T, Rule, F, ROWS>;
   __shared__ typename Tile::Shared shared;
   int block = blockIdx.x;
   const int first_key = key_tiles.split(block) * Tile::SIDE, keys = scoring.keys();
   Tile tile(scoring, shared, block);
   tile.multiply(first_key, keys);
-  if (stage >= CAPPED) tile.cap();
-  if (stage >= MASKED) tile.mask(first_key);
+  tile.score(first_key, stage >= MASKED);
 
 #pragma unroll
   for (int i = 0; i < ROWS; ++i) {
@@ -165,7 +144,7 @@ __global__ void __launch_bounds__(TEAM * TEAM)
       const Vector<F, 2> of_row = load_aligned<2>(statistics(0, row.batch, row.head, row.query));
 #pragma unroll
       for (F& result : results.at) result = weight(result, of_row.at[0]);
-      results = normalised(results, of_row.at[1]);
+      results = normalised<Rule::UNDEFINED>(results, of_row.at[1]);
     }
 #pragma unroll
     for (int j = 0; j < Tile::N; ++j)

@@ -1,13 +1,28 @@
 """Attention: its shapes, its cache and its masks."""
 
+import functools
 import math
 
-from ep_cuda.core.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, NUMBERS, ONNX_DTYPES, ValueType
+import numpy as np
+
+from ep_cuda.core.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, NUMBERS, ONNX_DTYPES, DType, ValueType
 from ep_cuda.core.sizes import Shape
 from ep_cuda.core.tensor import Tensor
-from ep_cuda.registry.attention_launches import PROBABILITIES, Attention, Types
+from ep_cuda.device.kernel import Kernel
+from ep_cuda.registry.attention_launches import Kernels, attend, write_scores
+from ep_cuda.registry.attention_scores import (
+    CAPPED,
+    MASKED,
+    PROBABILITIES,
+    Attention,
+    ScoreRule,
+    Undefined,
+    new_result,
+    score_operand,
+)
 from ep_cuda.registry.call import Call
 from ep_cuda.registry.checks import require_broadcast, require_shape
+from ep_cuda.registry.formula import CONVERSION, FormulaBuilder, Functor
 from ep_cuda.registry.movement import concatenate_into
 from ep_cuda.registry.op import Layout, Op
 from ep_cuda.registry.step import Step
@@ -87,11 +102,43 @@ def _shapes(call: Call) -> list[Shape]:
     return [y, *presents, (batch, heads, queries, keys)][: call.output_count]
 
 
-def _types(call: Call) -> Types:
+@functools.lru_cache(maxsize=256)
+def _rule(dtype: DType, scale: float, softcap: float, mask: DType | None) -> ScoreRule:
+    builder = FormulaBuilder()
+
+    def number(value: float) -> int:
+        return builder.constant(np.array(value, dtype))
+
+    def term(name: str, *arguments: int) -> int:
+        return builder.apply(Functor(name), dtype, *arguments)
+
+    score = term("Mul", builder.operand("sum", dtype), number(scale))
+    if softcap:
+        score = term("Mul", term("Tanh", term("Mul", score, number(1 / softcap))), number(softcap))
+    if mask is not None and mask == BOOL:
+        score = term("Where", builder.operand("mask", mask), score, number(-math.inf))
+    elif mask is not None:
+        score = term("AddBias", score, builder.apply(CONVERSION, dtype, builder.operand("mask", mask)))
+    return ScoreRule(builder.build(score), Undefined.ZERO_IF_MASKED)
+
+
+def _kernels(call: Call, size: int, stage: int = PROBABILITIES) -> Kernels:
+    """Those whose scores go as far as `stage`."""
     query, value = call.dtype(_Q), call.dtype(_V)
-    bias = call.dtype(_MASK) if call.has(_MASK) and call.dtype(_MASK) != BOOL else query
     softmax = ONNX_DTYPES.get(call.attributes.get("softmax_precision", 0), FLOAT32)
-    return Types(query, value, bias, FLOAT64 if FLOAT64 in (query, value, softmax) else FLOAT32)
+    computed = FLOAT64 if FLOAT64 in (query, value, softmax) else FLOAT32
+    rule = _rule(
+        computed,
+        float(call.attributes.get("scale", 1 / math.sqrt(max(size, 1)))),
+        float(call.attributes["softcap"]) if stage >= CAPPED else 0.0,
+        call.dtype(_MASK) if call.has(_MASK) and stage >= MASKED else None,
+    )
+    return Kernels(query, value, query, computed, rule)
+
+
+def _anticipate(call: Call) -> list[Kernel]:
+    sizes = _shape_by_head(call, _Q)[3], _shape_by_head(call, _V)[3]
+    return _kernels(call, 1).for_any_length(call.target, *sizes)  # the scale is no part of an instance
 
 
 def _by_head(step: Step, tensor: Tensor, index: int) -> Tensor:
@@ -111,34 +158,32 @@ def _present(step: Step, index: int, past_index: int, output: int) -> Tensor:
     return present
 
 
-def _mask(step: Step, q: Tensor, keys: int) -> Tensor | None:
-    if not step.has(_MASK):
-        return None
-    mask = step.tensor(_MASK)
-    if step.version < _FIRST_TO_PAD_MASKS or not mask.shape:
-        mask = mask.broadcast_to((*mask.shape[:-1], keys))
-    return with_contiguous_rows(step, mask).broadcast_to((*q.shape[:3], mask.shape[-1]))
+def _mask_length(step: Step, keys: int) -> int:
+    is_padded = step.has(_MASK) and step.version >= _FIRST_TO_PAD_MASKS and step.tensor(_MASK).shape
+    return step.tensor(_MASK).shape[-1] if is_padded else keys
 
 
 def _lower(step: Step) -> list[Tensor | None]:
-    y, scores = step.new_output(_Y), step.new_output(_SCORES) if step.wants(_SCORES) else None
+    y, scores = new_result(step), step.new_output(_SCORES) if step.wants(_SCORES) else None
     q = _by_head(step, with_contiguous_rows(step, step.tensor(_Q)), _Q)
     k, v = _present(step, _K, _PAST_KEY, _PRESENT_KEY), _present(step, _V, _PAST_VALUE, _PRESENT_VALUE)
     left, right = (step.attributes.get(name, -1) for name in _WINDOW)
     attention = Attention(
-        types=_types(step),
         q=q,
         k=with_contiguous_rows(step, k),
         v=with_contiguous_rows(step, v),
-        mask=_mask(step, q, k.shape[2]),
+        y=_by_head(step, y, _Q),
+        operands=[score_operand(step, step.tensor(_MASK), q.shape[:3])] if step.has(_MASK) else [],
+        mask_length=_mask_length(step, k.shape[2]),
         unpadded_lengths=input_rows(step, _UNPADDED),
         past_length=step.tensor(_PAST_KEY).shape[2] if step.has(_PAST_KEY) else 0,
         left=left,
         right=0 if step.attributes["is_causal"] else right,
-        scale=float(step.attributes.get("scale", 1 / math.sqrt(max(q.shape[3], 1)))),
-        softcap=float(step.attributes["softcap"]),
     )
-    attention.launch(step, _by_head(step, y, _Q), scores, step.attributes["qk_matmul_output_mode"])
+    stage = step.attributes["qk_matmul_output_mode"]
+    statistics = attend(step, _kernels(step, q.shape[3]), attention, bool(scores) and stage == PROBABILITIES)
+    if scores:
+        write_scores(step, _kernels(step, q.shape[3], stage), attention, scores, statistics, stage)
     return [y, k if step.wants(_PRESENT_KEY) else None, v if step.wants(_PRESENT_VALUE) else None, scores]
 
 
@@ -150,7 +195,7 @@ OPS = [
         result=lambda call: [ValueType(call.dtype(index)) for index in (_Q, _K, _V, _Q)],
         shape=_shapes,
         lower=_lower,
-        anticipate=lambda call: _types(call).for_any_size(),
+        anticipate=_anticipate,
         reads=Layout.STRIDED,
         alias=((_K, _PRESENT_KEY), (_V, _PRESENT_VALUE)),
     )

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from ep_cuda.graph.editor import Editor
+from ep_cuda.graph.passes.attention_layouts import lay_out_attention
 from ep_cuda.graph.passes.batch_normalization import fold_batch_normalization
 from ep_cuda.graph.passes.common_subexpressions import share_common_subexpressions
 from ep_cuda.graph.passes.concat_parts import place_concat_parts
@@ -22,6 +23,7 @@ _FUSING: tuple[Pass, ...] = (
     # Passes that claim regions before a product can go here.
     fuse_epilogues,
     # Passes that take the remaining regions go here.
+    lay_out_attention,
     place_concat_parts,
 )
 _ALWAYS: tuple[Pass, ...] = (lay_out_weights,)

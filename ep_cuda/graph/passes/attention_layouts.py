@@ -1,0 +1,22 @@
+"""Has attention write its result in the order in which the Transposes that follow want it."""
+
+from dataclasses import replace
+
+from ep_cuda.graph.editor import Editor
+from ep_cuda.registry.attention_scores import RESULT_ORDER
+
+
+def lay_out_attention(editor: Editor) -> None:
+    for task in editor:
+        if not task.op or task.op.name != "Attention" or not editor.is_on_device(task):
+            continue
+        value = task.node.outputs[0]
+        rank = len(editor.shape(value) or ())
+        if rank not in (3, 4):
+            continue
+        order = list(range(rank))
+        while reader := editor.only_reader(value, "Transpose"):
+            order = [order[axis] for axis in reader.node.attributes.get("perm", range(rank)[::-1])]
+            value = reader.node.outputs[0]
+        if order[-1] == rank - 1:  # the kernels write contiguous rows
+            task.node = replace(task.node, attributes={**task.node.attributes, RESULT_ORDER: order})
