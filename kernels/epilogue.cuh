@@ -36,6 +36,13 @@ struct Plane {
     for (int j = 0; j < N; ++j)
       if (j < valid) p[j * Index(column_stride())] = v.at[j];
   }
+
+  // Whether each run of N columns, from a multiple of N on, is an aligned vector.
+  template <class T, int N>
+  DEVICE bool has_vectors() const {
+    const u32 starts = u32(address()) | u32(outer_stride() | inner_stride()) * u32(sizeof(T));
+    return column_stride() == 1 && starts % sizeof(Word<N * sizeof(T)>) == 0;
+  }
 };
 
 // Names the operand whose plane is planes[POSITION].
@@ -48,6 +55,39 @@ struct EpilogueOperand {
     template <class Index>
     DEVICE void load(const Plane* planes, Index row, Index column, int valid) {
       vector = planes[POSITION].template load<T, N>(row, column, valid);
+    }
+  };
+
+  template <int N>
+  static DEVICE bool is_regular(const Plane* planes) {
+    return planes[POSITION].column_stride() == 0 || planes[POSITION].template has_vectors<T, N>();
+  }
+
+  // The bits stay as they arrive until they are needed, since to unpack them is to wait for them.
+  template <int N>
+  struct Regular {
+    using W = Word<N * sizeof(T)>;
+    static constexpr int WORDS = N * sizeof(T) / sizeof(W);
+
+    W words[WORDS];
+    Word<sizeof(T)> only;
+
+    template <class Index>
+    DEVICE void load(const Plane* planes, Index row, Index column) {
+      const T* p = planes[POSITION].template at<T>(row, column);
+      only = *reinterpret_cast<const Word<sizeof(T)>*>(p);
+#pragma unroll
+      for (int n = 0; n < WORDS; ++n)
+        words[n] = planes[POSITION].column_stride() ? load_word(reinterpret_cast<const W*>(p) + n) : W{};
+    }
+
+    DEVICE Fetched<N> unpack(const Plane* planes) const {
+      Fetched<N> fetched;
+      memcpy(&fetched.vector, words, sizeof(words));
+#pragma unroll
+      for (T& element : fetched.vector.at)
+        if (planes[POSITION].column_stride() == 0) memcpy(&element, &only, sizeof(T));
+      return fetched;
     }
   };
 };
@@ -75,13 +115,7 @@ struct Epilogue {
 
   template <int N, class Index, class Sum>
   DEVICE void store(Index row, Index column, int valid, const Vector<Sum, N>& sums, Fetched<N> fetched) const {
-    Vector<Out, N / SUMS> results;
-#pragma unroll
-    for (int j = 0; j < N / SUMS; ++j) {
-      if constexpr (SUMS == 1) results.at[j] = convert<Out>(op(sums.at[j], widen(part<Operands>(fetched).vector.at[j])...));
-      else results.at[j] = convert<Out>(op(sums.at[2 * j], sums.at[2 * j + 1], widen(part<Operands>(fetched).vector.at[j])...));
-    }
-    planes[0].store(row, column / SUMS, valid / SUMS, results);
+    planes[0].store(row, column / SUMS, valid / SUMS, results_of(sums, fetched));
   }
 
   template <int N, class Index, class Sum>
@@ -89,7 +123,41 @@ struct Epilogue {
     store(row, column, valid, sums, fetch<N>(row, column, valid));
   }
 
+  // The usual case needs no branches: rows of whole vectors, and operands that are such rows or one value a row.
+  template <int N>
+  DEVICE bool is_regular(i64 columns) const {
+    const bool is_whole = columns % N == 0 && planes[0].template has_vectors<Out, N / SUMS>();
+    return (is_whole && ... && Operands::template is_regular<N / SUMS>(planes));
+  }
+
+  template <int N>
+  struct Regular : Operands::template Regular<N / SUMS>... {};
+
+  template <int N, class Index>
+  DEVICE Regular<N> fetch_regular(Index row, Index column) const {
+    Regular<N> regular;
+    (static_cast<typename Operands::template Regular<N / SUMS>&>(regular).load(planes, row, column / SUMS), ...);
+    return regular;
+  }
+
+  template <int N, class Index, class Sum>
+  DEVICE void store_regular(Index row, Index column, const Vector<Sum, N>& sums, const Regular<N>& regular) const {
+    Fetched<N> fetched{static_cast<const typename Operands::template Regular<N / SUMS>&>(regular).unpack(planes)...};
+    store_aligned(planes[0].template at<Out>(row, column / SUMS), results_of(sums, fetched));
+  }
+
  private:
+  template <int N, class Sum>
+  DEVICE Vector<Out, N / SUMS> results_of(const Vector<Sum, N>& sums, Fetched<N>& fetched) const {
+    Vector<Out, N / SUMS> results;
+#pragma unroll
+    for (int j = 0; j < N / SUMS; ++j) {
+      if constexpr (SUMS == 1) results.at[j] = convert<Out>(op(sums.at[j], widen(part<Operands>(fetched).vector.at[j])...));
+      else results.at[j] = convert<Out>(op(sums.at[2 * j], sums.at[2 * j + 1], widen(part<Operands>(fetched).vector.at[j])...));
+    }
+    return results;
+  }
+
   template <class Operand, int N>
   static DEVICE auto& part(Fetched<N>& fetched) {
     return static_cast<typename Operand::template Fetched<N / SUMS>&>(fetched);

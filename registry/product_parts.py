@@ -1,0 +1,46 @@
+"""The host side of kernels/parts.cuh: a batch of products, and the parts into which their depth is cut."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ep_cuda.core.dtypes import DType
+from ep_cuda.core.tensor import Tensor
+from ep_cuda.device.launch import Argument, update, write
+from ep_cuda.registry.launching import ceil_div, divisor
+from ep_cuda.registry.step import Step
+
+# Parts fill at most two waves of blocks, so this serves as many multiprocessors.
+MOST_GROUPS = 1024
+# Each program of each context gets its own copy, and its launches run one after another and leave it as it was.
+_ARRIVALS = Tensor.constant("arrivals of parts", np.zeros(MOST_GROUPS, np.uint32))
+_ONE = divisor(1)
+
+
+class Work(NamedTuple):
+    matrices: int
+    rows: int
+    columns: int
+    depth: int
+    parts: int = 1
+    part_depth: int = 0
+
+    @property
+    def multiply_adds(self) -> int:
+        return self.matrices * self.rows * self.columns * self.depth
+
+    def cut(self, most_parts: int, granule: int) -> "Work":
+        """Into parts of whole granules."""
+        part_depth = max(ceil_div(self.depth, max(most_parts, 1) * granule), 1) * granule
+        return Work(*self[:4], max(ceil_div(self.depth, part_depth), 1), part_depth)
+
+    def tiles(self, rows: int, columns: int) -> int:
+        return self.matrices * ceil_div(self.rows, rows) * ceil_div(self.columns, columns)
+
+    def new_parts(self, step: Step, dtype: DType, groups: int, sums_in_group: int) -> Argument:
+        """A Parts, with scratch for sums of `dtype`."""
+        if self.parts == 1:
+            return _ONE, self.part_depth, 0, 0
+        assert groups <= MOST_GROUPS
+        scratch = step.new_scratch(dtype, (groups, self.parts, sums_in_group))
+        return divisor(self.parts), self.part_depth, write(scratch), update(_ARRIVALS)
