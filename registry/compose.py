@@ -54,7 +54,7 @@ def apply(step: Step, op_type: str, *inputs: Tensor | Array | None, **attributes
     part.output_shapes = (cast(tuple[int, ...], op.shape(part)[0]),)
     out = cast(Tensor, lower(op, part)[0])
     positions = [index for index, output in op.may_inplace if output == 0 and part.has(index)]
-    step.recording.inner_offers.append(part.offer(out, positions))
+    part.offer(out, positions)
     return dense(step, out) if op.formula else out
 
 

@@ -1,7 +1,7 @@
 """Where a rule puts the launches for one node, once all shapes are known."""
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,13 +19,20 @@ from ep_cuda.registry.formula import Functor
 FIRST_FAULT_CODE = 2**32 - 1
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Offer:
     """A kernel's MayInplace declarations for one output."""
 
     output: Tensor
-    sources: tuple[Tensor, ...]  # in order of preference
-    others: tuple[Tensor, ...]  # the remaining operands, which any thread may read
+    sources: Sequence[Tensor]  # in order of preference
+    others: Sequence[Tensor]  # the remaining operands, which any thread may read
+    positions: Sequence[int]  # of the sources among the inputs
+    index: int | None  # of the output among the node's; None in a part of a composed op
+
+    def moved(self, buffers: Mapping[Buffer, Buffer]) -> "Offer":
+        sources = [tensor.moved(buffers) for tensor in self.sources]
+        others = [tensor.moved(buffers) for tensor in self.others]
+        return Offer(self.output.moved(buffers), sources, others, self.positions, self.index)
 
 
 class Map(NamedTuple):
@@ -39,14 +46,14 @@ class Map(NamedTuple):
 
 @dataclass
 class Recording:
-    """What the steps of one segment share."""
+    """What the steps of one segment share. What a step adds here, a Precedent must be able to repeat."""
 
     collected_bytes: int = 0  # in use in COLLECTED, by earlier segments too
     most_collected: int = 0
     launches: list[Launch] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # faults[i] explains the code FIRST_FAULT_CODE - i
     dense_copies: dict[Tensor, Tensor] = field(default_factory=dict)
-    inner_offers: list[Offer] = field(default_factory=list)  # from the parts of composed ops
+    offers: list[Offer] = field(default_factory=list)
     # By position: the launches that only copy (target, source), and are dropped if the two share a place.
     plain_copies: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
     maps: dict[int, Map] = field(default_factory=dict)  # by position: the launches that could be merged
@@ -84,11 +91,16 @@ class Step(Call):
         name, dtype, shape = self.output_names[index], self.output_dtypes[index], self.output_shapes[index]
         return Tensor.in_order(name, dtype, shape, order)
 
-    def offer(self, output: Tensor, positions: Sequence[int]) -> Offer:
-        others = (
-            x for index, x in enumerate(self.inputs) if index not in positions and isinstance(x, Tensor)
-        )
-        return Offer(output, tuple(map(self.tensor, positions)), tuple(others))
+    def offer(self, output: Tensor, positions: Sequence[int], index: int | None = None) -> None:
+        """Let the planner lay the output over one of these inputs.
+
+        An empty output has no launch, and a view or a constant has its buffer already.
+        """
+        buffer, sources = output.buffer, [self.tensor(position) for position in positions]
+        is_whole = output.nbytes == buffer.nbytes > 0 and buffer.contents is None and output.is_packed
+        if is_whole and sources and all(buffer is not source.buffer for source in sources):
+            others = [x for n, x in enumerate(self.inputs) if n not in positions and isinstance(x, Tensor)]
+            self.recording.offers.append(Offer(output, sources, others, positions, index))
 
     def new_scratch(self, dtype: DType, shape: tuple[int, ...]) -> Tensor:
         return Tensor.allocate(f"scratch of {self.label}", dtype, shape)

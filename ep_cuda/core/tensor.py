@@ -1,14 +1,17 @@
 """Values as a program sees them: a buffer, an offset, a shape and strides."""
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Final, TypeAlias
 
 import numpy as np
 
 from ep_cuda.core.dtypes import Array, DType
+
+next_serial = itertools.count().__next__
 
 
 # Buffers and tensors are Final rather than frozen, which would make them four times as slow to build.
@@ -24,6 +27,8 @@ class Buffer:
     )
     is_feed: Final[bool] = False
     is_weight: Final[bool] = False  # contents that stay on the device for as long as the session lives
+    serial: Final[int] = field(default_factory=next_serial)  # higher for a buffer that was made later
+    is_inspected: bool = False  # whether the host has looked at the contents, and may have acted on them
 
 
 # Stands for the whole slot that loops append to. Each tensor in it is a view, with a place of its own.
@@ -75,6 +80,7 @@ class Tensor:
         contents = self.buffer.contents
         if contents is None:
             return None
+        self.buffer.is_inspected = True
         if self.is_dense:
             return contents[self.offset : self.offset + self.size].reshape(self.shape)
         itemsize = self.dtype.itemsize
@@ -107,6 +113,12 @@ class Tensor:
     def view(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> "Tensor":
         offset = 0 if 0 in shape else self.offset + shift
         return Tensor(self.buffer, self.dtype, tuple(shape), tuple(strides), offset)
+
+    def moved(self, buffers: Mapping[Buffer, Buffer]) -> "Tensor":
+        """The same view of the buffer that stands in for its own, if one does."""
+        return Tensor(
+            buffers.get(self.buffer, self.buffer), self.dtype, self.shape, self.strides, self.offset
+        )
 
     def permuted(self, order: Sequence[int]) -> "Tensor":
         return self.view([self.shape[axis] for axis in order], [self.strides[axis] for axis in order])

@@ -1,7 +1,7 @@
 """A launch described without addresses, and its binding to a function and to memory."""
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final, TypeAlias
 
@@ -131,6 +131,16 @@ class Launch:
 
     def pointers(self) -> Sequence[Pointer]:
         return self._pointers
+
+    def moved(self, buffers: Mapping[Buffer, Buffer]) -> "Launch":
+        """The same launch on other buffers."""
+        twin = Launch.__new__(Launch)
+        twin.kernel, twin.grid, twin.block = self.kernel, self.grid, self.block
+        twin.shared_bytes, twin._arguments = self.shared_bytes, self._arguments
+        twin._pointers = [
+            Pointer(pointer.tensor.moved(buffers), pointer.access) for pointer in self._pointers
+        ]
+        return twin
 
 
 def bind(

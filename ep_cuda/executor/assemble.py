@@ -1,27 +1,14 @@
 """Collects the launches of one segment, and has their memory planned."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 
-import onnx_ir as ir
-
-from ep_cuda.core.errors import printable
-from ep_cuda.core.tensor import Buffer, Tensor, Value, tensors_in
+from ep_cuda.core.tensor import Buffer, Value, tensors_in
 from ep_cuda.executor.program import Segment
-from ep_cuda.graph.facts import Task
 from ep_cuda.graph.model import Node
-from ep_cuda.memory.planner import MemoryPlan, Place, plan_memory
+from ep_cuda.memory.planner import Place, plan_memory
 from ep_cuda.registry.merged_maps import mergeable_runs, merged_launch
-from ep_cuda.registry.step import Offer, Recording, Step
-
-
-@dataclass(frozen=True, slots=True)
-class _Declaration:
-    """The names behind an offer."""
-
-    node: Node
-    sources: Sequence[ir.Value | None]
-    output: ir.Value
+from ep_cuda.registry.step import Offer, Recording
 
 
 class Assembler:
@@ -30,27 +17,18 @@ class Assembler:
         self.recording = Recording(collected_bytes, collected_bytes)
         self._inherited, self._collected_before = inherited, collected_bytes
         self._owners: list[tuple[tuple[str, ...], str]] = []  # for each launch, its nodes' names and a label
-        # The parts of a composed op make offers that no report mentions.
-        self._offers: dict[Buffer, tuple[Offer, _Declaration | None]] = {}
+        self._offerers: list[Node] = []  # for each offer
 
     def attribute_launches(self, label: str, *names: str) -> None:
         """Those recorded since the last call."""
         self._owners += [(names, label)] * (len(self.recording.launches) - len(self._owners))
 
-    def offer(self, task: Task, step: Step, outputs: Sequence[Value]) -> None:
-        for offer in filter(_needs_a_buffer, self.recording.inner_offers):
-            self._offers.setdefault(offer.output.buffer, (offer, None))
-        self.recording.inner_offers.clear()
-        node, pairs = task.node, task.op.may_inplace if task.op else ()
-        for index, output in enumerate(outputs):
-            positions = [i for i, o in pairs if o == index and step.has(i)]
-            if (
-                positions
-                and isinstance(output, Tensor)
-                and _needs_a_buffer(offer := step.offer(output, positions))
-            ):
-                declaration = _Declaration(node, [node.inputs[i] for i in positions], node.outputs[index])
-                self._offers[output.buffer] = offer, declaration
+    def attribute(self, node: Node) -> None:
+        """The launches and offers recorded since the last call."""
+        recording = self.recording
+        if len(recording.launches) > len(self._owners):
+            self.attribute_launches(node.label, *node.absorbed, node.name)
+        self._offerers += [node] * (len(recording.offers) - len(self._offerers))
 
     def assemble(
         self,
@@ -65,10 +43,14 @@ class Assembler:
         accesses = [launch.pointers() for launch in recording.launches]
         touched = dict.fromkeys(pointer.tensor.buffer for pointers in accesses for pointer in pointers)
         uploads = tuple(b for b in touched if b.host_index is not None and b not in self._inherited)
+        offers: dict[Buffer, tuple[Offer, Node]] = {}
+        for offer, node in zip(recording.offers, self._offerers, strict=True):
+            if offer.index is not None or offer.output.buffer not in offers:
+                offers[offer.output.buffer] = offer, node
         memory = plan_memory(
             accesses,
             [label for _, label in self._owners],
-            [offer for offer, _ in self._offers.values()],
+            [offer for offer, _ in offers.values()],
             inherited=self._inherited,
             uploaded=uploads,
             kept=kept,
@@ -90,7 +72,7 @@ class Assembler:
             tuple(buffer for buffer in touched if buffer.contents is not None and not buffer.is_weight),
             results,
             tuple(dict.fromkeys(downloads)),
-            *self._inplace_records(memory),
+            tuple(offers.values()),
             None,
         )
 
@@ -108,30 +90,3 @@ class Assembler:
             copies = recording.plain_copies
             recording.plain_copies = {new: copies[old] for new, old in enumerate(left) if old in copies}
             recording.launches, self._owners = [launches[t] for t in left], [owners[t] for t in left]
-
-    def _inplace_records(
-        self, memory: MemoryPlan
-    ) -> tuple[tuple[dict[str, str], ...], tuple[dict[str, str], ...]]:
-        honoured, refused = [], []
-        for (_, declared), verdict in zip(self._offers.values(), memory.verdicts, strict=True):
-            if declared is None:
-                continue
-            record = {"node": declared.node.name, "op_type": declared.node.op_type}
-            names = [(value and value.name) or "" for value in declared.sources]
-            if verdict.taken is not None:
-                honoured.append(
-                    record | {"input": names[verdict.taken], "output": declared.output.name or ""}
-                )
-            else:
-                reasons = (
-                    f"input '{name}': {why}" for name, why in zip(names, verdict.refusals, strict=True)
-                )
-                refused.append(record | {"reason": printable("; ".join(dict.fromkeys(reasons)))})
-        return tuple(honoured), tuple(refused)
-
-
-def _needs_a_buffer(offer: Offer) -> bool:
-    """An empty output has no launch, and a view or a constant has its buffer already."""
-    output, buffer, sources = offer.output, offer.output.buffer, offer.sources
-    is_whole = output.is_packed and output.nbytes == buffer.nbytes > 0 and buffer.contents is None
-    return is_whole and bool(sources) and all(buffer is not source.buffer for source in sources)

@@ -18,8 +18,11 @@ from ep_cuda.core.sizes import Bindings, Undecided
 from ep_cuda.core.tensor import Buffer, Tensor, Value
 from ep_cuda.device.launch import Launch
 from ep_cuda.executor.analysis import Analysis
+from ep_cuda.executor.families import find_families
 from ep_cuda.graph.facts import Role, Task
+from ep_cuda.graph.model import Node
 from ep_cuda.memory.planner import MemoryPlan, Place
+from ep_cuda.registry.step import Offer
 
 # What segments cost to keep, counted in launches.
 _SEGMENT_COST = 32
@@ -53,6 +56,7 @@ class Route:
                 self.last_read |= dict.fromkeys(task.node.reads, position)
         for uses in (self.last_use, self.last_read):
             uses |= dict.fromkeys(outputs, len(self.tasks))
+        self.members = find_families(self.tasks, analysis.facts) if self.is_optimised else {}
         self.computed = [value for task in self.tasks for value in task.node.outputs]
         self.bodies: dict[tuple[Task, str], Route] = {
             (task, name): Route(
@@ -182,8 +186,7 @@ class Segment:
     constants: tuple[Buffer, ...]  # those that only this segment has
     results: tuple[Value, ...]  # the outputs, or the pause's reads; their tensors are dense
     downloads: tuple[Tensor, ...]  # those of the results that only the device has
-    inplace: tuple[dict[str, str], ...]
-    refused_inplace: tuple[dict[str, str], ...]
+    offers: tuple[tuple[Offer, Node], ...]  # one for each of the memory plan's verdicts
     pause: Pause | None
 
     @property

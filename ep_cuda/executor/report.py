@@ -1,7 +1,7 @@
 """What `explain` returns."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ep_cuda.core.errors import printable
@@ -18,6 +18,7 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """The same facts, ready for JSON."""
         segments = self._segments
+        records = [record for segment in segments for record in _inplace_records(segment)]
         return {
             "launches": [
                 {"kernel": launch.kernel.expression, "nodes": list(nodes)}
@@ -25,8 +26,8 @@ class Report:
                 for launch, nodes in zip(segment.launches, segment.launch_nodes, strict=True)
             ],
             "fallback_nodes": [task.node.name for s in segments if s.pause for task in s.pause.tasks],
-            "inplace": [dict(record) for segment in segments for record in segment.inplace],
-            "refused_inplace": [dict(record) for segment in segments for record in segment.refused_inplace],
+            "inplace": [record for record in records if "reason" not in record],
+            "refused_inplace": [record for record in records if "reason" in record],
             "arena_bytes": max(segment.memory.arena_bytes for segment in segments),
             "live_bytes": max(segment.memory.live_bytes for segment in segments),
             "host_syncs": sum(segment.uses_device for segment in segments[:-1]),
@@ -49,3 +50,17 @@ class Report:
             *("  {node} ({op_type}): {reason}".format_map(r) for r in facts["refused_inplace"]),
         ]
         return "\n".join(map(printable, lines))
+
+
+def _inplace_records(segment: Segment) -> Iterator[dict[str, str]]:
+    """The parts of a composed op make offers that no report mentions."""
+    for (offer, node), verdict in zip(segment.offers, segment.memory.verdicts, strict=True):
+        if offer.index is None:
+            continue
+        record = {"node": node.name, "op_type": node.op_type}
+        names = [(value.name or "") if (value := node.inputs[index]) else "" for index in offer.positions]
+        if verdict.taken is not None:
+            yield record | {"input": names[verdict.taken], "output": node.outputs[offer.index].name or ""}
+        else:
+            reasons = (f"input '{name}': {why}" for name, why in zip(names, verdict.refusals, strict=True))
+            yield record | {"reason": printable("; ".join(dict.fromkeys(reasons)))}

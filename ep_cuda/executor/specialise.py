@@ -4,7 +4,7 @@ Control flow is followed here: a branch that is taken is inlined and a loop is u
 reuses buffers across iterations as it does across nodes.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -16,6 +16,8 @@ from ep_cuda.core.errors import InputError
 from ep_cuda.core.sizes import Undecided, evaluate
 from ep_cuda.core.tensor import Buffer, Tensor, TensorSequence, Value, tensors_in
 from ep_cuda.executor.assemble import Assembler
+from ep_cuda.executor.families import Member
+from ep_cuda.executor.precedents import Mark, Precedent, situation
 from ep_cuda.executor.program import Caller, Frontier, Pause, Segment
 from ep_cuda.executor.wholes import Wholes
 from ep_cuda.graph.facts import Role, Task, blaming, check_shapes, fold, is_worth_folding
@@ -46,6 +48,7 @@ class Specialiser:
         self._assembler = Assembler(frontier.places, frontier.collected_bytes, self._analysis.fuses)
         self._recording = self._assembler.recording
         self._producers: dict[ir.Value, Task] = {}
+        self._precedents: dict[Hashable, Precedent | None] = {}
         self._wholes = Wholes(self._sizes)
         self._visits, self._cost_so_far = 0, frontier.cost
 
@@ -61,6 +64,9 @@ class Specialiser:
                 return segment
 
     def _take_task(self, task: Task) -> Segment | None:
+        member = self._route.members.get(task)
+        if member and self._follows_precedent(task, member):
+            return None
         if task.role is Role.FALLBACK:
             return self._pause_for_fallbacks()
         if unknown := self._unknown(task.host_inputs):
@@ -77,9 +83,28 @@ class Specialiser:
             self._complete(task, self._compute(task))
         return None
 
+    def _follows_precedent(self, task: Task, member: Member) -> bool:
+        operands = self._tensors(member.operands)
+        precedent = self._precedents.get(situation(member.family, operands))
+        outputs = precedent and precedent.repeat(self._recording, task.node, operands)
+        if outputs:
+            self._assembler.attribute(task.node)
+            self._complete(task, outputs)
+        return bool(outputs)
+
+    def _set_precedent(self, member: Member, mark: Mark, outputs: Sequence[Value]) -> None:
+        operands = self._tensors(member.operands)
+        if (key := situation(member.family, operands)) not in self._precedents:
+            results, settled = cast(Sequence[Tensor], outputs), self._tensors(member.settled)
+            self._precedents[key] = Precedent.since(mark, self._recording, operands, settled, results)
+
+    def _tensors(self, values: Iterable[ir.Value]) -> list[Tensor]:
+        return cast(list[Tensor], list(map(self._value, values)))
+
     def _complete(self, task: Task, outputs: Sequence[Value]) -> None:
-        self._values.update(zip(task.node.outputs, outputs, strict=True))
-        self._producers |= dict.fromkeys(task.node.outputs, task)
+        assert len(outputs) == len(task.node.outputs)
+        for index, value in enumerate(task.node.outputs):
+            self._values[value], self._producers[value] = outputs[index], task
         self._position += 1
 
     def _steer(self, task: Task, state: Any, results: Sequence[Value]) -> None:
@@ -87,7 +112,7 @@ class Specialiser:
         assert task.op and task.op.control
         with blaming(task.node.label, InputError):
             outcome = task.op.control.advance(self._step(task), state, results)
-        self._assembler.attribute_launches(task.node.label, task.node.name)
+        self._assembler.attribute(task.node)
         if not isinstance(outcome, Visit):
             self._complete(task, outcome[: len(task.node.outputs)])
             return
@@ -174,11 +199,16 @@ class Specialiser:
             return [Tensor.constant(step.output_names[0], fold(op, step, shapes[0], step.output_dtypes[0]))]
         if task.placement:
             step.destination = self._wholes.destination(task.placement, step)
+        mark = Mark.of(self._recording)
         outputs = self._provider.lower(op, step)
         if task.placement:
             self._wholes.close(node.outputs[0])
-        self._assembler.attribute_launches(node.label, *node.absorbed, node.name)
-        self._assembler.offer(task, step, outputs)
+        for index, output in enumerate(outputs if op.may_inplace else ()):
+            if isinstance(output, Tensor):
+                step.offer(output, [i for i, o in op.may_inplace if o == index and step.has(i)], index)
+        self._assembler.attribute(node)
+        if member := self._route.members.get(task):
+            self._set_precedent(member, mark, outputs)
         return outputs
 
     def _folds(self, task: Task, step: Step) -> bool:
