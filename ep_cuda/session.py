@@ -18,6 +18,7 @@ from ep_cuda.providers.cpu import CpuProvider
 from ep_cuda.providers.cuda import CudaProvider
 
 _PROVIDERS = ("cuda", "emulator", "cpu")
+_PRECISIONS = ("tf32", "fp32", "fp16")
 _MOST_NODES_NAMED = 20
 
 
@@ -35,7 +36,9 @@ class InferenceSession:
 
     model: a path, the bytes of a model, or an onnx.ModelProto.
     provider: "cuda" for a GPU, "emulator" for the same kernels on the CPU, "cpu" for onnx.reference.
-    precision: "tf32" permits TF32 in large float32 products; "fp32" forbids it.
+    precision: "tf32" permits TF32 in large float32 products; "fp32" forbids it; "fp16" runs the products
+        of a float32 model, and what lies between them, in float16. Inputs and outputs keep their types.
+        The provider "cpu" ignores this, and computes in the model's own types.
     inplace: lets an output overwrite an input that nothing needs any more. The results are the same.
     fuse: permits one kernel to compute several nodes.
     cpu_fallback: whether nodes without a kernel run on the CPU, with a warning, or are an error.
@@ -65,6 +68,7 @@ class InferenceSession:
             inplace=inplace,
             fuse=fuse,
             memory_limit=memory_limit,
+            half=precision == "fp16",
             on_fallback=_warn_of_fallback if cpu_fallback else _refuse_fallback,
         )
 
@@ -118,10 +122,8 @@ class InferenceSession:
 def _check_options(provider: str, precision: str, device_id: int, memory_limit: int | None) -> None:
     if provider not in _PROVIDERS:
         raise InputError(f"provider must be one of {_PROVIDERS}, not {provider!r}.")
-    if precision == "fp16":
-        raise InputError('precision="fp16" is not supported yet. Export the model in float16, or use "tf32".')
-    if precision not in ("tf32", "fp32"):
-        raise InputError(f'precision must be "tf32" or "fp32", not {precision!r}.')
+    if precision not in _PRECISIONS:
+        raise InputError(f"precision must be one of {_PRECISIONS}, not {precision!r}.")
     if not isinstance(device_id, Integral) or device_id < 0:
         raise InputError(f"device_id must be a whole number from 0, not {device_id!r}.")
     if memory_limit is not None and (

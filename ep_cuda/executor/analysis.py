@@ -20,6 +20,7 @@ from ep_cuda.graph.facts import (
     is_fixed,
     with_nested,
 )
+from ep_cuda.graph.half.conversion import convert_to_half
 from ep_cuda.graph.model import Model, Node, Port
 from ep_cuda.graph.passes.constant_folding import Evaluate, fold_constants
 from ep_cuda.graph.passes.pipeline import run_passes
@@ -40,6 +41,7 @@ class Analysis:
         tensors: dict[ir.Value, Tensor],
         fuse: bool,
         evaluate: Evaluate,
+        half: bool,
     ) -> None:
         """`tensors` holds the model's own constants, so that all analyses share their buffers."""
         self.ports = tuple(ports)
@@ -50,6 +52,10 @@ class Analysis:
         examiner = Examiner(model, ports, device_provider, host_provider)
         self.facts, self._target = examiner.facts, examiner.target
         tasks = examiner.examine_all(model.nodes)
+        if half and device_provider:
+            tasks = convert_to_half(
+                tasks, model.returned, self.facts, examiner.examine_new, device_provider.claim
+            )
         # Values whose elements the host must know while specialising. Fed ones are in the program's key.
         self.wanted_on_host = self._move_to_host(list(with_nested(tasks)))
         self.keyed_inputs = tuple(port.value in self.wanted_on_host for port in ports)

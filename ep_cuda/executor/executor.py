@@ -40,13 +40,14 @@ class Executor:
         fuse: bool,
         memory_limit: int | None,
         on_fallback: Callable[[list[Task]], None],
+        half: bool = False,
     ) -> None:
         """`on_fallback` hears once of each node that goes to the CPU, and may raise."""
         self.model = model
         self.device_name = device_provider.device.name if device_provider else "cpu"
         self._device_provider, self._host_provider = device_provider, host_provider
         self._inplace, self._fuse, self._on_fallback = inplace, fuse, on_fallback
-        self._memory_limit = memory_limit
+        self._memory_limit, self._half = memory_limit, half
         self._defaulted = frozenset(
             name for name, port in model.inputs.items() if port.value in model.constants
         )
@@ -188,6 +189,7 @@ class Executor:
                 self._tensors,
                 self._fuse,
                 self._evaluate,
+                self._half,
             )
             tasks = Route(analysis, analysis.tasks, self.model.returned).fallbacks()
             fallbacks = [task for task in tasks if task.node not in self._reported_fallbacks]
