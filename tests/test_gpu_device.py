@@ -8,7 +8,7 @@ import pytest
 
 import ep_cuda
 from ep_cuda.core.errors import OutOfMemoryError
-from ep_cuda.device import gpu
+from ep_cuda.device import compiler, gpu
 from ep_cuda.device.compiler import compile_kernel
 from ep_cuda.device.kernel import Kernel, Source
 from tests.emulator.harness import output, run
@@ -27,7 +27,7 @@ def cuda(monkeypatch):
         return compiled
 
     monkeypatch.setattr(gpu, "import_cupy", lambda: mock.module)
-    monkeypatch.setattr(gpu, "compile_kernel", compile_and_remember)
+    monkeypatch.setattr(compiler, "compile_kernel", compile_and_remember)
     monkeypatch.setattr(gpu, "open_gpu", gpu.open_gpu.__wrapped__)  # without its cache
     return mock
 

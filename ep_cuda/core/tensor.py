@@ -9,6 +9,7 @@ from typing import Final, TypeAlias
 
 import numpy as np
 
+from ep_cuda.core.arrays import flattened
 from ep_cuda.core.dtypes import Array, DType
 
 next_serial = itertools.count().__next__
@@ -21,7 +22,9 @@ class Buffer:
 
     name: Final[str]
     nbytes: Final[int]
-    contents: Final[Array | None] = None  # flat; for weights and for values computed while specialising
+    # For weights and for values computed while specialising. The buffer holds them in row-major order, but
+    # a weight may be a transposed view here, so that the host need not keep it twice.
+    contents: Array | None = None
     host_index: Final[int | None] = (
         None  # for what arrives from the host: its place among a run's host values
     )
@@ -60,10 +63,10 @@ class Tensor:
         return Tensor.allocate(name, dtype, [shape[axis] for axis in order]).permuted(inverse(order))
 
     @staticmethod
-    def constant(name: str, array: Array, is_weight: bool = False) -> "Tensor":
-        contents = np.ravel(array)
+    def constant(name: str, array: Array) -> "Tensor":
+        contents = flattened(array).view()
         contents.flags.writeable = False
-        buffer = Buffer(name, array.nbytes, contents, is_weight=is_weight)
+        buffer = Buffer(name, array.nbytes, contents)
         return Tensor(buffer, array.dtype, array.shape, dense_strides(array.shape))
 
     @property
@@ -77,10 +80,12 @@ class Tensor:
     @property
     def data(self) -> Array | None:
         """The elements, if they are known without running anything."""
-        contents = self.buffer.contents
-        if contents is None:
+        buffer = self.buffer
+        if buffer.contents is None:
             return None
-        self.buffer.is_inspected = True
+        buffer.is_inspected = True
+        buffer.contents = contents = flattened(buffer.contents)
+        contents.flags.writeable = False
         if self.is_dense:
             return contents[self.offset : self.offset + self.size].reshape(self.shape)
         itemsize = self.dtype.itemsize

@@ -59,6 +59,13 @@ def in_parallel(work: Callable[[_Item], _Result], items: Sequence[_Item]) -> lis
         return list(pool.map(work, items))
 
 
+def compile_kernels(kernels: Sequence[Kernel], architecture: int, *, cubin: bool) -> list[CompiledKernel]:
+    """In parallel. Those with the most source go first, so that a long job does not start last."""
+    order = sorted(kernels, key=lambda k: -sum(len(s.text) for s in (k.source, *_included_headers(k.source))))
+    built = dict(in_parallel(lambda k: (k, compile_kernel(k, architecture, cubin=cubin)), order))
+    return [built[kernel] for kernel in kernels]
+
+
 def compile_kernel(kernel: Kernel, architecture: int, *, cubin: bool) -> CompiledKernel:
     """Build one instance, or fetch it from the disk cache."""
     options = [*_OPTIONS, f"--gpu-architecture={'sm' if cubin else 'compute'}_{architecture}"]

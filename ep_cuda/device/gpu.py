@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ep_cuda.core.errors import CompileError, DeviceError, OutOfMemoryError
-from ep_cuda.device.compiler import compile_kernel, import_cupy, in_parallel, nvrtc_version
+from ep_cuda.device.compiler import compile_kernels, import_cupy, nvrtc_version
 from ep_cuda.device.interface import BoundLaunch, Bytes, Device, Function, Graph, Memory, Stream
 from ep_cuda.device.kernel import CompiledKernel, Kernel, read_signature
 
@@ -239,7 +239,7 @@ class GpuDevice(Device):
     def load(self, kernels: Sequence[Kernel]) -> list[Function]:
         with self._lock:
             missing = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._functions]
-            built = in_parallel(lambda kernel: compile_kernel(kernel, self.architecture, cubin=True), missing)
+            built = compile_kernels(missing, self.architecture, cubin=True)
             for kernel, compiled in zip(missing, built, strict=True):
                 self._functions[kernel] = _GpuFunction(self._calls, compiled)
             return [self._functions[kernel] for kernel in kernels]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ep_cuda.device.compiler import compile_kernel, in_parallel
+from ep_cuda.device.compiler import compile_kernels
 from ep_cuda.device.interface import BoundLaunch, Bytes, Device, Function, Graph, Memory, Stream
 from ep_cuda.device.kernel import CompiledKernel, Kernel, read_signature
 
@@ -60,14 +60,16 @@ class RecordingDevice(Device):
     architecture = 90
     multiprocessors = 132
 
-    def __init__(self) -> None:
+    def __init__(self, *, cubins: bool = False) -> None:
+        """With `cubins`, compiling takes as long as it does for a GPU."""
+        self._cubins = cubins
         self.calls: Counter[str] = Counter()
         self.functions: dict[Kernel, Function] = {}
         self._addresses = itertools.count(2**40, 2**40)
 
     def load(self, kernels: Sequence[Kernel]) -> list[Function]:
         missing = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self.functions]
-        built = in_parallel(lambda kernel: compile_kernel(kernel, self.architecture, cubin=False), missing)
+        built = compile_kernels(missing, self.architecture, cubin=self._cubins)
         self.functions.update(zip(missing, map(RecordedFunction, built), strict=True))
         return [self.functions[kernel] for kernel in kernels]
 

@@ -8,9 +8,10 @@ import onnx_ir as ir
 
 from ep_cuda.core.dtypes import FLOATS, STRING
 from ep_cuda.core.sizes import Shape, Undecided, product, provable
-from ep_cuda.core.tensor import Tensor, inverse
+from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.executor.examine import MOST_SYMBOLIC_ELEMENTS, Examiner
+from ep_cuda.executor.weights import Weights
 from ep_cuda.graph.editor import Editor
 from ep_cuda.graph.facts import (
     Origin,
@@ -38,16 +39,16 @@ class Analysis:
         ports: Collection[Port],
         device_provider: DeviceProvider | None,
         host_provider: HostProvider,
-        tensors: dict[ir.Value, Tensor],
+        weights: Weights,
         fuse: bool,
         evaluate: Evaluate,
         half: bool,
     ) -> None:
-        """`tensors` holds the model's own constants, so that all analyses share their buffers."""
+        """All analyses of a model share `weights`."""
         self.ports = tuple(ports)
         self.fuses, self._evaluate = fuse and device_provider is not None, evaluate
-        self._model, self._model_tensors = model, tensors
-        self._folded_tensors: dict[ir.Value, Tensor] = {}
+        self._model, self._store = model, weights
+        self._tensors: dict[ir.Value, Tensor] = {}
 
         examiner = Examiner(model, ports, device_provider, host_provider)
         self.facts, self._target = examiner.facts, examiner.target
@@ -71,15 +72,16 @@ class Analysis:
 
     def constant(self, value: ir.Value) -> Tensor | None:
         """The value, if it is the same for all sizes."""
+        if tensor := self._tensors.get(value):
+            return tensor
         fact = self.facts[value]
         if fact.data is None or (fact.data.dtype == object and fact.dtype != STRING):
             return None
-        tensors = self._model_tensors if value in self._model.constants else self._folded_tensors
-        if value not in tensors:
-            order = fact.order or range(fact.data.ndim)
-            stored = Tensor.constant(value.name or "", fact.data.transpose(order), is_weight=True)
-            tensors[value] = stored.permuted(inverse(order))
-        return tensors[value]
+        if value in self._model.constants:
+            tensor = self._store.of_model(value, fact.data)
+        else:
+            tensor = self._store.tensor(value.name or "", fact.data, fact.order)
+        return self._tensors.setdefault(value, tensor)
 
     def _optimise(self, examiner: Examiner, tasks: list[Task], returned: Collection[ir.Value]) -> list[Task]:
         """The tasks for inputs that meet all guards. Shape arithmetic needs none: it is an expression."""

@@ -11,7 +11,6 @@ import onnx_ir as ir
 from ep_cuda.core.dtypes import Array
 from ep_cuda.core.errors import InputError, OutOfMemoryError
 from ep_cuda.core.sizes import Undecided
-from ep_cuda.core.tensor import Tensor
 from ep_cuda.executor import results
 from ep_cuda.executor.analysis import Analysis
 from ep_cuda.executor.context import Context, ContextPool
@@ -20,6 +19,7 @@ from ep_cuda.executor.program import Frontier, Pause, Route, Segment, SegmentCac
 from ep_cuda.executor.report import Report
 from ep_cuda.executor.specialise import Specialiser
 from ep_cuda.executor.storage import Allocator, Constants
+from ep_cuda.executor.weights import Weights
 from ep_cuda.graph.facts import Task
 from ep_cuda.graph.model import Model, Node
 from ep_cuda.providers.interface import DeviceProvider, HostProvider
@@ -51,7 +51,7 @@ class Executor:
         self._defaulted = frozenset(
             name for name, port in model.inputs.items() if port.value in model.constants
         )
-        self._tensors: dict[ir.Value, Tensor] = {}
+        self._tensors = Weights()
         self._analyses: dict[frozenset[str], Analysis] = {}
         self._routes: dict[tuple[Any, ...], Route] = {}
         self._reported_fallbacks: set[object] = set()

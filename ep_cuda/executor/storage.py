@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from ep_cuda.core.arrays import flattened
 from ep_cuda.core.errors import OutOfMemoryError
 from ep_cuda.core.tensor import Buffer
 from ep_cuda.device.interface import Device, Memory, Stream
@@ -51,7 +52,10 @@ class Constants:
         memory = self._allocator.allocate(nbytes, "weights and constants")
         for buffer, offset in zip(missing, offsets, strict=True):
             assert buffer.contents is not None
-            stream.upload(memory.address + offset, buffer.contents.view(np.uint8))
+            flat = flattened(contents := buffer.contents)
+            stream.upload(memory.address + offset, flat.view(np.uint8))
+            if not contents.flags.c_contiguous:
+                stream.synchronize()  # before the copy goes
         stream.synchronize()
         self._memory.append(memory)
         self.addresses |= {

@@ -1,6 +1,7 @@
 """From a path, bytes or a ModelProto to a Model."""
 
 import copy
+import math
 import os
 from typing import TypeAlias
 
@@ -15,13 +16,14 @@ from ep_cuda.graph.normalise import normalise
 from ep_cuda.graph.validate import check_definitions, check_opsets
 
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
+_FEWEST_WEIGHT_ELEMENTS = 4096
 
 
 def load_model(source: ModelSource) -> Model:
     origin = f"'{os.fspath(source)}'" if isinstance(source, str | os.PathLike) else "the model"
     try:
         directory = os.path.dirname(source) if isinstance(source, str | os.PathLike) else ""
-        return _convert(_read(source), directory)
+        return _convert(*_without_weights(_read(source)), directory)
     except Error:
         raise
     except OSError as error:
@@ -46,7 +48,18 @@ def _read(source: ModelSource) -> onnx.ModelProto:
     return copy.deepcopy(source)  # loading changes it
 
 
-def _convert(proto: onnx.ModelProto, directory: str) -> Model:
+def _without_weights(proto: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, ir.TensorProtocol]]:
+    """The nodes keep parts of the message, and any part keeps all of its memory, even what was cleared."""
+    weights: dict[str, ir.TensorProtocol] = {}
+    for tensor in proto.graph.initializer:
+        is_large = math.prod(tensor.dims) >= _FEWEST_WEIGHT_ELEMENTS
+        if is_large and tensor.HasField("raw_data") and tensor.data_location != tensor.EXTERNAL:
+            weights[tensor.name] = ir.Tensor(ir.serde.TensorProtoTensor(tensor).numpy())
+            tensor.ClearField("raw_data")
+    return copy.deepcopy(proto) if weights else proto, weights
+
+
+def _convert(proto: onnx.ModelProto, weights: dict[str, ir.TensorProtocol], directory: str) -> Model:
     if not proto.graph.output:
         raise ValueError("it has no graph with outputs")
     defaulted = {tensor.name for tensor in proto.graph.initializer}
@@ -56,6 +69,8 @@ def _convert(proto: onnx.ModelProto, directory: str) -> Model:
     normalise(proto)
     model = ir.serde.deserialize_model(proto)
     graph = model.graph
+    for name in weights.keys() & graph.initializers.keys():
+        graph.initializers[name].const_value = weights[name]
     if model.functions:
         InlinePass()(model)
     ir.external_data.set_base_dir(graph, os.path.abspath(directory))

@@ -1,0 +1,48 @@
+"""The tensors of a session's constants. Large ones that are equal, as tied weights are, share a buffer."""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from ep_cuda.core.arrays import flattened
+from ep_cuda.core.dtypes import STRING, Array
+from ep_cuda.core.tensor import Buffer, Tensor, dense_strides, inverse
+
+_SMALLEST_SHARED_BYTES = 64 << 10
+_SAMPLES = 61
+_COMPARED_AT_ONCE = 1 << 20
+
+
+class Weights:
+    def __init__(self) -> None:
+        self._by_sample: dict[Hashable, Buffer] = {}
+        self._of_model: dict[ir.Value, Tensor] = {}
+
+    def of_model(self, value: ir.Value, array: Array) -> Tensor:
+        """One of the model's own constants, which is the same whichever inputs are fed."""
+        if value not in self._of_model:
+            self._of_model[value] = self.tensor(value.name or "", array, None)
+        return self._of_model[value]
+
+    def tensor(self, name: str, array: Array, order: Sequence[int] | None) -> Tensor:
+        """`order` lists the axes as they are to lie in memory, outermost first."""
+        order = order or range(array.ndim)
+        stored = array.transpose(order)
+        stored.flags.writeable = False
+        buffer = Buffer(name, stored.nbytes, stored, is_weight=True)
+        if stored.nbytes >= _SMALLEST_SHARED_BYTES and stored.dtype != STRING:
+            sample = stored.flat[:: stored.size // _SAMPLES].tobytes()
+            first = self._by_sample.setdefault((stored.dtype, stored.size, sample), buffer)
+            assert first.contents is not None
+            if first is not buffer and _have_equal_bytes(first.contents, stored):
+                buffer = first
+        return Tensor(buffer, stored.dtype, stored.shape, dense_strides(stored.shape)).permuted(
+            inverse(order)
+        )
+
+
+def _have_equal_bytes(*arrays: Array) -> bool:
+    a, b = (flattened(array).view(np.uint8) for array in arrays)
+    parts = (slice(start, start + _COMPARED_AT_ONCE) for start in range(0, a.size, _COMPARED_AT_ONCE))
+    return all(np.array_equal(a[part], b[part]) for part in parts)
