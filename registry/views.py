@@ -127,7 +127,7 @@ def _expand_shape(call: Call) -> list[Shape]:
     return [call.broadcast(call.shape(0), target)]
 
 
-def _slices(call: Call) -> dict[int, tuple[Size, Size, int]]:
+def slices_of(call: Call) -> dict[int, tuple[Size, Size, int]]:
     """(start, count, step) for each axis that is sliced."""
     shape = call.shape(0)
     starts, ends = (
@@ -160,20 +160,20 @@ def _slices(call: Call) -> dict[int, tuple[Size, Size, int]]:
 
 
 def _slice_shape(call: Call) -> list[Shape]:
-    slices = _slices(call)
+    slices = slices_of(call)
     return [tuple(slices[axis][1] if axis in slices else size for axis, size in enumerate(call.shape(0)))]
 
 
 def _lower_slice(step: Step) -> list[Tensor]:
     tensor = step.tensor(0)
-    for axis, bounds in _slices(step).items():
+    for axis, bounds in slices_of(step).items():
         tensor = tensor.sliced(axis, *_fixed(bounds))
     return [tensor]
 
 
 def _fold_slice(call: Call, shape: Shape) -> Array:
     data = call.symbolic_data(0)
-    for axis, bounds in _slices(call).items():
+    for axis, bounds in slices_of(call).items():
         start, count, step = _fixed(bounds)
         data = data[(slice(None),) * axis + (slice(start, None, step),)][
             (slice(None),) * axis + (slice(count),)

@@ -52,6 +52,7 @@ def test_an_open_question_is_not_answered():
 
 def test_what_exports_compute_simplifies():
     assert A * B * 384 // (A * 12 * 32) == B
+    assert 768 * A * (A + B) // (64 * A + 64 * B) == 12 * A
     assert minimum(A, 2**63 - 1) == A
     assert broadcast(A, minimum(A, 512)) == A
     assert broadcast(broadcast(A, B), B) == broadcast(B, A)

@@ -7,6 +7,7 @@ silently take the wrong branch. SymPy is too slow for this at thousands of nodes
 
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -162,6 +163,28 @@ def product(sizes: Iterable[Size]) -> Size:
     return result
 
 
+def exact_quotient(a: Size, b: Size) -> Size | None:
+    """The polynomial that b multiplies to a, if there is one. It is found by long division."""
+    divisor_atoms, divisor = _leading_term(b)
+    quotient: Size = 0
+    while divisor:
+        atoms, factor = _leading_term(a)
+        if not factor:
+            return quotient
+        remaining = Counter(atoms)
+        remaining.subtract(divisor_atoms)
+        if factor % divisor or any(count < 0 for count in remaining.values()):
+            break
+        term = _collect([(tuple(remaining.elements()), factor // divisor)])
+        quotient, a = quotient + term, a - term * b
+    return None
+
+
+def are_same(a: Shape | None, b: Shape | None) -> bool:
+    """Whether two shapes are known, and equal whatever the symbols stand for."""
+    return a is not None and b is not None and list(map(repr, a)) == list(map(repr, b))
+
+
 def minimum(a: Size, b: Size) -> Size:
     if provable(a <= b):
         return a
@@ -231,6 +254,11 @@ def _extreme(function: Callable[..., int], a: Size, b: Size) -> Expr:
     return _apply(function, sorted((a, b), key=repr), low, high)
 
 
+def _leading_term(size: Size) -> tuple[tuple[_Atom, ...], int]:
+    """The greatest, in an order that multiplying preserves."""
+    return max(_terms(size).items(), key=lambda term: (len(term[0]), term[0]))
+
+
 def _floor_divide(a: Size, b: Size) -> Size:
     (divisor_atoms, divisor), *rest = _terms(b).items()
     if not rest and divisor:
@@ -247,6 +275,8 @@ def _floor_divide(a: Size, b: Size) -> Size:
             exact.append((tuple(remaining), factor // divisor))
         else:
             return _collect(exact)
+    if rest and (quotient := exact_quotient(a, b)) is not None:
+        return quotient
     low, high = _bounds(a)
     reach = max(-low, high)
     return _apply(_quotient, [a, b], 0 if low >= 0 and provable(b >= 0) else -reach, reach)

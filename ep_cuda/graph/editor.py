@@ -6,12 +6,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ep_cuda.core.dtypes import Array, DType, ValueType
+from ep_cuda.core.dtypes import INT64, Array, DType, ValueType
 from ep_cuda.core.sizes import Shape
-from ep_cuda.graph.facts import Fact, Origin, Role, Task, call_on
+from ep_cuda.graph.facts import Fact, Origin, Role, Task, call_on, is_fixed
 from ep_cuda.graph.model import Node
 from ep_cuda.registry.call import Call
 from ep_cuda.registry.compose import definition
@@ -103,6 +104,14 @@ class Editor:
         """`order` lists its axes as they are to lie in memory, outermost first."""
         value = ir.Value(name=name)
         self.facts[value] = Fact(ValueType(array.dtype), Origin.CONSTANTS, array.shape, array, order)
+        return value
+
+    def sizes(self, shape: Shape) -> ir.Value:
+        """A list of sizes, such as the target of a Reshape."""
+        if is_fixed(shape):
+            return self.constant(np.array(shape, INT64), "sizes")
+        value = ir.Value(name="sizes")
+        self.facts[value] = Fact(ValueType(INT64), Origin.SIZES, (len(shape),), np.array(shape, object))
         return value
 
     def add(

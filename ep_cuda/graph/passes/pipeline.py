@@ -3,24 +3,35 @@
 from collections.abc import Callable
 
 from ep_cuda.graph.editor import Editor
+from ep_cuda.graph.passes.attention import fuse_attention
 from ep_cuda.graph.passes.attention_layouts import lay_out_attention
 from ep_cuda.graph.passes.batch_normalization import fold_batch_normalization
 from ep_cuda.graph.passes.common_subexpressions import share_common_subexpressions
 from ep_cuda.graph.passes.concat_parts import place_concat_parts
 from ep_cuda.graph.passes.epilogues import fuse_epilogues
+from ep_cuda.graph.passes.gates import fuse_gates
 from ep_cuda.graph.passes.log_sum_exp import fuse_log_sum_exp
 from ep_cuda.graph.passes.regions import fuse_regions
+from ep_cuda.graph.passes.rotations import fuse_rotations
+from ep_cuda.graph.passes.siblings import merge_siblings
+from ep_cuda.graph.passes.views import canonicalise_views
 from ep_cuda.graph.passes.weight_layouts import lay_out_weights
 
 Pass = Callable[[Editor], None]
 
 _FUSING: tuple[Pass, ...] = (
     share_common_subexpressions,
+    canonicalise_views,
     fold_batch_normalization,
     # Passes that match standard ops one by one go here.
     fuse_log_sum_exp,
+    fuse_attention,
+    canonicalise_views,  # those that attention put around itself
     fuse_regions,
+    fuse_rotations,
+    fuse_gates,
     # Passes that claim regions before a product can go here.
+    merge_siblings,
     fuse_epilogues,
     # Passes that take the remaining regions go here.
     lay_out_attention,

@@ -1,0 +1,86 @@
+"""Recognises a linear layer: a product with constant weights, and what is then done to each column."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from ep_cuda.core.dtypes import FLOATS, Array
+from ep_cuda.graph.editor import Editor
+from ep_cuda.graph.facts import Task
+from ep_cuda.graph.passes.regions import Region, region_of
+
+# What may follow the product, in this order, and the operand with which each changes no bit.
+NEUTRAL = {"Add": -0.0, "Mul": 1.0, "Div": 1.0}
+
+
+@dataclass(frozen=True)
+class Linear:
+    product: Task
+    source: ir.Value
+    weights: Array  # (depth, columns)
+    weights_key: Hashable  # equal for layers that share their weights
+    result: ir.Value
+    steps: dict[str, Array] = field(default_factory=dict)  # for each of NEUTRAL, a number for each column
+
+    @property
+    def width(self) -> int:
+        return int(self.weights.shape[1])
+
+
+def linear_of(editor: Editor, task: Task | None) -> Linear | None:
+    """The product alone, with the bias of a Gemm."""
+    if not (task and task.shapes and editor.is_op(task, "MatMul", "Gemm")):
+        return None
+    (source, constant, *rest), attributes = task.node.inputs, task.node.attributes
+    weights, is_transposed = editor.array(constant), bool(attributes.get("transB"))
+    if source is None or weights is None or weights.ndim != 2 or weights.dtype not in FLOATS:
+        return None
+    if attributes.get("transA") or attributes.get("alpha", 1) != 1 or not weights.size:
+        return None
+    weights = weights.T if is_transposed else weights
+    linear = Linear(task, source, weights, (constant, is_transposed), task.node.outputs[0])
+    if not any(rest):
+        return linear
+    bias = _for_each_column(editor.array(rest[0]), linear.width)
+    return None if bias is None or attributes["beta"] != 1 else replace(linear, steps={"Add": bias})
+
+
+def with_tail(editor: Editor, linear: Linear) -> Linear:
+    """With the region that follows, if that only adds a bias and scales."""
+    task = editor.only_reader(linear.result)
+    region = region_of(editor, task)
+    if not (
+        task and region and task.shapes and len(task.shapes[0]) == len(editor.shape(linear.result) or ())
+    ):
+        return linear
+    steps = _steps_of(editor, region, linear)
+    return linear if steps is None else replace(linear, result=task.node.outputs[0], steps=steps)
+
+
+def _steps_of(editor: Editor, region: Region, linear: Linear) -> dict[str, Array] | None:
+    dtype, steps = linear.weights.dtype, dict(linear.steps)
+    constants = {n: editor.array(value) for n, value in enumerate(region.operands)}
+    current = region.operands.index(linear.result)
+    for number, term in region.formula.numbered_terms():
+        name = str(term.functor.name)
+        if term.dtype != dtype:
+            return None
+        if not term.arguments:
+            constants[number] = np.array(term.functor.members[0], dtype)
+            continue
+        later = list(NEUTRAL)[max(map(list(NEUTRAL).index, steps), default=-1) + 1 :]
+        if name not in later or current not in term.arguments[: 1 if name == "Div" else 2]:
+            return None
+        other = term.arguments[term.arguments[0] == current]
+        if (numbers := _for_each_column(constants.get(other), linear.width)) is None:
+            return None
+        steps[name], current = numbers, number
+    return steps
+
+
+def _for_each_column(array: Array | None, width: int) -> Array | None:
+    if array is None or array.size not in (1, width) or array.size != (array.shape or (1,))[-1]:
+        return None
+    return np.broadcast_to(array.ravel(), (width,))
