@@ -106,6 +106,16 @@ class InferenceSession:
         _check_call(None, input_feed, donate)
         return self._executor.explain(input_feed, donate or ())
 
+    def tune(self, input_feed: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """Time the candidates for each product, convolution and attention that such feeds lead to.
+
+        This session and later ones on the same kind of GPU then use the fastest. A candidate that fails, or
+        disagrees with the plain kernel, is rejected with a TuningWarning. Returns, for each distinct problem:
+        `problem`, `milliseconds` by candidate, `winner`, and `rejected` with the reason by candidate.
+        """
+        _check_call(None, input_feed, ())
+        return self._executor.tune(input_feed)
+
     def _open_device(self, provider: str, device_id: int) -> Device | None:
         # Imported on demand, so that each provider needs only its own tools.
         if provider == "cuda":

@@ -1,9 +1,11 @@
 """The choice among several ways to compute one product."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ep_cuda.core.tensor import Tensor
+from ep_cuda.device.library import Library
 from ep_cuda.registry.step import Step
 
 
@@ -22,8 +24,16 @@ class Contest:
     output: Tensor  # every candidate writes all of it
     depth: int  # the terms in the longest sum
     tf32: bool = False  # whether a rival may round float32 operands to TF32
+    library_rivals: Callable[[Library], Sequence[Candidate]] | None = None  # asked only if they are needed
+
+
+class Choices(ABC):
+    """Overrules the heuristics."""
+
+    @abstractmethod
+    def pick(self, step: Step, favourite: Candidate, contest: Callable[[], Contest]) -> Candidate: ...
 
 
 def launch_best(step: Step, favourite: Candidate, contest: Callable[[], Contest]) -> None:
     """`favourite` is the heuristic's choice. `contest` is called only where timings are wanted or known."""
-    favourite.launch(step)
+    (step.choices.pick(step, favourite, contest) if step.choices else favourite).launch(step)

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from ep_cuda.device.kernel import Kernel
 from ep_cuda.device.launch import PARAMETER_BLOCK, RUN_COUNTER_WORD, Argument, Launch, read, update
 from ep_cuda.registry.call import Call
 from ep_cuda.registry.formula import Functor
+
+if TYPE_CHECKING:
+    from ep_cuda.registry.candidates import Choices
 
 # The error word keeps its largest value, so counting down makes the earliest fault win.
 FIRST_FAULT_CODE = 2**32 - 1
@@ -70,6 +73,7 @@ class Step(Call):
     measured: Sequence[Tensor] = ()  # what Op.measure returned; the first now has `data`
     # Where output 0 belongs, given the order of its axes in memory. Only for entries that write any view.
     destination: Callable[[Sequence[int] | None], Tensor] | None = None
+    choices: "Choices | None" = None  # without them, every heuristic has its way
 
     def tensor(self, index: int) -> Tensor:
         tensor: Tensor = self.inputs[index]

@@ -7,6 +7,7 @@ import pytest
 
 import ep_cuda
 from ep_cuda.device.gpu import open_gpu
+from ep_cuda.executor.tuning import record
 from tests import harness
 
 os.environ.setdefault("EP_CUDA_EMULATOR_CHECK", "1")
@@ -71,6 +72,15 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
+
+
+@pytest.fixture(autouse=True)
+def tuning_records(monkeypatch):
+    """Stands for the disk, so that no test sees what another test, or the user, has tuned."""
+    entries = {}
+    monkeypatch.setattr(record, "read_entry", entries.get)
+    monkeypatch.setattr(record, "write_entry", entries.__setitem__)
+    return entries
 
 
 @pytest.fixture

@@ -14,6 +14,8 @@ from types import SimpleNamespace
 import cupy
 import numpy as np
 
+from ep_cuda.device import compiler, gpu
+from ep_cuda.device.compiler import compile_kernel
 from ep_cuda.device.emulator import EmulatorDevice
 from ep_cuda.device.interface import Access, BoundLaunch, Region
 
@@ -65,6 +67,17 @@ class MockCuda:
         self._emulator = EmulatorDevice(check=True)
         self._handles = itertools.count(2**46)
         self._thread = threading.local()
+
+    def install(self, monkeypatch):
+        def compile_and_remember(*arguments, **options):
+            compiled = compile_kernel(*arguments, **options)
+            self.cubins[compiled.cubin] = compiled
+            return compiled
+
+        monkeypatch.setattr(gpu, "import_cupy", lambda: self.module)
+        monkeypatch.setattr(compiler, "compile_kernel", compile_and_remember)
+        monkeypatch.setattr(gpu, "open_gpu", gpu.open_gpu.__wrapped__)  # without its cache
+        return self
 
     def _add(self, kind, thing, handle=None):
         handle = handle or next(self._handles)

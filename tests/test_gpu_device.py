@@ -8,8 +8,7 @@ import pytest
 
 import ep_cuda
 from ep_cuda.core.errors import OutOfMemoryError
-from ep_cuda.device import compiler, gpu
-from ep_cuda.device.compiler import compile_kernel
+from ep_cuda.device import gpu
 from ep_cuda.device.kernel import Kernel, Source
 from tests.emulator.harness import output, run
 from tests.harness import assert_same
@@ -19,17 +18,7 @@ from tests.models import build, f32, i64, random
 
 @pytest.fixture
 def cuda(monkeypatch):
-    mock = MockCuda()
-
-    def compile_and_remember(*arguments, **options):
-        compiled = compile_kernel(*arguments, **options)
-        mock.cubins[compiled.cubin] = compiled
-        return compiled
-
-    monkeypatch.setattr(gpu, "import_cupy", lambda: mock.module)
-    monkeypatch.setattr(compiler, "compile_kernel", compile_and_remember)
-    monkeypatch.setattr(gpu, "open_gpu", gpu.open_gpu.__wrapped__)  # without its cache
-    return mock
+    return MockCuda().install(monkeypatch)
 
 
 def open_session(**options):

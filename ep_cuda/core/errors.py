@@ -29,6 +29,10 @@ class FallbackWarning(UserWarning):
     """Some nodes have no CUDA kernel and run on the CPU."""
 
 
+class TuningWarning(UserWarning):
+    """A candidate kernel failed or gave a wrong result, and will not be used for that problem."""
+
+
 def printable(text: str) -> str:
     """Escape control characters, so that a name from a model cannot drive a terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -16,8 +16,10 @@ import numpy as np
 
 from ep_cuda.core.errors import CompileError, DeviceError, OutOfMemoryError
 from ep_cuda.device.compiler import compile_kernels, import_cupy, nvrtc_version
+from ep_cuda.device.cublaslt import CublasLt, CublasLtFunction, open_cublaslt
 from ep_cuda.device.interface import BoundLaunch, Bytes, Device, Function, Graph, Memory, Stream
 from ep_cuda.device.kernel import CompiledKernel, Kernel, read_signature
+from ep_cuda.device.library import LibraryCall
 
 OLDEST_ARCHITECTURE = 75
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation and CUDA_ERROR_OUT_OF_MEMORY
@@ -164,6 +166,9 @@ class _GpuStream(Stream):
 
     def launch(self, launch: BoundLaunch) -> None:
         function = launch.function
+        if isinstance(function, CublasLtFunction):
+            function.enqueue(launch.arguments, self.handle)
+            return
         assert isinstance(function, _GpuFunction)
         # The driver copies the arguments before the call returns, under capture too.
         arguments = ctypes.create_string_buffer(launch.arguments)
@@ -238,6 +243,10 @@ class GpuDevice(Device):
 
     def load(self, kernels: Sequence[Kernel]) -> list[Function]:
         with self._lock:
+            for call in kernels:
+                if isinstance(call, LibraryCall) and call not in self._functions:
+                    assert self._cublaslt is not None
+                    self._functions[call] = CublasLtFunction(self._cublaslt, call)
             missing = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._functions]
             built = compile_kernels(missing, self.architecture, cubin=True)
             for kernel, compiled in zip(missing, built, strict=True):
@@ -260,3 +269,10 @@ class GpuDevice(Device):
 
     def create_stream(self) -> Stream:
         return _GpuStream(self._calls)
+
+    def library(self) -> CublasLt | None:
+        return self._cublaslt
+
+    @functools.cached_property
+    def _cublaslt(self) -> CublasLt | None:
+        return open_cublaslt(self._calls.to)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ep_cuda.device.kernel import Kernel, Parameter
+from ep_cuda.device.library import Library
 
 Dim3 = tuple[int, int, int]
 Bytes = NDArray[np.uint8]  # one-dimensional and contiguous
@@ -146,3 +147,7 @@ class Device(ABC):
 
     @abstractmethod
     def create_stream(self) -> Stream: ...
+
+    def library(self) -> Library | None:
+        """Its library of products, if one is installed. The first call loads it. `load` takes its calls."""
+        return None

@@ -1,6 +1,7 @@
 """Finds or builds the program for a call, and walks it."""
 
 import contextlib
+import copy
 import itertools
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -19,6 +20,9 @@ from ep_cuda.executor.program import Frontier, Pause, Route, Segment, SegmentCac
 from ep_cuda.executor.report import Report
 from ep_cuda.executor.specialise import Specialiser
 from ep_cuda.executor.storage import Allocator, Constants
+from ep_cuda.executor.tuning.entries import Scout
+from ep_cuda.executor.tuning.record import Record
+from ep_cuda.executor.tuning.tuner import tune
 from ep_cuda.executor.weights import Weights
 from ep_cuda.graph.facts import Task
 from ep_cuda.graph.model import Model, Node
@@ -59,7 +63,8 @@ class Executor:
         self._lock = threading.Lock()
         self._pool: ContextPool | None = None
         if device_provider:
-            allocator = Allocator(device_provider.device, memory_limit)
+            device_provider.choices = device_provider.choices or Record(device_provider.device)
+            self._allocator = allocator = Allocator(device_provider.device, memory_limit)
             self._weights = Constants(allocator)
             self._pool = ContextPool(allocator, self._weights)
         self._compile_ahead(self._route(None, {}))
@@ -77,6 +82,22 @@ class Executor:
             path = []
             self._walk(first, host, path)
         return Report(path, self.device_name)
+
+    def tune(self, feeds: Mapping[str, Any]) -> list[dict[str, Any]]:
+        self._start(None, feeds, ())
+        provider = self._device_provider
+        if provider is None or self._pool is None:
+            return []
+        assert isinstance(provider.choices, Record)
+        # A twin builds the program afresh, whatever is cached, and meets no other thread's products.
+        twin, scout = copy.copy(self), Scout(provider.device, provider.choices)
+        twin._programs, twin._device_provider = SegmentCache(), copy.copy(provider)
+        twin._device_provider.choices = scout
+        twin.explain(feeds, ())
+        try:
+            return tune(scout.entries, provider.choices, self._allocator, self._pool)
+        finally:
+            self._programs = SegmentCache()  # a program that is being built goes into the old one
 
     def time_on_device(self, feeds: Mapping[str, Any], repeats: int) -> list[float]:
         """For benchmarks: milliseconds for each replay, without host transfers."""

@@ -24,6 +24,7 @@ class CudaProvider(DeviceProvider):
         return find_entry(node.domain, call)
 
     def lower(self, op: Op, step: Step) -> Sequence[Value]:
+        step.choices = self.choices
         return lower(op, step)
 
     def dense(self, step: Step, tensor: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from ep_cuda.core.tensor import Tensor, Value
 from ep_cuda.device.interface import Device
 from ep_cuda.graph.model import HostFunction, Node
 from ep_cuda.registry.call import Call
+from ep_cuda.registry.candidates import Choices
 from ep_cuda.registry.op import Op
 from ep_cuda.registry.step import Step
 from ep_cuda.registry.target import Target
@@ -21,6 +22,7 @@ class DeviceProvider(ABC):
 
     device: Device
     target: Target
+    choices: Choices | None = None  # among the candidates for a product
 
     @abstractmethod
     def claim(self, node: Node, call: Call) -> Op | str:

@@ -1,0 +1,1 @@
+"""Checks and times the candidates for a product, and remembers the fastest."""

@@ -1,0 +1,63 @@
+"""Collects the contests that building a program meets, with each candidate's launches."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from ep_cuda.core.errors import DeviceError
+from ep_cuda.core.tensor import Tensor
+from ep_cuda.device.interface import Device
+from ep_cuda.device.launch import Launch
+from ep_cuda.executor.tuning.record import Problem
+from ep_cuda.registry.candidates import Candidate, Choices, Contest
+from ep_cuda.registry.step import Recording, Step
+
+
+@dataclass
+class Entries:
+    """The candidates of one contest."""
+
+    contest: Contest
+    given: list[Tensor]  # the output, and the node's inputs
+    # A launch that only copies a tensor does not know its dtype.
+    copied: list[Tensor] = field(default_factory=list)
+    launches: dict[str, list[Launch]] = field(default_factory=dict)  # by name; the plain one's first
+    failures: dict[str, str] = field(default_factory=dict)  # of those that could not say what they launch
+
+
+class Scout(Choices):
+    """Chooses as `choices` do, and notes each distinct problem."""
+
+    def __init__(self, device: Device, choices: Choices) -> None:
+        self._device, self._choices = device, choices
+        self.entries: dict[Problem, Entries] = {}
+
+    def pick(self, step: Step, favourite: Candidate, contest: Callable[[], Contest]) -> Candidate:
+        found = contest()
+        problem = Problem.of(step, found)
+        if problem not in self.entries and found.output.size:
+            self.entries[problem] = _enter(step, found, favourite, self._device)
+        return self._choices.pick(step, favourite, contest)
+
+
+def _enter(step: Step, contest: Contest, favourite: Candidate, device: Device) -> Entries:
+    entries = Entries(contest, [contest.output, *(x for x in step.inputs if isinstance(x, Tensor))])
+    rivals = {rival.name: rival for rival in (*contest.rivals, favourite) if rival.name != contest.plain.name}
+    if contest.library_rivals and (library := device.library()):
+        try:
+            rivals |= {rival.name: rival for rival in contest.library_rivals(library)}
+        except DeviceError as error:
+            entries.failures["the library"] = f"it failed: {error}"
+
+    def record(candidate: Candidate) -> None:
+        recording = Recording()
+        candidate.launch(replace(step, recording=recording, choices=None))
+        entries.launches[candidate.name] = recording.launches
+        entries.copied += recording.dense_copies
+
+    record(contest.plain)
+    for rival in rivals.values():
+        try:
+            record(rival)
+        except Exception as error:
+            entries.failures[rival.name] = f"it failed: {error!r}"
+    return entries

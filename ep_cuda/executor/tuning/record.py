@@ -1,0 +1,101 @@
+"""What tuning has found for one kind of card. It is kept in the disk cache, and may be lost."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import math
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from ep_cuda.core.errors import DeviceError
+from ep_cuda.device.cache import cache_key, read_entry, write_entry
+from ep_cuda.device.compiler import nvrtc_version
+from ep_cuda.device.interface import Device
+from ep_cuda.registry.candidates import Candidate, Choices, Contest
+from ep_cuda.registry.step import Step
+
+# The files that decide what a candidate's name stands for, and how it was judged.
+_SOURCES = "kernels/*.cu*", "registry/*.py", "device/cublaslt.py", "executor/tuning/*.py"
+
+
+class Problem(NamedTuple):
+    # The elements that the node gives. This rules out most untuned products before their contest is built.
+    size: int
+    description: str
+
+    @staticmethod
+    def of(step: Step, contest: Contest) -> "Problem":
+        return Problem(_size(step), contest.problem + " (TF32 allowed)" * contest.tf32)
+
+
+class Verdict(NamedTuple):
+    ranking: list[str]  # the fastest first
+    rejected: dict[str, str]  # why, by name
+
+
+_NO_VERDICT = Verdict([], {})
+
+
+class Record(Choices):
+    """One session's view of the verdicts. It reads the disk when first needed, and again when tuning."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._own: dict[Problem, Verdict] = {}  # these hold even if the cache cannot be written
+        self._verdicts: dict[Problem, Verdict] = {}
+        self._sizes: set[int] | None = None
+        self._lock = threading.Lock()
+
+    def pick(self, step: Step, favourite: Candidate, contest: Callable[[], Contest]) -> Candidate:
+        if self._sizes is None:
+            self._refresh()
+        if not self._sizes or _size(step) not in self._sizes:
+            return favourite
+        found = contest()
+        verdict = self._verdicts.get(Problem.of(step, found), _NO_VERDICT)
+        built_in = {candidate.name: candidate for candidate in (found.plain, *found.rivals, favourite)}
+        for name in verdict.ranking:
+            if candidate := built_in.get(name) or self._from_library(found, name):
+                return candidate
+        return found.plain if favourite.name in verdict.rejected else favourite
+
+    def latest(self, problem: Problem) -> Verdict:
+        self._refresh()
+        return self._verdicts.get(problem, _NO_VERDICT)
+
+    def add(self, problem: Problem, verdict: Verdict) -> None:
+        self._own[problem] = verdict
+        self._refresh()
+        write_entry(self._key, json.dumps(list(self._verdicts.items())).encode())
+
+    def _from_library(self, contest: Contest, name: str) -> Candidate | None:
+        """A name holds the library's version, so another version offers none like it."""
+        with contextlib.suppress(DeviceError):
+            if contest.library_rivals and (library := self._device.library()):
+                return next((rival for rival in contest.library_rivals(library) if rival.name == name), None)
+        return None
+
+    def _refresh(self) -> None:
+        with self._lock:
+            stored = json.loads(read_entry(self._key) or "[]")
+            self._verdicts = {Problem(*problem): Verdict(*verdict) for problem, verdict in stored} | self._own
+            self._sizes = {problem.size for problem in self._verdicts}
+
+    @property
+    def _key(self) -> str:
+        card = self._device.name, self._device.architecture, self._device.multiprocessors
+        return cache_key("tuning", repr((card, nvrtc_version())), sources_digest())
+
+
+def _size(step: Step) -> int:
+    return math.prod(step.output_shapes[0]) if step.output_shapes else 0
+
+
+@functools.cache
+def sources_digest() -> str:
+    package = Path(__file__).parents[2]
+    paths = (path for pattern in _SOURCES for path in sorted(package.glob(pattern)))
+    return hashlib.sha256(b"\0".join(path.read_bytes() for path in paths)).hexdigest()

@@ -1,0 +1,115 @@
+"""Holds each contest: first the check against the plain kernel, and then the timing."""
+
+import contextlib
+import math
+import statistics
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ep_cuda.core.dtypes import FLOAT32, FLOAT64, Array
+from ep_cuda.core.errors import CompileError, DeviceError, OutOfMemoryError, TuningWarning
+from ep_cuda.executor.context import ContextPool
+from ep_cuda.executor.storage import Allocator
+from ep_cuda.executor.tuning.agreement import difference, lost_precision, tolerance, unlike
+from ep_cuda.executor.tuning.entries import Entries
+from ep_cuda.executor.tuning.operands import Inventor
+from ep_cuda.executor.tuning.record import Problem, Record, Verdict
+from ep_cuda.executor.tuning.rig import Rig
+from ep_cuda.registry.candidates import Contest
+
+# A sample repeats the launches until the microseconds that its graph and events take no longer matter.
+_SAMPLE_MS, _MOST_REPEATS = 1.0, 200
+_WARM_UPS, _SAMPLES = 1, 5
+
+# Two tunings at once would time each other.
+_one_at_a_time = threading.Lock()
+
+
+def tune(
+    contests: Mapping[Problem, Entries], record: Record, allocator: Allocator, pool: ContextPool
+) -> list[dict[str, Any]]:
+    """Adds each verdict to the record as it is reached. The session's runs get a turn between contests."""
+    contests = {problem: e for problem, e in contests.items() if len(e.launches) > 1 or e.failures}
+    with contextlib.suppress(CompileError):  # whose it was comes out when each is loaded alone
+        every = (launches for entries in contests.values() for launches in entries.launches.values())
+        allocator.device.load([launch.kernel for launches in every for launch in launches])
+    summaries = []
+    for problem, entries in contests.items():
+        rejected = dict(entries.failures)
+        try:
+            with _one_at_a_time, pool.lease() as context, Rig(entries, allocator, context.stream) as rig:
+                summaries.append(_hold(problem, entries, rig, record, rejected))
+        finally:
+            for name, why in rejected.items():
+                message = f"The candidate {name!r} for {problem.description} is rejected: {why}."
+                warnings.warn(message, TuningWarning, stacklevel=4)
+    return summaries
+
+
+def _hold(
+    problem: Problem, entries: Entries, rig: Rig, record: Record, rejected: dict[str, str]
+) -> dict[str, Any]:
+    ranking, earlier = record.latest(problem)
+    rejected |= earlier  # these stand, since a race may not show twice
+    try:
+        names = [name for name in entries.launches if rig.has_room_for(name)]
+        _check(rig, entries.contest, names[1:], rejected)
+        times = _time(rig, [name for name in names if name not in rejected])
+        ranking = sorted(times, key=times.__getitem__)
+    finally:
+        record.add(problem, Verdict([name for name in ranking if name not in rejected], rejected))
+    return {
+        "problem": problem.description,
+        "milliseconds": {name: times.get(name) for name in entries.launches if name not in rejected},
+        "winner": ranking[0],
+        "rejected": dict(rejected),
+    }
+
+
+def _check(rig: Rig, contest: Contest, rivals: Sequence[str], rejected: dict[str, str]) -> None:
+    allowed = tolerance(contest, rig.operand_dtypes)
+
+    def compare(judge: Callable[[Array, Array, float], str | None], all_digits: bool) -> None:
+        image = rig.new_image(Inventor(contest, rig.operand_dtypes, all_digits=all_digits))
+        reference = rig.run(contest.plain.name, image)
+        expected = rig.output_in(reference)
+        rig.output_in(image)[...] = unlike(expected)
+        for name in (name for name in rivals if name not in rejected):
+            try:
+                after = rig.run(name, image)
+            except OutOfMemoryError:
+                raise
+            except (CompileError, DeviceError) as error:
+                rejected[name] = f"it failed: {str(error).rstrip('.')}"
+                # After a fault that breaks the context this raises, and no other candidate gets the blame.
+                rig.run(contest.plain.name, image)
+                continue
+            if np.array_equal(after, reference):
+                continue
+            why = judge(rig.output_in(after), expected, allowed)
+            rig.output_in(after)[...] = expected
+            if why or not np.array_equal(after, reference):
+                rejected[name] = why or "it wrote outside its output"
+
+    compare(difference, all_digits=False)
+    if contest.output.dtype in (FLOAT32, FLOAT64) and not contest.tf32:
+        compare(lost_precision, all_digits=True)
+
+
+def _time(rig: Rig, names: Sequence[str]) -> dict[str, float]:
+    """The median milliseconds of each. They take turns, so that a drifting clock favours none."""
+    elapsed_ms = rig.stream.elapsed_ms
+    graphs = {name: rig.capture(name, 1) for name in names}
+    quickest = min(elapsed_ms(graph.replay) for graph in graphs.values())
+    repeats = math.ceil(_SAMPLE_MS / max(quickest, _SAMPLE_MS / _MOST_REPEATS))
+    if repeats > 1:
+        graphs = {name: rig.capture(name, repeats) for name in names}
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    for _ in range(_WARM_UPS + _SAMPLES):
+        for name, graph in graphs.items():
+            samples[name].append(elapsed_ms(graph.replay))
+    return {name: statistics.median(found[_WARM_UPS:]) / repeats for name, found in samples.items()}
