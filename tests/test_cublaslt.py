@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-import ep_cuda
 from ep_cuda.core.dtypes import FLOAT16, FLOAT32
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device import cublaslt, gpu
@@ -13,9 +12,9 @@ from ep_cuda.registry.formula import Formula, Functor
 from ep_cuda.registry.library_products import library_rivals
 from ep_cuda.registry.step import Recording, Step
 from tests.harness import assert_same
-from tests.mock_cublaslt import EXECUTION_FAILED, WORKSPACES, MockCublasLt
+from tests.mock_cublaslt import MockCublasLt
 from tests.mock_cupy import MockCuda
-from tests.models import BF16, build, random
+from tests.models import BF16, random
 
 
 @pytest.fixture
@@ -67,9 +66,13 @@ def assert_multiplies(device, a, b, expected, epilogue=None, out=None, *, tf32=F
 
 
 def results_of(device, stream, launches, out):
-    memory = {p.tensor.buffer: device.allocate(p.tensor.buffer.nbytes) for x in launches for p in x.pointers()}
+    memory = {
+        p.tensor.buffer: device.allocate(p.tensor.buffer.nbytes) for x in launches for p in x.pointers()
+    }
     functions = device.load([launch.kernel for launch in launches])
-    bound = [bind(*pair, lambda buffer: memory[buffer].address) for pair in zip(launches, functions, strict=True)]
+    bound = [
+        bind(*pair, lambda buffer: memory[buffer].address) for pair in zip(launches, functions, strict=True)
+    ]
 
     def enqueue():
         for launch in bound:
@@ -93,7 +96,9 @@ def product(a, b):
 
 @pytest.mark.parametrize("b_by_rows", [True, False])
 @pytest.mark.parametrize("a_by_rows", [True, False])
-@pytest.mark.parametrize(("dtype", "tf32"), [(FLOAT16, True), (BF16, False), (FLOAT32, False), (FLOAT32, True)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "tf32"), [(FLOAT16, True), (BF16, False), (FLOAT32, False), (FLOAT32, True)], ids=str
+)
 def test_either_layout_of_a_batch_with_a_bias(device, dtype, tf32, a_by_rows, b_by_rows):
     a = operand((3, 40, 24), dtype) if a_by_rows else transposed(operand((3, 24, 40), dtype))
     b = operand((3, 24, 16), dtype) if b_by_rows else transposed(operand((3, 16, 24), dtype))

@@ -31,7 +31,7 @@ def tolerance(contest: Contest, operands: Collection[DType]) -> float:
 def unlike(expected: Array) -> Array:
     """What an output holds beforehand, so that an element left unwritten differs."""
     if expected.dtype == BOOL or expected.dtype.kind in "iu":
-        return np.asarray(~expected)
+        return np.array(~expected, expected.dtype)
     if expected.dtype in FLOATS:
         return np.where(np.isnan(expected), 0, np.nan).astype(expected.dtype)
     return (expected.astype(np.float32) == 0).astype(expected.dtype)
