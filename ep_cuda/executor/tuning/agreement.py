@@ -31,7 +31,8 @@ def tolerance(contest: Contest, operands: Collection[DType]) -> float:
 def unlike(expected: Array) -> Array:
     """What an output holds beforehand, so that an element left unwritten differs."""
     if expected.dtype == BOOL or expected.dtype.kind in "iu":
-        return np.array(~expected, expected.dtype)
+        flipped: Array = ~expected
+        return flipped
     if expected.dtype in FLOATS:
         return np.where(np.isnan(expected), 0, np.nan).astype(expected.dtype)
     return (expected.astype(np.float32) == 0).astype(expected.dtype)
