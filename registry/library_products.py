@@ -27,10 +27,6 @@ def library_rivals(
     """
     if a.dtype not in (FLOAT16, BFLOAT16, FLOAT32) or not a.size:
         return []
-    # Against one shared matrix, a batch is just more rows.
-    stacked = a.reshaped((a.size // a.shape[-1], a.shape[-1]))
-    if stacked and not any(stride for _, stride in collapse(b.shape[:-2], b.strides[:-2])):
-        a, b = stacked, b.view(b.shape[-2:], b.strides[-2:])
     shape = *a.shape[:-1], b.shape[-1]
 
     def calls_for(target: Tensor, has_bias: bool) -> list[LibraryCall]:

@@ -115,7 +115,7 @@ def test_either_layout_of_a_batch_with_a_bias(device, dtype, tf32, a_by_rows, b_
         pytest.param(operand((8, 24)), operand((24, 1)), id="one column"),
         pytest.param(operand((8, 1)), operand((1, 16)), id="depth of one"),
         pytest.param(operand((5, 7)), operand((7, 3)), id="odd sizes"),
-        pytest.param(operand((2, 3, 5, 7)), operand((7, 3)).broadcast_to((2, 3, 7, 3)), id="shared b"),
+        pytest.param(operand((2, 3, 4, 8)), operand((8, 4)).broadcast_to((2, 3, 8, 4)), id="shared b"),
         pytest.param(operand((8, 24)).broadcast_to((3, 8, 24)), operand((3, 24, 16)), id="shared a"),
         pytest.param(operand((8, 40)).sliced(1, 4, 24), operand((24, 32)).sliced(1, 8, 16), id="slices"),
         pytest.param(operand((8, 3, 24)).permuted([1, 0, 2]), operand((3, 24, 16)), id="heads"),

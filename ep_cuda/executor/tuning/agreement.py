@@ -30,12 +30,12 @@ def tolerance(contest: Contest, operands: Collection[DType]) -> float:
 
 def unlike(expected: Array) -> Array:
     """What an output holds beforehand, so that an element left unwritten differs."""
-    if expected.dtype == BOOL or expected.dtype.kind in "iu":
-        flipped: Array = ~expected
-        return flipped
-    if expected.dtype in FLOATS:
-        return np.where(np.isnan(expected), 0, np.nan).astype(expected.dtype)
-    return (expected.astype(np.float32) == 0).astype(expected.dtype)
+    dtype = expected.dtype
+    if dtype == BOOL or dtype.kind in "iu":
+        return np.asarray(~expected, dtype)
+    if dtype in FLOATS:
+        return np.asarray(np.where(np.isnan(expected), 0, np.nan), dtype)
+    return np.asarray(expected.astype(np.float32) == 0, dtype)
 
 
 def difference(actual: Array, expected: Array, tolerance: float) -> str | None:
