@@ -25,7 +25,7 @@ LARGEST_BLOCK = 1024
 _BLOCKS_PER_MULTIPROCESSOR = 16
 # Fewer loads than this for each thread do not pay for a second launch.
 _LEAST_LOADS_PER_PIECE = 16
-_COALESCED_LANES = 8  # 128 contiguous bytes
+COALESCED_LANES = 8  # 128 contiguous bytes
 
 Sizes = tuple[int, int, int]  # (outer, length, inner)
 
@@ -122,7 +122,7 @@ def launch_held_rows(
 
 def _row_lanes(step: Step, rows: int, vectors: int, most: int) -> int:
     """Threads for each row: few while rows are plentiful, so that each has loads in flight."""
-    wanted = max(ceil_div(vectors, IN_FLIGHT), _COALESCED_LANES)
+    wanted = max(ceil_div(vectors, IN_FLIGHT), COALESCED_LANES)
     wanted = max(wanted, step.target.multiprocessors * THREADS // max(rows, 1))
     return min(next_power_of_two(min(wanted, vectors)), most)
 
@@ -131,4 +131,4 @@ def _column_lanes(step: Step, outer: int, length: int, groups: int) -> int:
     """Threads down each group of columns: as few as will fill the GPU."""
     wanted = ceil_div(step.target.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR * THREADS, outer * groups)
     lanes = next_power_of_two(min(wanted, ceil_div(length, IN_FLIGHT)))
-    return min(lanes, THREADS // min(next_power_of_two(groups), _COALESCED_LANES))
+    return min(lanes, THREADS // min(next_power_of_two(groups), COALESCED_LANES))

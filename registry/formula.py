@@ -153,12 +153,17 @@ class FormulaBuilder:
         found = self._values[result]
         if not isinstance(found, Term) or any(isinstance(v, Term) for v in self._values[result + 1 :]):
             self.apply(CONVERSION, found.dtype if isinstance(found, Term) else found, result)
+        return self.build_numbered()[0]
+
+    def build_numbered(self) -> tuple[Formula, dict[int, int]]:
+        """With the number that each handle has in the formula, for one that has several results."""
         terms = {handle: value for handle, value in enumerate(self._values) if isinstance(value, Term)}
         numbers = {handle: number for number, handle in enumerate([*self._operands.values(), *terms])}
-        return Formula(
+        formula = Formula(
             tuple(value for value in self._values if not isinstance(value, Term)),
             tuple(Term(t.functor, tuple(numbers[n] for n in t.arguments), t.dtype) for t in terms.values()),
         )
+        return formula, numbers
 
     def _append(self, value: DType | Term) -> int:
         self._values.append(value)

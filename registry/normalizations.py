@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from ep_cuda.registry.launching import (
 from ep_cuda.registry.op import Op
 from ep_cuda.registry.reducing import Reducer, accumulator_for, statistics_of
 from ep_cuda.registry.rescaling import RowNorm, rescale_into, rescale_kernel
+from ep_cuda.registry.row_formula import RowFormula, from_the_end, lp_norm_formula
 from ep_cuda.registry.step import Step
 from ep_cuda.registry.views import reshape
 
@@ -89,6 +91,9 @@ def _layer_norm(name: str, since: int) -> Op:
         shape=_layer_shapes,
         lower=_lower_layer,
         anticipate=lambda call: _row_norm(call).kernels(product(call.shape(0)[_layer_axis(call) :])),
+        row_formula=lambda call: RowFormula(
+            _row_norm(call).formula(call.has(2)), -from_the_end(call, call.attributes["axis"])
+        ),
         may_inplace=((0, 0),),
     )
 
@@ -196,6 +201,11 @@ def _lp_recipe(call: Call) -> _Recipe:
     return Reducer("Norm", accumulator_for(call.dtype(0)), order), [_layer_axis(call)], "OverNorm", order
 
 
+def _lp_row_formula(call: Call) -> RowFormula | None:
+    order, is_last = call.attributes["p"], from_the_end(call, call.attributes["axis"]) == -1
+    return RowFormula(lp_norm_formula(call.dtype(0), order), 1) if is_last and order in (1, 2) else None
+
+
 def _mean_variance_recipe(call: Call) -> _Recipe:
     rank = len(call.shape(0))
     axes = [call.axis(axis, rank) for axis in call.attributes["axes"] or range(rank)]
@@ -267,7 +277,7 @@ OPS = [
     _group_norm("GroupNormalization", 18),
     _group_norm("InstanceNormalization", 6),
     _layer_norm("LayerNormalization", 17),
-    _over_any_axes("LpNormalization", 1, _lp_recipe),
+    replace(_over_any_axes("LpNormalization", 1, _lp_recipe), row_formula=_lp_row_formula),
     Op(
         name="LRN",
         since=1,

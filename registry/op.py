@@ -11,6 +11,7 @@ from ep_cuda.core.tensor import Tensor, Value
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.registry.call import Call
 from ep_cuda.registry.formula import Formula
+from ep_cuda.registry.row_formula import RowFormula
 from ep_cuda.registry.step import Step
 
 # The newest opset that the entries were read against. An op that ONNX redefines later is not claimed.
@@ -79,6 +80,8 @@ class Op:
 
     # For an elementwise op: what it computes from its first inputs, those omitted aside. This lets it fuse.
     formula: Callable[[Call], Formula | None] | None = None
+    # The same for the first output of an op that reduces along trailing axes, if this node does.
+    row_formula: Callable[[Call], RowFormula | None] | None = None
     # Whether `lower` and `anticipate` apply whatever Epilogue.of and finishing_of give them.
     takes_epilogue: Callable[[Call], bool] | None = None
     # By input: the order of axes in memory, outermost first, that a constant is given at load.

@@ -90,22 +90,27 @@ def region_op(formula: Formula) -> Op:
 
 
 def map_to_output(step: Step, functor: Functor, inputs: Sequence[Tensor]) -> Tensor:
-    """The output follows a transposed operand's order in memory, which keeps an image channels-last."""
     shape = step.output_shapes[0]
-    leader = next((tensor for tensor in inputs if tensor.shape == shape and 0 not in tensor.strides), None)
-    order = leader.memory_order if leader and is_transposed(leader) else None
+    order = leading_order(shape, inputs)
     out = step.new_output(order=order)
     if order is None and not is_transposed(out):
         map_into(step, functor, out, [coalescible(step, tensor) for tensor in inputs])
         return out
     order = out.memory_order
-    aligned = (tensor.broadcast_to(shape).permuted(order) for tensor in inputs)
-    map_into(step, functor, out.permuted(order), [_coalescible_once(step, tensor) for tensor in aligned])
+    aligned = [coalescible_in_order(step, tensor, shape, order) for tensor in inputs]
+    map_into(step, functor, out.permuted(order), aligned)
     return out
 
 
-def _coalescible_once(step: Step, tensor: Tensor) -> Tensor:
-    """As `coalescible`, without copying what a broadcast repeats."""
+def leading_order(shape: Sequence[int], inputs: Sequence[Tensor]) -> list[int] | None:
+    """An output follows a transposed operand's order in memory, which keeps an image channels-last."""
+    leader = next((tensor for tensor in inputs if tensor.shape == shape and 0 not in tensor.strides), None)
+    return leader.memory_order if leader and is_transposed(leader) else None
+
+
+def coalescible_in_order(step: Step, tensor: Tensor, shape: Sequence[int], order: Sequence[int]) -> Tensor:
+    """As `coalescible`, for the axes of `shape` in `order`, without copying what a broadcast repeats."""
+    tensor = tensor.broadcast_to(shape).permuted(order)
     sizes = [
         size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.strides, strict=True)
     ]

@@ -21,10 +21,12 @@ from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.registry.call import Call
 from ep_cuda.registry.channels_last import expects_channels_last
+from ep_cuda.registry.formula import Formula
 from ep_cuda.registry.launching import INT128, bits_of
 from ep_cuda.registry.mapping import dense
 from ep_cuda.registry.op import Layout, Op, same_type
 from ep_cuda.registry.reducing import Reducer, accumulator_for, reduce_into
+from ep_cuda.registry.row_formula import Reduction, RowFormula, trailing_count
 from ep_cuda.registry.step import Step
 from ep_cuda.registry.views import reshape
 
@@ -59,6 +61,14 @@ def _entry(
         by_rows = (1 if expects_channels_last(call) else len(call.shape(0)) - 1) in reduced_axes(call)
         return choose(call).kernels(by_rows, call.dtype(0), result(call).dtype)
 
+    def row_formula(call: Call) -> RowFormula | None:
+        reducer, dtype = choose(call), call.dtype(0)
+        count = trailing_count(call, call.integers("axes", 1) or reduced_axes(call))
+        if not count or reducer.accumulator == INT128:
+            return None
+        formula = Formula.of(Reduction.of(reducer.name, reducer.accumulator), dtype, dtype)
+        return RowFormula(formula, count, drops_axes=not call.attributes["keepdims"])
+
     takes_axes = reduced_axes is _listed_axes
     return Op(
         name=name,
@@ -69,6 +79,7 @@ def _entry(
         lower=lower,
         fold=fold,
         anticipate=anticipate,
+        row_formula=row_formula if takes_axes else None,
         host_inputs=(1,) if takes_axes else (),
         reads=Layout.STRIDED,
     )

@@ -13,6 +13,7 @@ from ep_cuda.device.kernel import Kernel
 from ep_cuda.device.launch import Argument, read, write
 from ep_cuda.registry.compose import apply
 from ep_cuda.registry.cuts import IN_FLIGHT, LARGEST_BLOCK, around, launch_held_rows, longest_held_row
+from ep_cuda.registry.formula import Formula
 from ep_cuda.registry.launching import (
     THREADS,
     axes_of,
@@ -26,6 +27,7 @@ from ep_cuda.registry.launching import (
 )
 from ep_cuda.registry.mapping import dense
 from ep_cuda.registry.reducing import Reducer, accumulator_for, reduce_into, statistics_of
+from ep_cuda.registry.row_formula import layer_norm_formula
 from ep_cuda.registry.step import Step
 
 _VECTORS = 2
@@ -114,6 +116,10 @@ class RowNorm:
             *self._reducer.kernels(True, self.source, result),
             rescale_kernel(self._formula, self.source, self.result, self._accumulator, self.result),
         ]
+
+    def formula(self, has_bias: bool) -> Formula:
+        dtypes = self.source, self.result, self._accumulator
+        return layer_norm_formula(*dtypes, self.epsilon, self.is_centred, has_bias)
 
     @property
     def _accumulator(self) -> DType:

@@ -14,6 +14,7 @@ from ep_cuda.registry.launching import THREADS, index_type, instance, vector_len
 from ep_cuda.registry.op import Op
 from ep_cuda.registry.reducing import Reducer, accumulator_for, statistics_of
 from ep_cuda.registry.rescaling import rescale_into, rescale_kernel
+from ep_cuda.registry.row_formula import RowFormula, from_the_end, softmax_formula
 from ep_cuda.registry.step import Step
 from ep_cuda.registry.views import reshape
 
@@ -85,6 +86,12 @@ def _anticipate_softmax(call: Call) -> list[Kernel]:
     return [_rows_kernel(call, is_long=True), *reducer.kernels(True, dtype, None), rescale]
 
 
+def _row_formula(call: Call) -> RowFormula | None:
+    count = -from_the_end(call, call.attributes["axis"])
+    is_trailing = count == 1 or call.version < 13
+    return RowFormula(softmax_formula(call.dtype(0), _is_log(call)), count) if is_trailing else None
+
+
 def _softmax(name: str) -> Op:
     return Op(
         name=name,
@@ -93,6 +100,7 @@ def _softmax(name: str) -> Op:
         shape=_shape,
         lower=_lower_softmax,
         anticipate=_anticipate_softmax,
+        row_formula=_row_formula,
         may_inplace=((0, 0),),
     )
 

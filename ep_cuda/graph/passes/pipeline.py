@@ -10,6 +10,7 @@ from ep_cuda.graph.passes.common_subexpressions import share_common_subexpressio
 from ep_cuda.graph.passes.concat_parts import place_concat_parts
 from ep_cuda.graph.passes.epilogues import fuse_epilogues
 from ep_cuda.graph.passes.gates import fuse_gates
+from ep_cuda.graph.passes.groups import fuse_rows, merge_regions
 from ep_cuda.graph.passes.log_sum_exp import fuse_log_sum_exp
 from ep_cuda.graph.passes.regions import fuse_regions
 from ep_cuda.graph.passes.rotations import fuse_rotations
@@ -34,6 +35,8 @@ _FUSING: tuple[Pass, ...] = (
     merge_siblings,
     fuse_epilogues,
     # Passes that take the remaining regions go here.
+    fuse_rows,
+    merge_regions,
     lay_out_attention,
     place_concat_parts,
 )

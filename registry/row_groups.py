@@ -1,0 +1,123 @@
+"""The entry for a group of ops that kernels/fused_rows.cu runs as one, or else that run one by one."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar, cast
+
+from ep_cuda.core.dtypes import Array, DType, ValueType
+from ep_cuda.core.sizes import Shape
+from ep_cuda.core.tensor import Tensor, dense_strides
+from ep_cuda.device.kernel import Kernel
+from ep_cuda.registry.call import Call
+from ep_cuda.registry.compose import lower
+from ep_cuda.registry.mapping import coalescible, is_transposed
+from ep_cuda.registry.op import Layout, Op
+from ep_cuda.registry.pointwise import coalescible_in_order, leading_order
+from ep_cuda.registry.row_launches import RowPlan, Sizes, arrange
+from ep_cuda.registry.step import Step
+
+_Call = TypeVar("_Call", bound=Call)
+# Stand-ins for symbolic sizes: one that any vector divides, and one that none does.
+_TRIAL_SIZES = 16, 3
+
+
+@dataclass(frozen=True)
+class Part:
+    """One op of a group. A number among its inputs counts the group's inputs, and then the parts' results."""
+
+    op: Op
+    op_type: str
+    version: int
+    attributes: Mapping[str, Any]
+    inputs: tuple[int | Array | None, ...]
+    dtype: DType
+
+    def call(self, whole: _Call, values: Sequence[Any], name: str) -> _Call:
+        inputs = [
+            values[x] if isinstance(x, int) else None if x is None else Tensor.constant(f"axes of {name}", x)
+            for x in self.inputs
+        ]
+        own = {"op_type": self.op_type, "version": self.version, "attributes": self.attributes}
+        return replace(whole, **cast(Any, own), inputs=inputs, output_names=(name,))
+
+    def shape(self, call: Call) -> Shape:
+        assert self.op.shape is not None
+        return self.op.shape(call)[0]
+
+
+class _Shaped(NamedTuple):
+    dtype: DType
+    shape: Shape
+    data: None = None
+
+
+def group_op(plan: RowPlan, parts: Sequence[Part], outputs: Sequence[int]) -> Op:
+    """Its inputs are the program's operands. `outputs` are numbered as the parts' inputs are."""
+    program, dtypes = plan.program, plan.program.formula.dtypes
+
+    def shape(call: Call) -> list[Shape]:
+        values = list(call.inputs)
+        for part in parts:
+            values.append(_Shaped(part.dtype, part.shape(part.call(call, values, part.op_type))))
+        return [values[number].shape for number in outputs]
+
+    def lower_one_by_one(step: Step) -> list[Tensor]:
+        values, names = list(step.inputs), dict(zip(outputs, step.output_names, strict=True))
+        for part in parts:
+            own = part.call(step, values, names.get(len(values), f"{part.op_type} in {step.label}"))
+            own.output_dtypes, own.output_shapes = (part.dtype,), (cast(Sizes, part.shape(own)),)
+            values.append(lower(part.op, own)[0])
+            own.offer(values[-1], [index for index, _ in part.op.may_inplace if own.has(index)])
+        return [values[number] for number in outputs]
+
+    return Op(
+        name="Group",
+        since=1,
+        dtypes=(),
+        result=lambda call: [ValueType(dtypes[value]) for value in program.results],
+        shape=shape,
+        lower=lambda step: _lower_as_one(step, plan) or lower_one_by_one(step),
+        anticipate=lambda call: _anticipate(call, plan),
+        reads=Layout.STRIDED,
+        may_inplace=tuple(
+            (operand, output)
+            for output, value in enumerate(program.results)
+            for operand, dtype in enumerate(program.formula.operands)
+            if dtype.itemsize == dtypes[value].itemsize
+            and not (program.per_row[operand] or program.per_row[value])
+        ),
+    )
+
+
+def _lower_as_one(step: Step, plan: RowPlan) -> list[Tensor] | None:
+    program, shape = plan.program, step.output_shapes[0]
+    if all(program.per_row[value] for value in program.results) and any(map(is_transposed, step.inputs)):
+        return None  # a plain reduction can read it without a copy
+    order = None if plan.axes else leading_order(shape, step.inputs)
+    if order:
+        operands = [coalescible_in_order(step, tensor, shape, order) for tensor in step.inputs]
+    else:
+        operands = [x if program.per_row[n] else coalescible(step, x) for n, x in enumerate(step.inputs)]
+    placements = tuple([(x.shape, x.strides, x.offset % program.width) for x in operands])
+    arrangement = arrange(plan, placements, step.target.multiprocessors)
+    outputs = [step.new_output(index, order) for index in range(step.output_count)]
+    if arrangement is None or arrangement.output_sizes != [out.size for out in outputs]:
+        return None
+    arrangement.launch(step, program, operands, [x.permuted(order) for x in outputs] if order else outputs)
+    return outputs
+
+
+def _anticipate(call: Call, plan: RowPlan) -> Iterator[Kernel]:
+    shapes = [plan.aligned(n, call.shape(n)) for n in range(len(call.inputs))]
+    whole = call.broadcast(*shapes)
+    for trial in _TRIAL_SIZES:
+        sizes = [size if isinstance(size, int) else trial for size in whole]
+        made_up = [
+            tuple(
+                size if isinstance(size, int) else sizes[n] for n, size in enumerate(call.shape(i), -len(s))
+            )
+            for i, s in enumerate(shapes)
+        ]
+        placements = tuple((shape, dense_strides(shape), 0) for shape in made_up)
+        if arrangement := arrange(plan, placements, call.target.multiprocessors):
+            yield arrangement.kernel
