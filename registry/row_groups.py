@@ -55,11 +55,22 @@ def group_op(plan: RowPlan, parts: Sequence[Part], outputs: Sequence[int]) -> Op
     """Its inputs are the program's operands. `outputs` are numbered as the parts' inputs are."""
     program, dtypes = plan.program, plan.program.formula.dtypes
 
-    def shape(call: Call) -> list[Shape]:
-        values = list(call.inputs)
+    def calls_and_values(call: Call) -> tuple[list[Call], list[_Shaped]]:
+        calls, values = [], list(call.inputs)
         for part in parts:
-            values.append(_Shaped(part.dtype, part.shape(part.call(call, values, part.op_type))))
+            calls.append(part.call(call, values, part.op_type))
+            values.append(_Shaped(part.dtype, part.shape(calls[-1])))
+        return calls, values
+
+    def shape(call: Call) -> list[Shape]:
+        _, values = calls_and_values(call)
         return [values[number].shape for number in outputs]
+
+    def anticipate(call: Call) -> Iterator[Kernel]:
+        yield from _instances(call, plan)
+        if plan.axes and not plan.has_fixed_length:  # the rows may be too long
+            for part, own in zip(parts, calls_and_values(call)[0], strict=True):
+                yield from part.op.anticipate(own) if part.op.anticipate else ()
 
     def lower_one_by_one(step: Step) -> list[Tensor]:
         values, names = list(step.inputs), dict(zip(outputs, step.output_names, strict=True))
@@ -68,6 +79,7 @@ def group_op(plan: RowPlan, parts: Sequence[Part], outputs: Sequence[int]) -> Op
             own.output_dtypes, own.output_shapes = (part.dtype,), (cast(Sizes, part.shape(own)),)
             values.append(lower(part.op, own)[0])
             own.offer(values[-1], [index for index, _ in part.op.may_inplace if own.has(index)])
+        step.has_offered = True
         return [values[number] for number in outputs]
 
     return Op(
@@ -77,7 +89,7 @@ def group_op(plan: RowPlan, parts: Sequence[Part], outputs: Sequence[int]) -> Op
         result=lambda call: [ValueType(dtypes[value]) for value in program.results],
         shape=shape,
         lower=lambda step: _lower_as_one(step, plan) or lower_one_by_one(step),
-        anticipate=lambda call: _anticipate(call, plan),
+        anticipate=anticipate,
         reads=Layout.STRIDED,
         may_inplace=tuple(
             (operand, output)
@@ -107,17 +119,16 @@ def _lower_as_one(step: Step, plan: RowPlan) -> list[Tensor] | None:
     return outputs
 
 
-def _anticipate(call: Call, plan: RowPlan) -> Iterator[Kernel]:
+def _instances(call: Call, plan: RowPlan) -> Iterator[Kernel]:
+    """Those for dense operands."""
     shapes = [plan.aligned(n, call.shape(n)) for n in range(len(call.inputs))]
     whole = call.broadcast(*shapes)
     for trial in _TRIAL_SIZES:
         sizes = [size if isinstance(size, int) else trial for size in whole]
-        made_up = [
-            tuple(
-                size if isinstance(size, int) else sizes[n] for n, size in enumerate(call.shape(i), -len(s))
-            )
-            for i, s in enumerate(shapes)
-        ]
-        placements = tuple((shape, dense_strides(shape), 0) for shape in made_up)
-        if arrangement := arrange(plan, placements, call.target.multiprocessors):
+        placements = []
+        for n, aligned in enumerate(shapes):
+            axes = enumerate(call.shape(n), -len(aligned))
+            shape = tuple(size if isinstance(size, int) else sizes[axis] for axis, size in axes)
+            placements.append((shape, dense_strides(shape), 0))
+        if arrangement := arrange(plan, tuple(placements), call.target.multiprocessors):
             yield arrangement.kernel

@@ -62,7 +62,7 @@ class Arrangement(NamedTuple):
         self, step: Step, program: RowProgram, operands: Sequence[Tensor], outputs: Sequence[Tensor]
     ) -> None:
         pointers = [*map(read, operands), *map(write, outputs)]
-        tensors = [(pointer, *strides) for pointer, strides in zip(pointers, self.strides, strict=True)]
+        tensors: list[Argument] = [(p, *strides) for p, strides in zip(pointers, self.strides, strict=True)]
         step.launch(self.kernel, self.blocks, self.threads, program.formula.members, (*self.common, *tensors))
 
 

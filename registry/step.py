@@ -74,6 +74,7 @@ class Step(Call):
     # Where output 0 belongs, given the order of its axes in memory. Only for entries that write any view.
     destination: Callable[[Sequence[int] | None], Tensor] | None = None
     choices: "Choices | None" = None  # without them, every heuristic has its way
+    has_offered: bool = False  # set by a lowering whose own offers stand in for the entry's `may_inplace`
 
     def tensor(self, index: int) -> Tensor:
         tensor: Tensor = self.inputs[index]

@@ -203,7 +203,7 @@ class Specialiser:
         outputs = self._provider.lower(op, step)
         if task.placement:
             self._wholes.close(node.outputs[0])
-        for index, output in enumerate(outputs if op.may_inplace else ()):
+        for index, output in enumerate(outputs if op.may_inplace and not step.has_offered else ()):
             if isinstance(output, Tensor):
                 step.offer(output, [i for i, o in op.may_inplace if o == index and step.has(i)], index)
         self._assembler.attribute(node)
