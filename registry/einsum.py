@@ -35,7 +35,7 @@ def _ellipsis(rank: int) -> list[str]:
     return [str(number) for number in reversed(range(rank))]
 
 
-def _parse(call: Call) -> tuple[list[_Labels], _Labels]:
+def parse_equation(call: Call) -> tuple[list[_Labels], _Labels]:
     """The labels of each input, and of the output."""
     left, arrow, right = call.attributes["equation"].replace(" ", "").partition("->")
     terms, count = left.split(","), len(call.inputs)
@@ -62,7 +62,7 @@ def _parse(call: Call) -> tuple[list[_Labels], _Labels]:
 
 
 def _einsum_shape(call: Call) -> list[Shape]:
-    inputs, output = _parse(call)
+    inputs, output = parse_equation(call)
     sizes: dict[str, Size] = {}
     for index, labels in enumerate(inputs):
         own: dict[str, Size] = {}
@@ -186,7 +186,7 @@ class _Contraction:
 
 
 def _lower_einsum(step: Step) -> list[Tensor]:
-    inputs, output = _parse(step)
+    inputs, output = parse_equation(step)
     operands = [_Operand.of(step.tensor(index), labels) for index, labels in enumerate(inputs)]
     if all(operand.tensor.size for operand in operands):
         return [_Contraction(step, operands, output).result()]

@@ -40,6 +40,8 @@ SPELLINGS = {
     + """w = Where(mask, #0, #-inf) m = Add(s, w) p = Softmax(m) n = IsNaN(p) z = Where(n, #0, p)
          o = MatMul(z, v)""",
     "capped and selected": SCORES + "c = Tanh(s) e = Mul(c, s) m = Where(mask, e, #-1e9)" + WEIGHTING,
+    "Einsum": """s = Einsum<equation="bqhd,bkhd->bhqk">(query, key) d = Div(s, #4) m = Add(d, bias)
+        p = Softmax(m) e = Einsum<equation="bhqk,bkhd->bqhd">(p, value) o = Transpose<perm=[0,2,1,3]>(e)""",
     "folded": FOLDED + "m = Mul(s, #0.25)" + UNFOLDED,
     "folded but for the mask": FOLDED
     + "d = Mul(s, #0.25) u = Reshape(d, {2,4,5,7}) a = Add(u, bias) m = Reshape(a, {8,5,7})"
@@ -102,6 +104,11 @@ def test_grouped_heads_are_not_copied(check, scale):
     nodes = repeated("gk", "k", 2) + repeated("gv", "v", 2) + before
     nodes += f" rt = Transpose<perm=[0,1,3,2]>(rk) a = {after} s = MatMul(q, a) m = Add(s, bias)"
     verify(check, attention(nodes + WEIGHTING.replace("v)", "gv)"), GROUPED), GROUPED, 1)
+
+
+def test_nor_are_they_for_the_op(check):
+    nodes = repeated("gk", "k", 2) + repeated("gv", "v", 2) + "o = Attention(q, gk, gv)"
+    verify(check, attention(nodes, GROUPED, opset=23), GROUPED, 1)
 
 
 @pytest.mark.parametrize("axes", [(1, 1), (2, 1)], ids=["both", "values"])

@@ -38,6 +38,18 @@ def fuse_attention(editor: Editor) -> None:
     for task in editor:
         if editor.is_op(task, "MatMul") and (match := _match(editor, task)):
             _fuse(editor, match)
+        elif editor.is_op(task, "Attention"):
+            _share_heads(editor, task)
+
+
+def _share_heads(editor: Editor, task: Task) -> None:
+    """Exporters repeat the heads of K and V even for the op, which needs no such copies."""
+    q, k, v, *rest = task.node.inputs
+    is_plain = (
+        len(task.node.outputs) == 1 and not any(rest[1:3]) and "kv_num_heads" not in task.node.attributes
+    )
+    if q and k and v and is_plain and task.shapes and (shared := unrepeated(editor, q, k, v, task)):
+        editor.rewire(task, [q, *shared, *rest])
 
 
 def _match(editor: Editor, first: Task) -> _Match | None:

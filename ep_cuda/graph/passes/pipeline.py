@@ -8,6 +8,7 @@ from ep_cuda.graph.passes.attention_layouts import lay_out_attention
 from ep_cuda.graph.passes.batch_normalization import fold_batch_normalization
 from ep_cuda.graph.passes.common_subexpressions import share_common_subexpressions
 from ep_cuda.graph.passes.concat_parts import place_concat_parts
+from ep_cuda.graph.passes.einsum_products import respell_einsums
 from ep_cuda.graph.passes.epilogues import fuse_epilogues
 from ep_cuda.graph.passes.gates import fuse_gates
 from ep_cuda.graph.passes.groups import fuse_rows, merge_regions
@@ -22,6 +23,7 @@ Pass = Callable[[Editor], None]
 
 _FUSING: tuple[Pass, ...] = (
     share_common_subexpressions,
+    respell_einsums,
     canonicalise_views,
     fold_batch_normalization,
     # Passes that match standard ops one by one go here.
