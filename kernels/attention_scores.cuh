@@ -31,9 +31,15 @@ struct ScoreOperand {
   struct Fetched {
     using Packed = Vector<u32, RUN * sizeof(T) / 4>;
     Packed runs[RUNS];
+    i64 address;
 
-    DEVICE void load(const ScorePlane* planes, const QueryRow& row, int key) {
-      const T* p = planes[POSITION].template row<T>(row);
+    DEVICE void aim(const ScorePlane* planes, const QueryRow& row) {
+      address = reinterpret_cast<i64>(planes[POSITION].template row<T>(row));
+      asm volatile("" : "+l"(address));  // or it is computed again for each tile
+    }
+
+    DEVICE void load(const ScorePlane* planes, int key) {
+      const T* p = global_pointer<const T>(address);
       const int last = planes[POSITION].last_key();
       if (key + (RUNS - 1) * PITCH + RUN - 1 <= last && is_aligned<RUN>(p)) {
 #pragma unroll
@@ -78,14 +84,21 @@ struct ScoreRule {
 
   template <int RUNS, int RUN, int PITCH>
   struct Fetched : Operands::template Fetched<RUNS, RUN, PITCH>... {
-    DEVICE void load(const ScoreRule& rule, const QueryRow& row, int key) {
-      (static_cast<typename Operands::template Fetched<RUNS, RUN, PITCH>*>(this)->load(rule.planes, row, key), ...);
-    }
+    template <class Operand>
+    using Part = typename Operand::template Fetched<RUNS, RUN, PITCH>;
+
+    DEVICE void aim(const ScoreRule& rule, const QueryRow& row) { (static_cast<Part<Operands>*>(this)->aim(rule.planes, row), ...); }
+    DEVICE void load(const ScoreRule& rule, int key) { (static_cast<Part<Operands>*>(this)->load(rule.planes, key), ...); }
 
     DEVICE float score(const ScoreRule& rule, float sum, int n) const {
-      return rule.op(sum, static_cast<const typename Operands::template Fetched<RUNS, RUN, PITCH>*>(this)->at(n)...);
+      return rule.op(sum, static_cast<const Part<Operands>*>(this)->at(n)...);
     }
   };
+};
+
+// Unlike Mul, it may fuse with the addition of a mask.
+struct Scale {
+  template <class F> DEVICE F operator()(F a, F b) const { return a * b; }
 };
 
 // Attention's mask replaces a score that it hides, so that a NaN there does no harm.

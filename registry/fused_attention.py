@@ -68,7 +68,7 @@ def fused_attention(scores: Formula, zeroes_nan: bool = False, grouped: bool = F
 
 
 def _for_kernels(formula: Formula) -> Formula:
-    """A division would cost more than the rest of a score, so a constant divisor becomes a factor."""
+    """Each term runs for every score, so a constant divisor becomes a factor, which may fuse with a sum."""
     builder, constants = FormulaBuilder(), {}
     values = [builder.operand(n, dtype) for n, dtype in enumerate(formula.operands)]
     for number, term in formula.numbered_terms():
@@ -78,6 +78,8 @@ def _for_kernels(formula: Formula) -> Formula:
         by = constants.get(term.arguments[1]) if functor.name == "Div" else None
         if by is not None and _INVERTIBLE[0] <= abs(by) <= _INVERTIBLE[1]:
             functor, arguments[1] = Functor("Mul"), builder.constant(np.float32(1) / by)
+        if functor.name == "Mul" and constants.keys() & set(term.arguments):
+            functor = Functor("Scale")
         values.append(builder.apply(functor, term.dtype, *arguments))
     if len(formula.operands) > 1 and held(formula.dtype) != formula.dtype:
         # A half that hides a score swallows it only if the sum is rounded.
