@@ -69,13 +69,6 @@ __global__ void __launch_bounds__(256, resident_blocks<T, Index>)
 }
 
 template <Arithmetic KIND, class T, int RANK, class Index>
-__global__ void __launch_bounds__(256)
-    conv_transpose_add_parts(const __grid_constant__ Work<Wrapping<T>> work, Divisor vectors_in_row, Divisor rows, Size vectors,
-                             const __grid_constant__ InterleavedMaps<T, RANK, Index> output) {
-  add_parts(work, vectors_in_row, rows, vectors(), output);
-}
-
-template <Arithmetic KIND, class T, int RANK, class Index>
 __global__ void __launch_bounds__(256, 2)
     conv_transpose_direct(Divisor lines, Divisor filter_vectors, Size threads, const __grid_constant__ Weights<KIND, T> weights,
                           const __grid_constant__ Input<KIND, T, RANK, Index> input,

@@ -1,37 +1,16 @@
-// Batched matrix products: in tiles, or streamed where one operand has at most four lines.
+// Batched matrix products on the CUDA cores: in tiles, or streamed where one operand has at most four lines.
+#include "epilogue.cuh"
 #include "product_arithmetic.cuh"
+#include "product_functors.cuh"
 #include "product_tiles.cuh"
 
-// Dense matrices of results.
-template <class Finish>
-struct DenseOutput {
-  Pointer<typename Finish::Result> data;
-  Size rows, columns;
-  Finish finish;
-
-  template <class Index>
-  DEVICE auto strip(Index matrix, i64 column, int valid) const {
-    const auto results = finish.strip(matrix, column, valid);
-    const auto top = data() + matrix * rows() * columns() + column;
-    return [=](i64 row, const auto& sums) { store_some(top + row * columns(), valid, results(row, sums)); };
-  }
-};
-
 template <Arithmetic KIND, class T, int MaxRank> using Operand = Matrices<CodecOf<KIND, T, MaxRank>, MaxRank>;
-template <Arithmetic KIND, class T, int MaxRank> using Output = DenseOutput<FinishOf<KIND, T, MaxRank>>;
 
-template <Arithmetic KIND, class T, int MaxRank, class Index, int TILE, int PATCH>
+template <Arithmetic KIND, class T, int MaxRank, class Index, int TILE, int PATCH, class Epilogue>
 __global__ void __launch_bounds__(256, resident_blocks<T, Index>)
     matmul(const __grid_constant__ Tiling<Wrapping<T>> tiling, const __grid_constant__ Operand<KIND, T, MaxRank> a,
-           const __grid_constant__ Operand<KIND, T, MaxRank> b, const __grid_constant__ Output<KIND, T, MaxRank> output) {
+           const __grid_constant__ Operand<KIND, T, MaxRank> b, const __grid_constant__ EpilogueOutput<Epilogue, Index> output) {
   multiply_tile<TILE, PATCH, Index>(tiling, a, b, output);
-}
-
-template <Arithmetic KIND, class T, int MaxRank, class Index>
-__global__ void __launch_bounds__(256)
-    matmul_add_parts(const __grid_constant__ Work<Wrapping<T>> work, Divisor vectors_in_row, Divisor rows, Size vectors,
-                     const __grid_constant__ Output<KIND, T, MaxRank> output) {
-  add_parts(work, vectors_in_row, rows, vectors(), output);
 }
 
 // Walks four lines of an operand in squares of 4 x 4, each loaded as vectors along the contiguous axis.
@@ -70,13 +49,13 @@ struct SquareReader {
 
 // Such a product is bound by reading its long operand, so that goes straight into registers, once.
 // threadIdx.x walks the 4 x 4 squares of results, of all matrices, and threadIdx.y the depth.
-template <Arithmetic KIND, class T, int MaxRank, class Index>
+template <Arithmetic KIND, class T, int MaxRank, class Index, class Epilogue>
 __global__ void __launch_bounds__(256, resident_blocks<T, Index>)
     matmul_thin(const __grid_constant__ Work<Wrapping<T>> work, Divisor row_squares, Divisor column_squares, Size squares,
                 const __grid_constant__ Operand<KIND, T, MaxRank> a, const __grid_constant__ Operand<KIND, T, MaxRank> b,
-                const __grid_constant__ Output<KIND, T, MaxRank> output) {
+                const __grid_constant__ EpilogueOutput<Epilogue, Index> output) {
   i32 block = blockIdx.x;
-  const i32 part = work.parts.split(block);
+  const i32 part = work.parts.count.split(block);
   Index matrix = Index(block) * blockDim.x + threadIdx.x;
   const bool is_inside = matrix < squares();
   const i64 column = i64(column_squares.split(matrix)) * 4, row = i64(row_squares.split(matrix)) * 4;
@@ -84,10 +63,10 @@ __global__ void __launch_bounds__(256, resident_blocks<T, Index>)
   Vector<Wrapping<T>, 4> sums[4] = {};
   if (is_inside) {
     const int start = threadIdx.y * 4, advance = blockDim.y * 4;
-    SquareReader<Operand<KIND, T, MaxRank>> from_a(a, matrix, row, part * work.part_depth() + start),
-        from_b(b, matrix, column, part * work.part_depth() + start);
+    SquareReader<Operand<KIND, T, MaxRank>> from_a(a, matrix, row, part * work.parts.depth() + start),
+        from_b(b, matrix, column, part * work.parts.depth() + start);
 #pragma unroll 1
-    for (Index left = work.depth_of(part) - start; left > 0; left -= advance) {
+    for (Index left = work.parts.depth_of(part, work.depth()) - start; left > 0; left -= advance) {
       from_a.fetch(min(left, Index(4)), advance);
       from_b.fetch(min(left, Index(4)), advance);
 #pragma unroll
@@ -96,9 +75,33 @@ __global__ void __launch_bounds__(256, resident_blocks<T, Index>)
         for (int n = 0; n < 16; ++n) sums[n / 4].at[n % 4] += from_a.factor(n / 4, k) * from_b.factor(n % 4, k);
     }
   }
+
+  // The threads down a block add up their sums. With parts, those of the last block to arrive then do so again.
+  const i32 rows = min(work.rows(), 4LL), parts = work.parts.count.size();
+  const auto place = [&](i32 part, int i) {
+    return work.parts.template slot<Wrapping<T>>(block, part, rows * blockDim.x) + (i * blockDim.x + threadIdx.x) * 4;
+  };
+#pragma unroll 1
+  for (bool is_whole = parts == 1;; is_whole = true) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i)
-    if (i < work.rows()) sums[i] = combine_down<256>(sums[i], Add());
-  if (is_inside && threadIdx.y == 0)
-    work.template deliver<4, true>(output, matrix, part, row, column, [](int i) { return i; }, [&](int i) { return sums[i]; });
+    for (int i = 0; i < 4; ++i)
+      if (i < rows) sums[i] = combine_down<256>(sums[i], Add());
+    if (is_whole) break;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i < rows && threadIdx.y == 0) store_aligned(place(part, i), sums[i]);
+      sums[i] = {};
+    }
+    if (!work.parts.is_last_to_arrive(block)) return;
+#pragma unroll 1
+    for (i32 other = threadIdx.y; other < parts; other += blockDim.y) {
+      Vector<Wrapping<T>, 4> loaded[4] = {};
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        if (i < rows) loaded[i] = load_aligned<4>(place(other, i));
+#pragma unroll
+      for (int n = 0; n < 16; ++n) sums[n / 4].at[n % 4] += loaded[n / 4].at[n % 4];
+    }
+  }
+  if (is_inside && threadIdx.y == 0) work.deliver(output, matrix, row, column, [](int i) { return i; }, sums);
 }

@@ -176,13 +176,15 @@ DEVICE void deliver(Sums& sums, const MmaTiling& tiling, const TilePlace<Tile>& 
   const int rows = min(place.rows, Tile::ROWS);
   if (epilogue.template is_regular<N>(tiling.columns())) {
     constexpr int APART = Tile::THREADS * N / Tile::COLUMNS;
-    constexpr int IN_FLIGHT = Tile::ROWS / APART < 4 ? Tile::ROWS / APART : 4;
+    using Operands = typename Epilogue::template Regular<N>;
+    constexpr int MOST = sizeof(Operands) <= 80 ? 4 : sizeof(Operands) <= 160 ? 2 : 1;  // as registers allow
+    constexpr int IN_FLIGHT = Tile::ROWS / APART < MOST ? Tile::ROWS / APART : MOST;
     const int column = threadIdx.x * N % Tile::COLUMNS;
     const Index across = left + column;
     if (column >= place.columns) return;
 #pragma unroll 1
     for (int first = threadIdx.x * N / Tile::COLUMNS; first < rows; first += IN_FLIGHT * APART) {
-      typename Epilogue::template Regular<N> operands[IN_FLIGHT];
+      Operands operands[IN_FLIGHT];
 #pragma unroll
       for (int n = 0; n < IN_FLIGHT; ++n)  // rows beyond the end repeat the first, and are not stored
         operands[n] = epilogue.template fetch_regular<N>(top + first + (first + n * APART < rows ? n * APART : 0), across);

@@ -53,17 +53,6 @@ struct Blend {
   }
 };
 
-// For integers with fractional factors, given as multiples of 2^-shift. Truncates toward zero.
-template <class T>
-struct FixedPointBlend {
-  i64 alpha, beta, shift;
-
-  DEVICE T operator()(Wrapping<T> sum, T addend) const {
-    const i128 total = i128(alpha) * T(sum) + i128(beta) * addend;
-    return T(total < 0 ? -(-total >> shift) : total >> shift);
-  }
-};
-
 // A finish's `strip` takes `valid` neighbouring columns, at most four. It gives a function from a row and its
 // sums to the results, so that what the rows share is worked out once.
 
@@ -126,12 +115,11 @@ struct Requantise {
   }
 };
 
-enum Arithmetic { PLAIN, FIXED_POINT, QUANTISED, REQUANTISED };
+enum Arithmetic { PLAIN, QUANTISED, REQUANTISED };
 
 // T is the type of the results.
 template <Arithmetic KIND, class T, int MaxRank>
-using CodecOf = Choose<KIND == PLAIN || KIND == FIXED_POINT, PlainCodec<T>, QuantisedCodec<MaxRank>>;
+using CodecOf = Choose<KIND == PLAIN, PlainCodec<T>, QuantisedCodec<MaxRank>>;
 
 template <Arithmetic KIND, class T, int MaxRank>
-using FinishOf = Choose<KIND == REQUANTISED, Requantise<MaxRank>,
-                        Affine<T, MaxRank, Choose<KIND == FIXED_POINT, FixedPointBlend<T>, Blend<T>>>>;
+using FinishOf = Choose<KIND == REQUANTISED, Requantise<MaxRank>, Affine<T, MaxRank, Blend<T>>>;

@@ -12,41 +12,41 @@
 #pragma once
 #include "functors.cuh"
 #include "groups.cuh"
+#include "parts.cuh"
 
 // Two blocks on a multiprocessor leave a thread 128 registers, which is too few for values of 8 bytes.
 template <class T, class Index>
 constexpr int resident_blocks = sizeof(T) == 8 || sizeof(Index) == 8 ? 1 : 2;
 
-// The sizes of a product, and the parts into which its depth is cut so that few results still fill the GPU.
-// With several parts, each stores its sums as they are, and `add_parts` follows.
 template <class Sum>
 struct Work {
   Size rows, columns, depth;
-  Divisor parts;
-  Size part_depth;
-  Pointer<Sum> partial_sums;  // [matrix, part, row, column]
-
-  DEVICE i64 depth_of(i64 part) const { return min(depth() - part * part_depth(), part_depth()); }
-
-  DEVICE Sum* sums_at(i64 matrix, i64 part, i64 row, i64 column) const {
-    return partial_sums() + ((matrix * parts.size() + part) * rows() + row) * columns() + column;
-  }
+  Parts parts;
 
   // Stores COUNT rows of four columns, where they lie inside the product. Row i is `row + row_of(i)`.
-  template <int COUNT, bool MAY_BE_PARTIAL, class Output, class Index, class RowOf, class SumsOf>
-  DEVICE void deliver(const Output& output, Index matrix, i64 part, i64 row, i64 column, RowOf row_of, SumsOf sums_of) const {
+  template <int COUNT, class Output, class Index, class RowOf>
+  DEVICE void deliver(const Output& output, Index matrix, i64 row, i64 column, RowOf row_of, Vector<Sum, 4> (&sums)[COUNT]) const {
     if (column >= columns()) return;
     const int valid = min(columns() - column, 4LL), rows_left = min(rows() - row, 1024LL);
-    if (MAY_BE_PARTIAL && parts.size() > 1) {
-#pragma unroll
-      for (int i = 0; i < COUNT; ++i)
-        if (row_of(i) < rows_left) store_some(sums_at(matrix, part, row + row_of(i), column), valid, sums_of(i));
-      return;
-    }
     const auto store = output.strip(matrix, column, valid);
+    // The rows move up in turn, since an epilogue is too much code to repeat for each.
+#pragma unroll 1
+    for (int i = 0; i < COUNT && row_of(i) < rows_left; ++i) {
+      store(row + row_of(i), sums[0]);
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i)
-      if (row_of(i) < rows_left) store(row + row_of(i), sums_of(i));
+      for (int next = 1; next < COUNT; ++next) sums[next - 1] = sums[next];
+    }
+  }
+};
+
+// An output whose rows run on through all matrices.
+template <class Epilogue, class Index>
+struct EpilogueOutput {
+  Epilogue epilogue;
+  Size rows;
+
+  DEVICE auto strip(Index matrix, Index column, int valid) const {
+    return [=](Index row, const auto& sums) { epilogue.store(matrix * Index(rows()) + row, column, valid, sums); };
   }
 };
 
@@ -178,20 +178,21 @@ DEVICE void multiply_tile(const Tiling<Sum>& tiling, const A& a, const B& b, con
   } shared;
 
   const Work<Sum>& work = tiling.work;
-  i32 matrix = blockIdx.x;
+  i32 tile = blockIdx.x;
+  const i32 part = HAS_PARTS ? work.parts.count.split(tile) : 0;
+  i32 matrix = tile;
   const i64 first_column = i64(tiling.column_tiles.split(matrix)) * TILE;
   const i64 first_row = i64(tiling.row_tiles.split(matrix)) * TILE;
-  const i32 part = HAS_PARTS ? work.parts.split(matrix) : 0;
   const u32 column = threadIdx.x % SIDE * 4, row = threadIdx.x / SIDE % SIDE * 4;
   const u32 team = TEAMS > 1 ? threadIdx.x / (SIDE * SIDE) : 0;
 
-  typename A::template Fetcher<TILE> from_a(a, matrix, first_row, part * work.part_depth());
-  typename B::template Fetcher<TILE> from_b(b, matrix, first_column, part * work.part_depth());
-  Index left = work.depth_of(part);
+  typename A::template Fetcher<TILE> from_a(a, matrix, first_row, part * work.parts.depth());
+  typename B::template Fetcher<TILE> from_b(b, matrix, first_column, part * work.parts.depth());
+  Index left = work.parts.depth_of(part, work.depth());
   from_a.fetch(left);
   from_b.fetch(left);
 
-  Vector<Sum, 4> sums[PATCH][QUADS] = {};
+  Vector<Sum, 4> sums[QUADS][PATCH] = {};
 #pragma unroll 1
   for (int stage = 0; left > 0; stage ^= 1) {
     from_a.deposit(shared.slabs[stage][0]);
@@ -211,49 +212,33 @@ DEVICE void multiply_tile(const Tiling<Sum>& tiling, const A& a, const B& b, con
 #pragma unroll
       for (int i = 0; i < PATCH; ++i)
 #pragma unroll
-        for (int j = 0; j < PATCH; ++j) sums[i][j / 4].at[j % 4] += of_a[i / 4].at[i % 4] * of_b[j / 4].at[j % 4];
+        for (int j = 0; j < PATCH; ++j) sums[j / 4][i].at[j % 4] += of_a[i / 4].at[i % 4] * of_b[j / 4].at[j % 4];
     }
   }
 
   const auto row_of = [](int i) { return i / 4 * SIDE * 4 + i % 4; };
   if constexpr (TEAMS == 1) {
+    if (HAS_PARTS && !work.parts.template add_up<256>(tile, part, sums[0])) return;
+#pragma unroll 1
+    for (int q = 0; q < QUADS; ++q) {
+      work.deliver(output, matrix, first_row + row, first_column + column + q * SIDE * 4, row_of, sums[0]);
 #pragma unroll
-    for (int q = 0; q < QUADS; ++q)
-      work.template deliver<PATCH, HAS_PARTS>(output, matrix, part, first_row + row, first_column + column + q * SIDE * 4,
-                                              row_of, [&](int i) { return sums[i][q]; });
+      for (int i = 0; i < PATCH; ++i) sums[0][i] = sums[QUADS - 1][i];
+    }
   } else {
     static_assert(PATCH == 4 && TILE * TILE == 256 * 4, "each thread adds up one vector of the square");
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < 4; ++i) store_aligned<SHARED>(&shared.of_team[team][(row + i) * TILE + column], sums[i][0]);
+    for (int i = 0; i < 4; ++i) store_aligned<SHARED>(&shared.of_team[team][(row + i) * TILE + column], sums[0][i]);
     __syncthreads();
-    Vector<Sum, 4> total = {};
+    Vector<Sum, 4> total[1] = {};
 #pragma unroll
     for (int t = 0; t < TEAMS; ++t) {
       const Vector<Sum, 4> of_team = load_aligned<4, SHARED>(&shared.of_team[t][threadIdx.x * 4]);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) total.at[j] += of_team.at[j];
+      for (int j = 0; j < 4; ++j) total[0].at[j] += of_team.at[j];
     }
-    work.template deliver<1, HAS_PARTS>(output, matrix, part, first_row + threadIdx.x * 4 / TILE,
-                                        first_column + threadIdx.x * 4 % TILE, row_of, [&](int) { return total; });
+    if (work.parts.template add_up<256>(tile, part, total))
+      work.deliver(output, matrix, first_row + threadIdx.x * 4 / TILE, first_column + threadIdx.x * 4 % TILE, row_of, total);
   }
-}
-
-// Adds the partial sums in a fixed order. threadIdx.x walks vectors of four results, and threadIdx.y the parts.
-// Only products with few results are cut, so positions fit 32 bits.
-template <class Sum, class Output>
-DEVICE void add_parts(const Work<Sum>& work, const Divisor& vectors_in_row, const Divisor& rows, i32 vectors, const Output& output) {
-  i32 matrix = blockIdx.x * blockDim.x + threadIdx.x;
-  const bool is_inside = matrix < vectors;
-  const i32 column = vectors_in_row.split(matrix) * 4, row = rows.split(matrix);
-  const int valid = min(i32(work.columns()) - column, 4);
-  Vector<Sum, 4> total = {};
-  if (is_inside)
-    walk_columns<4>(work.sums_at(matrix, 0, row, column), work.parts.size(), work.rows() * work.columns(), valid,
-                    [&](i64, const Vector<Sum, 4>& sums) {
-#pragma unroll
-                      for (int j = 0; j < 4; ++j) total.at[j] += sums.at[j];
-                    });
-  total = combine_down<256>(total, Add());
-  if (is_inside && threadIdx.y == 0) output.strip(matrix, column, valid)(row, total);
 }

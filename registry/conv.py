@@ -25,7 +25,8 @@ from ep_cuda.registry.conv_windows import (
 from ep_cuda.registry.launching import THREADS, ceil_div, divisor, index_for
 from ep_cuda.registry.op import Op
 from ep_cuda.registry.product_arithmetic import Arithmetic, Family, Finish, affine
-from ep_cuda.registry.product_tiles import Operand, Work, launch_tiles, tiled_kernels
+from ep_cuda.registry.product_parts import Work
+from ep_cuda.registry.product_tiles import Operand, launch_tiles, tiled_kernels
 from ep_cuda.registry.step import Step
 from ep_cuda.registry.windows import concrete_windows, windows
 

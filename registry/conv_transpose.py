@@ -29,8 +29,9 @@ from ep_cuda.registry.launching import ceil_div, index_for
 from ep_cuda.registry.mapping import copy_into, dense
 from ep_cuda.registry.op import Op
 from ep_cuda.registry.product_arithmetic import Arithmetic, Family, term
-from ep_cuda.registry.product_launches import swapped
-from ep_cuda.registry.product_tiles import Operand, Work, launch_tiles, tiled_kernels
+from ep_cuda.registry.product_operands import swapped
+from ep_cuda.registry.product_parts import Work
+from ep_cuda.registry.product_tiles import Operand, launch_tiles, tiled_kernels
 from ep_cuda.registry.step import Step
 from ep_cuda.registry.windows import Window, auto_pad, pads, split_padding, steps
 

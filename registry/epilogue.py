@@ -10,12 +10,12 @@ import numpy as np
 
 from ep_cuda.core.dtypes import DType, ValueType
 from ep_cuda.core.sizes import Shape
-from ep_cuda.core.tensor import Tensor, Value, collapse
-from ep_cuda.device.launch import Argument, Pointer, read, write
+from ep_cuda.core.tensor import Tensor, Value, collapse, inverse
+from ep_cuda.device.launch import Argument, read, write
 from ep_cuda.registry.call import Call
 from ep_cuda.registry.compose import lower
 from ep_cuda.registry.formula import Formula, FormulaBuilder, Functor, held
-from ep_cuda.registry.launching import Generated, cuda_type, divisor
+from ep_cuda.registry.launching import Generated, cuda_type, divisor, index_for
 from ep_cuda.registry.mapping import dense, map_into
 from ep_cuda.registry.op import Layout, Op
 from ep_cuda.registry.pointwise import map_to_output
@@ -40,14 +40,21 @@ class Finishing:
         return Generated(name, op.definition)
 
     def after_affine(self, addend: DType | None, alpha: float = 1.0, beta: float = 1.0) -> "Finishing":
-        """With alpha * sum + beta * addend in place of each sum. The addend is the first operand."""
-        return self if addend is None and alpha == 1 else _after_affine(self, addend, alpha, beta)
+        """With alpha * sum + beta * addend in place of each sum. The addend's operands come first."""
+        return (
+            self
+            if addend is None and alpha == 1
+            else self.after(_affine(self.formula.operands[0], addend, alpha, beta))
+        )
+
+    def after(self, first: Formula) -> "Finishing":
+        """With `first` of each sum and of further operands in its place. Those come first, for each sum."""
+        return _after(self, first)
 
 
 @functools.lru_cache(maxsize=4096)
-def _after_affine(then: Finishing, addend: DType | None, alpha: float, beta: float) -> Finishing:
-    assert then.sums == 1
-    builder, (dtype, *operands) = FormulaBuilder(), then.formula.operands
+def _affine(dtype: DType, addend: DType | None, alpha: float, beta: float) -> Formula:
+    builder = FormulaBuilder()
 
     def scaled(value: int, factor: float) -> int:
         if factor == 1:
@@ -57,8 +64,21 @@ def _after_affine(then: Finishing, addend: DType | None, alpha: float, beta: flo
     total = scaled(builder.operand("sum", dtype), alpha)
     if addend is not None:
         total = builder.apply(Functor("Add"), dtype, total, scaled(builder.operand("addend", addend), beta))
-    others = [builder.operand(n, operand) for n, operand in enumerate(operands)]
-    return Finishing(builder.build(builder.inline(then.formula, [total, *others])))
+    return builder.build(total)
+
+
+@functools.lru_cache(maxsize=4096)
+def _after(then: Finishing, first: Formula) -> Finishing:
+    builder, (dtype, *own) = FormulaBuilder(), first.operands
+    sums = [builder.operand(("sum", n), dtype) for n in range(then.sums)]
+    results = [
+        builder.inline(
+            first, [total, *(builder.operand((total, n), operand) for n, operand in enumerate(own))]
+        )
+        for total in sums
+    ]
+    others = [builder.operand(n, operand) for n, operand in enumerate(then.formula.operands[then.sums :])]
+    return Finishing(builder.build(builder.inline(then.formula, [*results, *others])), then.sums)
 
 
 @functools.cache
@@ -83,22 +103,42 @@ class Epilogue:
 
     def after_affine(self, addend: Tensor | None, alpha: float = 1.0, beta: float = 1.0) -> "Epilogue":
         finishing = self.finishing.after_affine(addend.dtype if addend else None, alpha, beta)
-        return Epilogue(finishing, (addend, *self.operands) if addend else self.operands)
+        return self._with(finishing, [addend] if addend else [])
+
+    def after(self, first: Formula, *operands: Tensor) -> "Epilogue":
+        return self._with(self.finishing.after(first), operands)
+
+    def _with(self, finishing: Finishing, operands: Sequence[Tensor]) -> "Epilogue":
+        """`operands` broadcast to the sums."""
+        if (count := finishing.sums) > 1:
+            operands = [
+                x.sliced(-1, n, x.shape[-1] // count, count) if math.prod(x.shape[-1:]) > 1 else x
+                for n in range(count)
+                for x in operands
+            ]
+        return Epilogue(finishing, (*operands, *self.operands))
+
+    def index_type(self, out: Tensor) -> str:
+        """For positions in the output and in every operand."""
+        reaches = (x.extent[1] // x.dtype.itemsize for x in (out, *self.operands))
+        return index_for(max(out.size * self.finishing.sums, *reaches))
 
     def argument(
         self, step: Step, out: Tensor, order: Sequence[int] | None = None, columns: int = 1
     ) -> Argument:
         """With the axes in `order`, the last `columns` of them are the columns and the others the rows.
 
-        `out` must be a plane in that sense, as a new output always is.
+        `out` must be a plane in that sense, as a tensor that is dense in that order always is.
         """
-        order = range(len(out.shape)) if order is None else order
-        planes = [_plane(write(out.permuted(order)), columns)]
+        order = None if order is None else tuple(order)
+        planes = [(write(out), *_plane(out.shape, out.strides, out.shape, order, columns))]
         for operand in self.operands:
-            ordered = operand.broadcast_to(out.shape).permuted(order)
-            planes.append(_plane(read(ordered), columns) or _plane(read(dense(step, ordered)), columns))
-        assert planes[0] is not None
-        return *filter(None, planes), self.finishing.formula.members
+            if not (plane := _plane(operand.shape, operand.strides, out.shape, order, columns)):
+                axes = order or range(len(out.shape))
+                operand = dense(step, operand.broadcast_to(out.shape).permuted(axes)).permuted(inverse(axes))
+                plane = _plane(out.shape, operand.strides, out.shape, order, columns)
+            planes.append((read(operand), *plane))
+        return *planes, self.finishing.formula.members
 
     def launch_apart(self, step: Step, out: Tensor, sums: Tensor) -> None:
         """For a product whose kernel takes no epilogue, and has stored its `sums`."""
@@ -107,14 +147,28 @@ class Epilogue:
         map_into(step, self.finishing.formula.functor, out, [*parts, *self.operands])
 
 
-def _plane(pointer: Pointer, columns: int) -> tuple[Argument, ...] | None:
-    shape, strides = pointer.tensor.shape, pointer.tensor.strides
+def is_plane(tensor: Tensor, order: tuple[int, ...] | None = None, columns: int = 1) -> bool:
+    return bool(_plane(tensor.shape, tensor.strides, tensor.shape, order, columns))
+
+
+@functools.lru_cache(maxsize=4096)
+def _plane(
+    own_shape: tuple[int, ...],
+    own_strides: tuple[int, ...],
+    full_shape: tuple[int, ...],
+    order: tuple[int, ...] | None,
+    columns: int,
+) -> tuple[Argument, ...]:
+    """The members of a Plane after its address, or none if its axes do not fit one."""
+    spread = [0] * (len(full_shape) - len(own_shape))
+    spread += (stride * (size > 1) for size, stride in zip(own_shape, own_strides, strict=True))
+    shape, strides = ([sizes[axis] for axis in order or range(len(sizes))] for sizes in (full_shape, spread))
     first = max(len(shape) - columns, 0)
     down, across = collapse(shape[:first], strides[:first]), collapse(shape[first:], strides[first:])
     if len(down) > 2 or len(across) > 1:
-        return None
+        return ()
     (_, outer_stride), (inner_rows, inner_stride) = [*down, (1, 0), (1, 0)][:2]
-    return pointer, divisor(inner_rows), outer_stride, inner_stride, across[0][1] if across else 1
+    return divisor(inner_rows), outer_stride, inner_stride, across[0][1] if across else 1
 
 
 # No attribute of a model can have these names, since a product's schema admits only its own.

@@ -11,7 +11,8 @@ from ep_cuda.registry.call import Call
 from ep_cuda.registry.launching import THREADS, ceil_div, divisor, instance, next_power_of_two, vector_length
 from ep_cuda.registry.mapping import copy_into
 from ep_cuda.registry.op import Op
-from ep_cuda.registry.product_tiles import Operand, Work
+from ep_cuda.registry.product_parts import Work
+from ep_cuda.registry.product_tiles import Operand, tiling
 from ep_cuda.registry.step import Step
 
 # Up to this many routes for each group, streaming each route's weights beats sorting into mostly empty tiles.
@@ -126,7 +127,7 @@ def _multiply_tiles(step: Step, out: Tensor) -> None:
         _tile_kernel(out.dtype, side),
         tiles * column_tiles,
         THREADS,
-        (work.argument(None), divisor(1), divisor(column_tiles)),
+        tiling(step, out.dtype, work, side),
         Operand(tokens.view(tokens.shape, (depth, 1))).argument(1),
         Operand(weights if step.attributes["transB"] else weights.permuted([0, 2, 1])).argument(1),
         _results(step, out),

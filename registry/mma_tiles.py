@@ -1,4 +1,4 @@
-"""The host side of kernels/mma_tiles.cuh: tile shapes, and the choice among them and among cuts of the depth."""
+"""The host side of kernels/mma_tiles.cuh: the choice of a tile, and of parts of the depth."""
 
 import functools
 from collections.abc import Iterator

@@ -1,6 +1,5 @@
 """The host side of kernels/product_arithmetic.cuh: what happens before and after the sums of a product."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -11,15 +10,11 @@ from ep_cuda.core.dtypes import FLOAT32, FLOAT64, FLOATS, INT32, DType
 from ep_cuda.core.tensor import Tensor, collapse
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.device.launch import Argument, read
-from ep_cuda.registry.launching import Axes, bits_of, instance, view
-
-# A factor of this many bits, times a 64-bit integer, leaves room in 128 bits to add another such product.
-_FIXED_POINT_BITS = 62
+from ep_cuda.registry.launching import Axes, Generated, bits_of, instance, view
 
 
 class Arithmetic(Enum):
     PLAIN = "operands and results of one type"
-    FIXED_POINT = "integers with a fractional alpha or beta"
     QUANTISED = "bytes less their zero points, summed into int32"
     REQUANTISED = "the same, scaled back to bytes"
 
@@ -33,11 +28,19 @@ class Family:
     dtype: DType  # of the results
     rank: int
     index: str = "i32"
+    trailing: tuple[Generated, ...] = ()  # after each template's own parameters
 
     def kernel(self, template: str, *parameters: int) -> Kernel:
         dtype = bits_of(self.dtype) if self.arithmetic is Arithmetic.REQUANTISED else self.dtype
         return instance(
-            self.source, template, self.arithmetic.name, dtype, self.rank, self.index, *parameters
+            self.source,
+            template,
+            self.arithmetic.name,
+            dtype,
+            self.rank,
+            self.index,
+            *parameters,
+            *self.trailing,
         )
 
 
@@ -63,25 +66,10 @@ def sum_dtype(dtype: DType) -> DType:
     return np.dtype(np.uint64 if dtype.itemsize == 8 else np.uint32)
 
 
-def affine_arithmetic(dtype: DType, alpha: float, beta: float) -> Arithmetic:
-    is_plain = dtype in FLOATS or (alpha.is_integer() and beta.is_integer())
-    return Arithmetic.PLAIN if is_plain else Arithmetic.FIXED_POINT
-
-
-def affine(dtype: DType, addend: Tensor | None = None, alpha: float = 1.0, beta: float = 1.0) -> Finish:
-    """alpha * sum + beta * addend. For integers the factors must be finite."""
-    beta = 0.0 if addend is None else beta
-    arithmetic, sums = affine_arithmetic(dtype, alpha, beta), sum_dtype(dtype)
-    factors: Argument
-    if dtype in FLOATS:
-        factors = sums.type(alpha), sums.type(beta)
-    elif arithmetic is Arithmetic.PLAIN:
-        factors = tuple(sums.type(int(factor) % 256**sums.itemsize) for factor in (alpha, beta))
-    else:
-        whole_bits = math.frexp(max(abs(alpha), abs(beta), 1))[1]
-        shift = max(_FIXED_POINT_BITS - whole_bits, 0)
-        factors = round(math.ldexp(alpha, shift)), round(math.ldexp(beta, shift)), shift
-    return Finish(arithmetic, (addend if beta else None,), (factors,))
+def affine(dtype: DType, addend: Tensor | None = None) -> Finish:
+    """sum + addend."""
+    number = sum_dtype(dtype).type
+    return Finish(Arithmetic.PLAIN, (addend,), ((number(1), number(addend is not None)),))
 
 
 def integer_sums() -> Finish:

@@ -10,10 +10,10 @@ from ep_cuda.device.launch import Argument, update, write
 from ep_cuda.registry.launching import ceil_div, divisor
 from ep_cuda.registry.step import Step
 
-# Parts fill at most two waves of blocks, so this serves as many multiprocessors.
-MOST_GROUPS = 1024
-# Each program of each context gets its own copy, and its launches run one after another and leave it as it was.
-_ARRIVALS = Tensor.constant("arrivals of parts", np.zeros(MOST_GROUPS, np.uint32))
+# Parts fill at most two waves of blocks, so there are no more groups than multiprocessors.
+_MOST_GROUPS = 1024
+# Each program of each context gets its own copy. Its launches run one after another, and each leaves zeros.
+_ARRIVALS = Tensor.constant("arrivals of parts", np.zeros(_MOST_GROUPS, np.uint32))
 _ONE = divisor(1)
 
 
@@ -41,6 +41,6 @@ class Work(NamedTuple):
         """A Parts, with scratch for sums of `dtype`."""
         if self.parts == 1:
             return _ONE, self.part_depth, 0, 0
-        assert groups <= MOST_GROUPS
+        assert groups <= _MOST_GROUPS
         scratch = step.new_scratch(dtype, (groups, self.parts, sums_in_group))
         return divisor(self.parts), self.part_depth, write(scratch), update(_ARRIVALS)

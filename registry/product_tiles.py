@@ -1,25 +1,27 @@
 """The host side of kernels/product_tiles.cuh: the choice of a tile, and of parts of the depth."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+import functools
+from dataclasses import dataclass
 
+from ep_cuda.core.dtypes import DType
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.kernel import Kernel
-from ep_cuda.device.launch import Argument, Pointer, read, write
-from ep_cuda.registry.launching import THREADS, ceil_div, divisor, next_power_of_two, view
+from ep_cuda.device.launch import Argument, read
+from ep_cuda.registry.launching import THREADS, ceil_div, divisor, view
 from ep_cuda.registry.product_arithmetic import Arithmetic, Family, batch_axes, codec, sum_dtype
+from ep_cuda.registry.product_parts import Work
 from ep_cuda.registry.step import Step
 
 # For each side of a block's square: the side of a thread's patch, and the time that a multiply-add takes,
 # relative to the largest square. The times are estimates from the shared-memory loads per multiply-add.
 _TILES = {128: (8, 1.0), 64: (4, 1.5), 32: (4, 2.0)}
+SMALLEST_TILE, LARGEST_TILE = min(_TILES), max(_TILES)
 _SLAB_ELEMENTS = 1024
-# The launch that adds the parts takes some 3 microseconds: this many multiply-adds of one multiprocessor.
-_TIME_TO_ADD_PARTS = 650_000
-_PARTS_PER_THREAD = 8
+# In multiply-adds of one multiprocessor: a microsecond or so, and a read from L2 for each sum of each part.
+_TIME_TO_HAND_OVER = 250_000
+_TIME_TO_ADD_A_SUM = 8
 
-# The struct that stores the results. Its first member points to them.
-Output = tuple[Argument, ...]
+Output = tuple[Argument, ...]  # the struct that stores the results
 
 
 @dataclass(frozen=True)
@@ -47,90 +49,52 @@ class Operand:
         )
 
 
-@dataclass(frozen=True)
-class Work:
-    """A batch of products, and the parts into which their depth is cut."""
-
-    matrices: int
-    rows: int
-    columns: int
-    depth: int
-    parts: int = 1
-    part_depth: int = 0
-
-    def cut(self, most_parts: int, granule: int) -> "Work":
-        """Into parts of whole granules."""
-        part_depth = max(ceil_div(self.depth, max(most_parts, 1) * granule), 1) * granule
-        return replace(self, parts=max(ceil_div(self.depth, part_depth), 1), part_depth=part_depth)
-
-    def tiles(self, side: int) -> int:
-        return self.matrices * ceil_div(self.rows, side) * ceil_div(self.columns, side)
-
-    def new_partial_sums(self, step: Step, family: Family) -> Tensor | None:
-        shape = self.matrices, self.parts, self.rows, self.columns
-        return step.new_scratch(sum_dtype(family.dtype), shape) if self.parts > 1 else None
-
-    def first_output(self, output: Output) -> Output:
-        """A launch that makes partial sums has no leave to touch the results."""
-        return output if self.parts == 1 else (0, *output[1:])
-
-    def argument(self, partial_sums: Pointer | None) -> Argument:
-        return self.rows, self.columns, self.depth, divisor(self.parts), self.part_depth, partial_sums or 0
-
-
-def tiled_kernels(family: Family, template: str) -> list[Kernel]:
+def tiled_kernels(family: Family, template: str, largest: int = LARGEST_TILE) -> list[Kernel]:
     """All that `launch_tiles` may choose."""
-    tiles = [family.kernel(template, side, _TILES[side][0]) for side in _tile_sides(family)]
-    return [*tiles, family.kernel(f"{template}_add_parts")]
+    return [family.kernel(template, side, _TILES[side][0]) for side in _tile_sides(family, largest)]
 
 
 def launch_tiles(
-    step: Step, family: Family, template: str, work: Work, a: Argument, b: Argument, output: Output
+    step: Step,
+    family: Family,
+    template: str,
+    work: Work,
+    a: Argument,
+    b: Argument,
+    output: Output,
+    largest: int = LARGEST_TILE,
 ) -> None:
-    multiprocessors = step.target.multiprocessors
+    side, work = _best_plan(_tile_sides(family, largest), work, step.target.multiprocessors)
+    kernel, blocks = family.kernel(template, side, _TILES[side][0]), work.tiles(side, side) * work.parts
+    step.launch(kernel, blocks, THREADS, tiling(step, family.dtype, work, side), a, b, output)
+
+
+def tiling(step: Step, dtype: DType, work: Work, side: int) -> Argument:
+    """A Tiling."""
+    parts = work.new_parts(step, sum_dtype(dtype), work.tiles(side, side), side * side)
+    tiles = (divisor(ceil_div(size, side)) for size in (work.rows, work.columns))
+    return (work.rows, work.columns, work.depth, parts), *tiles
+
+
+def _tile_sides(family: Family, largest: int) -> tuple[int, ...]:
+    """The largest patch leaves too few registers for sums of 8 bytes, and for zero points."""
+    is_light = family.arithmetic is Arithmetic.PLAIN and family.dtype.itemsize < 8
+    return tuple(side for side, (patch, _) in _TILES.items() if side <= largest and (patch == 4 or is_light))
+
+
+@functools.lru_cache(maxsize=4096)
+def _best_plan(sides: tuple[int, ...], work: Work, multiprocessors: int) -> tuple[int, Work]:
+    """Parts fill at most two waves of blocks, which bounds their scratch to a few megabytes."""
 
     def time(plan: tuple[int, Work]) -> float:
         side, cut = plan
-        waves = ceil_div(cut.tiles(side) * cut.parts, multiprocessors)
-        return waves * side * side * cut.part_depth * _TILES[side][1] + (cut.parts > 1) * _TIME_TO_ADD_PARTS
+        waves = ceil_div(cut.tiles(side, side) * cut.parts, multiprocessors)
+        hand_over = _TIME_TO_HAND_OVER + cut.parts * side * side * _TIME_TO_ADD_A_SUM
+        return waves * side * side * cut.part_depth * _TILES[side][1] + (cut.parts > 1) * hand_over
 
-    side, work = min(_plans(family, work, multiprocessors), key=time)
-    sums = work.new_partial_sums(step, family)
-    tiling = (
-        work.argument(write(sums) if sums else None),
-        divisor(ceil_div(work.rows, side)),
-        divisor(ceil_div(work.columns, side)),
+    plans = (
+        (side, work.cut(waves * multiprocessors // work.tiles(side, side), _SLAB_ELEMENTS // side))
+        for side in sides
+        for waves in ((0, 1, 2) if _TILES[side][0] == 4 else (0,))
     )
-    kernel = family.kernel(template, side, _TILES[side][0])
-    step.launch(kernel, work.tiles(side) * work.parts, THREADS, tiling, a, b, work.first_output(output))
-    if sums:
-        add_parts(step, family, template, work, sums, output)
-
-
-def add_parts(step: Step, family: Family, template: str, work: Work, sums: Tensor, output: Output) -> None:
-    vectors_in_row = ceil_div(work.columns, 4)
-    vectors = work.matrices * work.rows * vectors_in_row
-    down = min(next_power_of_two(ceil_div(work.parts, _PARTS_PER_THREAD)), THREADS)
-    step.launch(
-        family.kernel(f"{template}_add_parts"),
-        ceil_div(vectors, THREADS // down),
-        (THREADS // down, down, 1),
-        work.argument(read(sums)),
-        divisor(vectors_in_row),
-        divisor(work.rows),
-        vectors,
-        output,
-    )
-
-
-def _tile_sides(family: Family) -> list[int]:
-    """The largest patch leaves too few registers for sums of 8 bytes, and for zero points."""
-    is_light = family.arithmetic is Arithmetic.PLAIN and family.dtype.itemsize < 8
-    return [side for side, (patch, _) in _TILES.items() if patch == 4 or is_light]
-
-
-def _plans(family: Family, work: Work, multiprocessors: int) -> Iterator[tuple[int, Work]]:
-    """Parts fill at most two waves of blocks, which bounds their scratch to a few megabytes."""
-    for side in _tile_sides(family):
-        for waves in (0, 1, 2) if _TILES[side][0] == 4 else (0,):
-            yield side, work.cut(waves * multiprocessors // work.tiles(side), _SLAB_ELEMENTS // side)
+    return min(plans, key=time)

@@ -1,18 +1,24 @@
 """Matrix products."""
 
+import functools
 import math
+from collections.abc import Iterator
 
-from ep_cuda.core.dtypes import FLOATS, WIDE_INTEGERS
+from ep_cuda.core.dtypes import FLOATS, WIDE_INTEGERS, DType
 from ep_cuda.core.sizes import Shape
 from ep_cuda.core.tensor import Tensor
+from ep_cuda.device.kernel import Kernel
 from ep_cuda.registry.call import Call
 from ep_cuda.registry.checks import require_broadcast
-from ep_cuda.registry.mapping import dense
+from ep_cuda.registry.epilogue import Epilogue, finishing_of
+from ep_cuda.registry.formula import Formula, Functor
 from ep_cuda.registry.op import Layout, Op
-from ep_cuda.registry.product_arithmetic import Arithmetic, affine, affine_arithmetic
-from ep_cuda.registry.product_launches import multiply, product_kernels, swapped
+from ep_cuda.registry.product_choice import depth_last, multiply, product_kernels
+from ep_cuda.registry.product_operands import swapped
 from ep_cuda.registry.step import Step
 
+# A factor of this many bits, times a 64-bit integer, leaves room in 128 bits to add another such product.
+_FIXED_POINT_BITS = 62
 _GEMM_OF_ANY_RANK = 29
 
 
@@ -47,12 +53,35 @@ def _gemm_shape(call: Call) -> list[Shape]:
     return [shape]
 
 
+@functools.lru_cache(maxsize=256)
+def _fixed_point_blend(dtype: DType, alpha: float, beta: float) -> Formula:
+    is_whole = alpha.is_integer() and beta.is_integer()
+    shift = 0 if is_whole else max(_FIXED_POINT_BITS - math.frexp(max(abs(alpha), abs(beta), 1))[1], 0)
+    factors = ((round(math.ldexp(factor, shift)) + 2**63) % 2**64 - 2**63 for factor in (alpha, beta))
+    return Formula.of(Functor("FixedPointBlend", (*factors, shift)), dtype, *[dtype] * (2 if beta else 1))
+
+
 def _lower_gemm(step: Step) -> list[Tensor]:
     a, b = (swapped(step.tensor(i)) if _is_transposed(step, i) else step.tensor(i) for i in (0, 1))
-    c = step.tensor(2) if step.has(2) else None
-    if c and c.shape and c.shape[-1] > 1 and c.strides[-1] not in (0, 1):
-        c = dense(step, c)
-    return [multiply(step, a, b, affine(a.dtype, c, *_gemm_factors(step)))]
+    (alpha, beta), epilogue = _gemm_factors(step), Epilogue.of(step, a.dtype)
+    c = step.tensor(2) if beta else None
+    if a.dtype in FLOATS:
+        epilogue = epilogue.after_affine(c, alpha, beta)
+    else:
+        epilogue = epilogue.after(_fixed_point_blend(a.dtype, alpha, beta), *[c] if c else [])
+    return [multiply(step, a, b, epilogue)]
+
+
+def _gemm_kernels(call: Call) -> Iterator[Kernel]:
+    (alpha, beta), dtype = _gemm_factors(call), call.dtype(0)
+    finishing = finishing_of(call, dtype)
+    if dtype in FLOATS:
+        finishing = finishing.after_affine(dtype if beta else None, alpha, beta)
+    else:
+        finishing = finishing.after(_fixed_point_blend(dtype, alpha, beta))
+    return product_kernels(
+        call, finishing, 1, bool(call.attributes["transA"]), bool(call.attributes["transB"])
+    )
 
 
 OPS = [
@@ -62,18 +91,22 @@ OPS = [
         dtypes=(FLOATS | WIDE_INTEGERS,),
         shape=_gemm_shape,
         lower=_lower_gemm,
-        anticipate=lambda call: product_kernels(
-            affine_arithmetic(call.dtype(0), *_gemm_factors(call)), call.dtype(0)
-        ),
+        anticipate=_gemm_kernels,
+        takes_epilogue=lambda call: True,
+        weight_orders=lambda call: {} if call.attributes["transB"] else depth_last(call, 1),
         reads=Layout.STRIDED,
+        writes=Layout.STRIDED,
     ),
     Op(
         name="MatMul",
         since=1,
         dtypes=(FLOATS | WIDE_INTEGERS,),
         shape=lambda call: [product_shape(call, call.shape(0), call.shape(1))],
-        lower=lambda step: [multiply(step, step.tensor(0), step.tensor(1), affine(step.dtype(0)))],
-        anticipate=lambda call: product_kernels(Arithmetic.PLAIN, call.dtype(0)),
+        lower=lambda step: [multiply(step, step.tensor(0), step.tensor(1), Epilogue.of(step, step.dtype(0)))],
+        anticipate=lambda call: product_kernels(call, finishing_of(call, call.dtype(0))),
+        takes_epilogue=lambda call: True,
+        weight_orders=lambda call: depth_last(call, 1),
         reads=Layout.STRIDED,
+        writes=Layout.STRIDED,
     ),
 ]

@@ -18,9 +18,10 @@ from ep_cuda.core.tensor import Tensor
 from ep_cuda.registry.call import Call
 from ep_cuda.registry.checks import require_broadcast
 from ep_cuda.registry.compose import apply
+from ep_cuda.registry.epilogue import Epilogue, finishing_of
+from ep_cuda.registry.formula import Formula, Functor
 from ep_cuda.registry.op import Layout, Op
-from ep_cuda.registry.product_arithmetic import Arithmetic, integer_sums, requantise
-from ep_cuda.registry.product_launches import multiply, product_kernels
+from ep_cuda.registry.product_choice import depth_last, multiply, product_kernels
 from ep_cuda.registry.products import product_shape
 from ep_cuda.registry.step import Step
 
@@ -61,9 +62,8 @@ def _by_row(values: Tensor) -> Tensor:
 
 def _lower_matmul_integer(step: Step) -> list[Tensor]:
     a_zeros, b_zeros = optional(step, 2), optional(step, 3)
-    return [
-        multiply(step, step.tensor(0), step.tensor(1), integer_sums(), a_zeros and _by_row(a_zeros), b_zeros)
-    ]
+    zeros = a_zeros and _by_row(a_zeros), b_zeros
+    return [multiply(step, step.tensor(0), step.tensor(1), Epilogue.of(step, INT32), *zeros)]
 
 
 def _qlinear_matmul_shape(call: Call) -> list[Shape]:
@@ -80,11 +80,23 @@ def _has_only_bytes(call: Call) -> bool:
     return all(call.dtype(index) in BYTES for index in (_A, _B, _Y_ZERO))
 
 
+def _requantisation(call: Call) -> Formula:
+    dtype = call.dtype(_Y_ZERO)
+    return Formula.of(Functor("Requantised"), dtype, INT32, FLOAT32, FLOAT32, FLOAT32, dtype)
+
+
 def _lower_qlinear_matmul(step: Step) -> list[Tensor]:
+    a, b, y_zero = step.tensor(_A), step.tensor(_B), step.tensor(_Y_ZERO)
     a_scales, b_scales, y_scale = (_as_float(step, index) for index in (_A_SCALE, _B_SCALE, _Y_SCALE))
-    finish = requantise(None, _by_row(a_scales), b_scales, y_scale, step.tensor(_Y_ZERO))
-    zeros = _by_row(step.tensor(_A_ZERO)), step.tensor(_B_ZERO)
-    return [multiply(step, step.tensor(_A), step.tensor(_B), finish, *zeros)]
+    a_scales = _by_row(a_scales)
+    # The product with a vector lacks that vector's axis.
+    if len(a.shape) == 1 and len(b_scales.shape) > 1:
+        b_scales = b_scales.selected(len(b_scales.shape) - 2, 0)
+    if len(b.shape) == 1 and a_scales.shape:
+        a_scales = a_scales.selected(len(a_scales.shape) - 1, 0)
+    terms = (x.view((), ()) if x.size == 1 else x for x in (a_scales, b_scales, y_scale, y_zero))
+    epilogue = Epilogue.of(step, y_zero.dtype).after(_requantisation(step), *terms)
+    return [multiply(step, a, b, epilogue, _by_row(step.tensor(_A_ZERO)), step.tensor(_B_ZERO))]
 
 
 def _lower_float8_matmul(step: Step) -> list[Tensor]:
@@ -119,7 +131,10 @@ OPS = [
         result=lambda call: ValueType(INT32),
         shape=lambda call: _product_shape(call, 0, 1, [2], [3]),
         lower=_lower_matmul_integer,
-        anticipate=lambda call: product_kernels(Arithmetic.QUANTISED, INT32),
+        anticipate=lambda call: product_kernels(call, finishing_of(call, INT32)),
+        takes_epilogue=lambda call: True,
+        weight_orders=lambda call: depth_last(call, 1),
+        writes=Layout.STRIDED,
         reads=Layout.STRIDED,
     ),
     Op(
@@ -129,7 +144,11 @@ OPS = [
         result=_zero_point_type,
         shape=_qlinear_matmul_shape,
         lower=_lower_qlinear_matmul,
-        anticipate=lambda call: product_kernels(Arithmetic.REQUANTISED, call.dtype(_Y_ZERO)),
+        anticipate=lambda call: product_kernels(
+            call, finishing_of(call, call.dtype(_Y_ZERO)).after(_requantisation(call)), _B
+        ),
+        weight_orders=lambda call: depth_last(call, _B),
+        writes=Layout.STRIDED,
         reads=Layout.STRIDED,
     ),
     Op(
@@ -140,7 +159,7 @@ OPS = [
         result=_zero_point_type,
         shape=_qlinear_matmul_shape,
         lower=_lower_float8_matmul,
-        anticipate=lambda call: product_kernels(Arithmetic.PLAIN, FLOAT32),
+        anticipate=lambda call: product_kernels(call, finishing_of(call, FLOAT32), _B, dtype=FLOAT32),
         reads=Layout.STRIDED,
     ),
 ]

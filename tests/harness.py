@@ -5,7 +5,6 @@ import copy
 import numpy as np
 
 import ep_cuda
-from ep_cuda.device.compiler import compile_kernel, in_parallel
 from ep_cuda.device.recording import RecordingDevice
 
 ARCHITECTURES = (75, 80, 90, 120)
@@ -65,18 +64,15 @@ def launches(model, feeds, **options):
     return [launch["kernel"] for launch in report.to_dict()["launches"]]
 
 
-def launched_kernels(model, feeds):
-    device = RecordingDevice()
-    session = session_on(device, model, cpu_fallback=False)
+def launched_kernels(model, feeds, architecture=90, *, cubins=False, **options):
+    device = RecordingDevice(architecture, cubins=cubins)
+    session = session_on(device, model, cpu_fallback=False, **options)
     device.functions.clear()  # loading compiles more, for other sizes
     session.run(None, feeds)
     return list(device.functions)
 
 
-def build_cubins(model, feeds, expected, **tolerances):
-    """Stands in for `check`: the kernels that it would launch build for every architecture."""
-    device = RecordingDevice()
-    session_on(device, model, cpu_fallback=False).run(None, feeds)
-    jobs = [(kernel, architecture) for kernel in device.functions for architecture in ARCHITECTURES]
-    for compiled in in_parallel(lambda job: compile_kernel(*job, cubin=True), jobs):
-        assert compiled.cubin.startswith(b"\x7fELF")
+def build_cubins(model, feeds, expected, *, precision="fp32", **tolerances):
+    """Stands in for `check`: the kernels that it would launch on each architecture build for it."""
+    for architecture in ARCHITECTURES:
+        launched_kernels(model, feeds, architecture, cubins=True, precision=precision)

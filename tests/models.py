@@ -103,6 +103,7 @@ class Sample:
     outputs: str = "y"
     dtypes: tuple = ("float32", "float16")
     opset: int = 22
+    precision: str = "tf32"
     # The most sectors that its requests may touch, as a multiple of the fewest possible.
     sectors: float = 1.0
     # The least share of its global bytes that must move in 16-byte accesses.

@@ -20,10 +20,12 @@ def local_memory_bytes(compiled):
 
 @pytest.mark.parametrize(("sample", "dtype"), EVERY_SAMPLE)
 def test_sample_builds_without_local_memory(sample, dtype):
-    kernels = launched_kernels(*sample.build(dtype))
-    assert kernels
-    for kernel in kernels:
-        for architecture in ARCHITECTURES:
+    for architecture in ARCHITECTURES:
+        kernels = launched_kernels(
+            *sample.build(dtype), architecture, cubins=True, precision=sample.precision
+        )
+        assert kernels
+        for kernel in kernels:
             compiled = compile_kernel(kernel, architecture, cubin=True)
             assert compiled.cubin.startswith(b"\x7fELF")
             assert local_memory_bytes(compiled) == 0, f"{kernel.expression}\n{compiled.log}"
@@ -38,7 +40,7 @@ def test_every_template_has_a_sample():
     sampled = {
         kernel.expression.partition("<")[0]
         for sample, dtype in (case.values for case in EVERY_SAMPLE)
-        for kernel in launched_kernels(*sample.build(dtype))
+        for kernel in launched_kernels(*sample.build(dtype), cubins=True, precision=sample.precision)
     }
     assert set(templates) == sampled
 

@@ -11,7 +11,7 @@ from tests.samples import EVERY_SAMPLE
 def test_memory_traffic(sample, dtype):
     model, feeds = sample.build(dtype)
     device = EmulatorDevice(check=True, profile=True)
-    session_on(device, model, cpu_fallback=False).run(None, feeds)
+    session_on(device, model, cpu_fallback=False, precision=sample.precision).run(None, feeds)
 
     def total(field):
         return sum(getattr(profile, field) for profile in device.profiles)

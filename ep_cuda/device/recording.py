@@ -54,15 +54,14 @@ class _RecordingStream(Stream, Graph):
 
 
 class RecordingDevice(Device):
-    """Plans as for an H100. Kernels are compiled, for their signatures; outputs are all zeros."""
+    """Plans as for an H100 by default. Kernels are compiled, for their signatures; outputs are all zeros."""
 
     name = "recording device"
-    architecture = 90
     multiprocessors = 132
 
-    def __init__(self, *, cubins: bool = False) -> None:
+    def __init__(self, architecture: int = 90, *, cubins: bool = False) -> None:
         """With `cubins`, compiling takes as long as it does for a GPU."""
-        self._cubins = cubins
+        self.architecture, self._cubins = architecture, cubins
         self.calls: Counter[str] = Counter()
         self.functions: dict[Kernel, Function] = {}
         self._addresses = itertools.count(2**40, 2**40)

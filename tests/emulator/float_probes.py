@@ -158,8 +158,9 @@ def _packed_conversions():
         ptx = f".reg .b16 x; .reg .b32 y; cvt.rn.satfinite.{t}x2.f32 x, 0f3F800000, %1;"
         ptx += f"cvt.rn.f16x2.{t}x2 y, x; mov.b32 {{%0, x}}, y;"
         yield Probe(ptx, "f16 f32", lambda x, f=FORMATS[t]: f.round(x, finite=True))
-    ptx = ".reg .b32 x; cvt.rna.tf32.f32 x, %1; and.b32 x, x, 0xffffe000; mov.b32 %0, x;"
-    yield Probe(ptx, "f32 f32", lambda x: FORMATS["tf32"].round(x, "rna") if x == x else None)
+    for mode in ("rna", "rn"):
+        ptx = f".reg .b32 x; cvt.{mode}.tf32.f32 x, %1; and.b32 x, x, 0xffffe000; mov.b32 %0, x;"
+        yield Probe(ptx, "f32 f32", lambda x, mode=mode: FORMATS["tf32"].round(x, mode) if x == x else None)
 
 
 def _approximate(mnemonic, function, within=lambda *x: True, **error):

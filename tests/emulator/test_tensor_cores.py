@@ -76,6 +76,18 @@ def test_products_of_small_integers_are_exact(device, depth, types, a_type, b_ty
     np.testing.assert_array_equal(multiply(device, depth, types, a, b, c), fragment_of_sum(expected))
 
 
+def test_the_small_product_of_bytes(device):
+    text = """__global__ void kernel(const unsigned* a, const unsigned* b, int* out) {
+      out += threadIdx.x * 2;
+      asm("mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32 {%0, %1}, {%2}, {%3}, {%4, %5};"
+          : "=r"(out[0]), "=r"(out[1]) : "r"(a[threadIdx.x]), "r"(b[threadIdx.x]), "r"(5), "r"(-7));
+    }"""
+    a, b = np.random.default_rng(0).integers(0, 256, (2, 8, 16), np.uint8)
+    result = output((8, 8), np.int32)
+    run(device, text, 1, 32, source_of(a), source_of(b), result)
+    np.testing.assert_array_equal(result.array, a.astype(int) @ b.view(np.int8).T + [5, -7] * 4)
+
+
 def test_tf32_ignores_the_low_bits_of_its_operands(device):
     a, b = np.full((16, 8), 1 + 2.0**-10 + 3 * 2.0**-12, np.float32), np.eye(8, dtype=np.float32)
     result = multiply(device, 8, "f32.tf32.tf32.f32", a, b, np.zeros((16, 8), np.float32))

@@ -1,13 +1,15 @@
 """Operands and oracles for the tests of products and convolutions."""
 
+from unittest import mock
+
 import numpy as np
 import onnxruntime
 import pytest
 
 import ep_cuda
-from ep_cuda.registry import product_tiles
-from tests.harness import launched_kernels
-from tests.models import FLOATS, random
+from ep_cuda.registry import product_parts, product_tiles
+from tests.harness import launches
+from tests.models import FLOATS, build, random
 
 TILES = [128, 64, 32]
 
@@ -20,11 +22,32 @@ def operand(shape, dtype="float32", seed=0):
 def use_tile(monkeypatch, side):
     """Small products would always choose the small tile."""
     sides = product_tiles._tile_sides
-    monkeypatch.setattr(product_tiles, "_tile_sides", lambda family: [min(side, max(sides(family)))])
+    monkeypatch.setattr(product_tiles, "_tile_sides", lambda family, _: (min(side, max(sides(family, 128))),))
 
 
-def templates(model, feeds):
-    return {kernel.expression.partition("<")[0] for kernel in launched_kernels(model, feeds)}
+def product(a, b):
+    with np.errstate(over="ignore"):
+        sums = a.astype(float) @ b.astype(float) if a.dtype.name in FLOATS else a @ b
+        return np.asarray(sums).astype(a.dtype)
+
+
+def in_each_layout(rows, depth, columns, dtype):
+    a, b = operand((rows, depth), dtype), operand((depth, columns), dtype, 1)
+    feeds = {"a": a, "b": b, "at": a.T.copy(), "bt": b.T.copy()}
+    nodes = """p = Transpose(at)  q = Transpose(bt)
+               w = MatMul(a, b)  x = MatMul(p, b)  y = MatMul(a, q)  z = MatMul(p, q)"""
+    return build(nodes, feeds, "w x y z"), feeds, [product(a, b)] * 4
+
+
+def templates(model, feeds, precision="fp32"):
+    return {name.partition("<")[0] for name in launches(model, feeds, precision=precision)}
+
+
+def cuts_the_depth(model, feeds, **options):
+    """Whether a launch on an H100 counts the arrivals of its parts."""
+    with mock.patch.object(product_parts, "update", wraps=product_parts.update) as counts:
+        launches(model, feeds, **{"precision": "fp32"} | options)
+    return counts.called
 
 
 def assert_refused(model, feeds, complaint):

@@ -59,7 +59,7 @@ def test_every_way_that_taps_fall_into_phases(check, stride, dilation, taps):
             {"strides": [2, 2], "group": 5, "pads": [1] * 4},
             "conv_transpose_direct",
         ),
-        ((1, 400, 2, 3), (400, 3, 4, 2), {"strides": [2, 2]}, "conv_transpose_add_parts"),
+        ((1, 400, 2, 3), (400, 3, 4, 2), {"strides": [2, 2]}, "conv_transpose"),
         (
             (2, 4, 3, 4, 5),
             (4, 3, 2, 4, 2),

@@ -6,24 +6,18 @@ import pytest
 import ep_cuda
 from ep_cuda.registry import product_launches
 from tests.models import FLOATS, Sample, build, dtypes, f32, i64, needs_newest_onnx, one_node, random
-from tests.ops.product_cases import TILES, assert_refused, operand, templates, use_tile
+from tests.ops.product_cases import (
+    TILES,
+    assert_refused,
+    cuts_the_depth,
+    in_each_layout,
+    operand,
+    product,
+    templates,
+    use_tile,
+)
 
 EVERY = [*FLOATS, "int32", "int64", "uint32", "uint64"]
-
-
-def product(a, b):
-    with np.errstate(over="ignore"):
-        return np.asarray(a.astype(float) @ b.astype(float) if a.dtype.name in FLOATS else a @ b).astype(
-            a.dtype
-        )
-
-
-def in_each_layout(rows, depth, columns, dtype):
-    a, b = operand((rows, depth), dtype), operand((depth, columns), dtype, 1)
-    feeds = {"a": a, "b": b, "at": a.T.copy(), "bt": b.T.copy()}
-    nodes = """p = Transpose(at)  q = Transpose(bt)
-               w = MatMul(a, b)  x = MatMul(p, b)  y = MatMul(a, q)  z = MatMul(p, q)"""
-    return build(nodes, feeds, "w x y z"), feeds, [product(a, b)] * 4
 
 
 @pytest.mark.parametrize("dtype", dtypes(EVERY, ["float32"]))
@@ -36,27 +30,28 @@ def test_each_tile_with_each_operand_layout(check, monkeypatch, tile, dtype, siz
 
 @pytest.mark.parametrize("dtype", dtypes(EVERY, ["float32"]))
 @pytest.mark.parametrize(
-    ("sizes", "expected"),
+    ("sizes", "template", "is_cut"),
     [
-        ((1, 72, 1100), {"matmul_thin"}),
-        ((3, 131, 67), {"matmul_thin"}),
-        ((133, 45, 7), {"matmul_thin"}),
-        ((1, 20003, 1), {"matmul_thin", "matmul_add_parts"}),
-        ((6, 9001, 10), {"matmul_thin", "matmul_add_parts"}),
-        ((35, 1203, 38), {"matmul", "matmul_add_parts"}),
+        ((1, 72, 1100), "matmul_thin", False),
+        ((3, 131, 67), "matmul_thin", False),
+        ((133, 45, 7), "matmul_thin", False),
+        ((1, 20003, 1), "matmul_thin", True),
+        ((6, 9001, 10), "matmul_thin", True),
+        ((35, 1203, 38), "matmul", True),
     ],
-    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),
+    ids=str,
 )
-def test_few_results_are_parallel_over_the_depth(check, dtype, sizes, expected):
+def test_few_results_are_parallel_over_the_depth(check, dtype, sizes, template, is_cut):
     model, feeds, results = in_each_layout(*sizes, dtype)
-    assert templates(model, feeds) == expected
+    assert templates(model, feeds) == {template}
+    assert cuts_the_depth(model, feeds) == is_cut
     check(model, feeds, results)
 
 
 def test_the_middle_tile_cuts_the_depth_too(check, monkeypatch):
     use_tile(monkeypatch, 64)
     model, feeds, results = in_each_layout(67, 403, 45, "float32")
-    assert "matmul_add_parts" in templates(model, feeds)
+    assert cuts_the_depth(model, feeds)
     check(model, feeds, results)
 
 
@@ -199,10 +194,10 @@ def test_bad_gemm(shapes, attributes, complaint):
 
 # One for each tile; a token against weights in either layout; and a long dot product.
 SAMPLES = [
-    Sample("y = MatMul(a, b)", {"a": (1408, 32), "b": (32, 1536)}, dtypes=("float32",), wide=1),
-    Sample("y = MatMul(a, b)", {"a": (704, 32), "b": (32, 768)}, dtypes=("float32",), wide=1),
-    Sample("y = MatMul(a, b)", {"a": (128, 64), "b": (64, 384)}, dtypes=("float32",), wide=1),
-    Sample("y = MatMul(a, b)", {"a": (1408, 32), "b": (32, 1536)}, dtypes=("float16",), wide=0, sectors=1.17),
+    *(
+        Sample("y = MatMul(a, b)", {"a": a, "b": b}, dtypes=("float32",), precision="fp32", wide=1)
+        for a, b in (((1408, 32), (32, 1536)), ((704, 32), (32, 768)), ((128, 64), (64, 384)))
+    ),
     Sample("y = Gemm(a, b, c)", {"a": (1, 256), "b": (256, 1536), "c": (1536,)}, dtypes=("float32",), wide=1),
     Sample("y = Gemm <transB = 1> (a, b)", {"a": (1, 512), "b": (768, 512)}, dtypes=("float32",), wide=1),
     Sample("y = MatMul(a, b)", {"a": (65536,), "b": (65536,)}, dtypes=("float32",), wide=0.99),

@@ -100,6 +100,8 @@ def _load_matrix(op: Operation) -> None:
     _receive_words(op)
 
 
+# The smaller is the upper left corner of the larger, and runs as that with zeros around it.
+_BYTE_SHAPES = ("m16n8k32", "m8n8k16")
 # Shape and the types of D, A, B and C.
 _PRODUCTS = {
     "m16n8k16.f32.f16.f16.f32": "kMmaF16K16",
@@ -109,7 +111,7 @@ _PRODUCTS = {
     "m16n8k16.f32.bf16.bf16.f32": "kMmaBf16K16",
     "m16n8k8.f32.bf16.bf16.f32": "kMmaBf16K8",
     "m16n8k8.f32.tf32.tf32.f32": "kMmaTf32K8",
-    **{f"m16n8k32.s32.{a}8.{b}8.s32": "kMmaInt8K32" for a in "su" for b in "su"},
+    **{f"{shape}.s32.{a}8.{b}8.s32": "kMmaInt8K32" for shape in _BYTE_SHAPES for a in "su" for b in "su"},
 }
 
 
@@ -123,8 +125,10 @@ def _multiply_matrices(op: Operation) -> None:
     if form not in _PRODUCTS:
         raise op.refuse()
     op.expect_operands(4)
-    _, sum_type, a_type, b_type, _ = op.modifiers
+    shape, sum_type, a_type, b_type, _ = op.modifiers
     op.modifiers.clear()
+    if shape == "m8n8k16":
+        op.emit("__builtin_memset(thread->posted, 0, sizeof thread->posted);")
     # The slots are those of runtime/tensor_cores.cpp.
     for first, operand in zip((0, 4, 6), op.operands[1:], strict=True):
         for slot, word in enumerate(elements(operand), first):

@@ -76,8 +76,8 @@ def _to_float(op: Operation, target: str, source: str) -> None:
         op.result(target, f"{results[0]} | {results[1]} << {TYPE_BITS[target] // 2}")
 
 
-# Every kernel on sixteen-bit tensors does these once an element, so they have short routines of their own.
-_COMMON_NARROWINGS = {(element, "f32", "kNearest", "", "") for element in ("f16", "bf16")}
+# Kernels on sixteen-bit tensors or in TF32 do these for each element, so they have short routines.
+_COMMON_NARROWINGS = {(element, "f32", "kNearest", "", "") for element in ("f16", "bf16", "tf32")}
 
 
 def _convert(op: Operation) -> None:

@@ -81,6 +81,7 @@ enum Format { kF16, kBF16, kTF32, kE4M3, kE5M2 };
 [[gnu::const]] u32 narrow(f64 x, Format, Rounding, bool finite = false);
 [[gnu::const]] u32 to_f16(f32 x);
 [[gnu::const]] u32 to_bf16(f32 x);
+inline u32 to_tf32(f32 x) { return (x != x ? 0x7fffffff : BITS(u32, x) + 0xfff + (BITS(u32, x) >> 13 & 1)) >> 13; }
 [[gnu::const]] f32 from_f16(u16 bits);
 [[gnu::const]] f32 from_e4m3(u8 bits);
 inline f32 from_e5m2(u8 bits) { return from_f16(bits << 8); }

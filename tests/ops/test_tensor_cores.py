@@ -1,0 +1,217 @@
+"""Matrix products on the tensor cores."""
+
+import numpy as np
+import pytest
+
+from ep_cuda.device.emulator import EmulatorDevice
+from ep_cuda.registry import mma_tiles, product_choice
+from tests.harness import assert_same, launches, session_on
+from tests.models import Sample, build, dtypes, f32, one_node, random
+from tests.ops.product_cases import cuts_the_depth, in_each_layout, operand, product, templates
+
+FACTORS = ["float16", "float32", "bfloat16"]
+LARGE_TILES = [(128, 256), (128, 128), (128, 64)]
+
+
+@pytest.fixture
+def use_tile(monkeypatch):
+    """Small products would always choose the smallest tile."""
+
+    def use(rows, columns, parts=1):
+        def plan(target, dtype, work):
+            (tile,) = (
+                t for t in mma_tiles.every_tile(target, dtype) if (t.rows, t.columns) == (rows, columns)
+            )
+            return mma_tiles.MmaPlan(tile, work.cut(parts, 128 // dtype.itemsize))
+
+        monkeypatch.setattr(product_choice, "best_plan", plan)
+
+    return use
+
+
+@pytest.fixture
+def align_everything(monkeypatch):
+    monkeypatch.setattr(product_choice, "_MULTIPLY_ADDS_WORTH_A_COPY", 0)
+
+
+def with_weights(a, b):
+    return one_node("MatMul", {"a": a}, {"b": b}), {"a": a}, [product(a, b)]
+
+
+def tiles(quick):
+    every = [*LARGE_TILES, (64, 64), (32, 32)]
+    return [
+        pytest.param(tile, id=str(tile), marks=() if tile in quick else pytest.mark.full) for tile in every
+    ]
+
+
+@pytest.mark.parametrize("dtype", dtypes(FACTORS, ["float16", "float32"]))
+@pytest.mark.parametrize("tile", tiles(quick=[(32, 32)]))
+def test_each_tile_with_each_operand_layout(check, use_tile, tile, dtype):
+    use_tile(*tile)
+    model, feeds, results = in_each_layout(136, 328, 264, dtype)
+    assert templates(model, feeds, precision="tf32") == {"matmul_mma"}
+    check(model, feeds, results, precision="tf32")
+
+
+@pytest.mark.parametrize("tile", tiles(quick=[(128, 256), (64, 64)]))
+@pytest.mark.parametrize("sizes", [(131, 328, 264), (129, 8, 37)], ids=str)
+def test_each_tile_against_weights(check, use_tile, tile, sizes):
+    use_tile(*tile)
+    model, feeds, results = with_weights(operand(sizes[:2], "float16"), operand(sizes[1:], "float16", 1))
+    assert templates(model, feeds) == {"matmul_mma"}
+    check(model, feeds, results)
+
+
+def test_bands_of_tiles_cover_a_batch(check, use_tile):
+    use_tile(32, 32)
+    feeds = {"a": operand((2, 1, 19 * 32 - 5, 16), "float16"), "b": operand((3, 16, 72), "float16", 1)}
+    check(one_node("MatMul", feeds), feeds, [product(*feeds.values())])
+
+
+@pytest.mark.parametrize(("side", "parts"), [(32, 2), (32, 11), (64, 3)])
+def test_parts_of_the_depth_meet_in_one_launch(check, use_tile, side, parts):
+    use_tile(side, side, parts)
+    model, feeds, results = with_weights(operand((70, 1352), "float16"), operand((1352, 72), "float16", 1))
+    assert len(launches(model, feeds)) == 1
+    assert cuts_the_depth(model, feeds)
+    check(model, feeds, results)
+
+
+@pytest.mark.parametrize("dtype", dtypes(FACTORS, ["float16"]))
+def test_unaligned_operands_are_copied(check, align_everything, dtype):
+    model, feeds, results = in_each_layout(131, 243, 67, dtype)
+    assert templates(model, feeds, precision="tf32") == {"matmul_align", "matmul_mma"}
+    check(model, feeds, results, precision="tf32")
+
+
+def test_a_batch_of_unaligned_views_is_copied(check, align_everything):
+    feeds = {"x": operand((2, 1, 20, 33), "float16"), "b": operand((3, 32, 11), "float16", 1)}
+    nodes = "s = Constant <value_ints = [0, 0, 0, 1]> ()  e = Shape(x)  a = Slice(x, s, e)  y = MatMul(a, b)"
+    check(build(nodes, feeds), feeds, [product(feeds["x"][..., 1:], feeds["b"])])
+
+
+@pytest.mark.parametrize(
+    ("sizes", "precision", "template"),
+    [
+        ((128, 64, 128), "tf32", "matmul_mma"),
+        ((128, 64, 128), "fp32", "matmul"),
+        ((64, 64, 64), "tf32", "matmul"),
+        ((128, 65, 128), "tf32", "matmul"),
+        ((8, 512, 512), "tf32", "matmul_thin"),
+    ],
+    ids=str,
+)
+def test_float32_takes_the_tensor_cores_where_it_may_and_gains(sizes, precision, template):
+    model, feeds, _ = with_weights(operand(sizes[:2]), operand(sizes[1:]))
+    assert templates(model, feeds, precision=precision) == {template}
+
+
+def rounding_case():
+    """Multiplying by the identity shows what TF32 makes of each element."""
+    a = random((128, 128))
+    a[a.view(np.uint32) & 0x1FFF == 0x1000] = 0  # ties may go either way
+    nearest = ((a.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
+    for row, bits in enumerate([0x7F800000, 0xFF800000, 0x7F800001, 0x7FFFFFFF, 0xFFFFFFFF]):
+        a[row], nearest[row] = 0, np.nan
+        a.view(np.uint32)[row, 0] = bits
+    nearest[:2, 0] = np.inf, -np.inf
+    return one_node("MatMul", {"a": a}, {"b": f32(np.eye(128))}), {"a": a}, [nearest]
+
+
+def test_tf32_rounds_to_nearest_and_keeps_what_is_not_finite(check):
+    check(*rounding_case(), precision="tf32")
+
+
+def check_on(architecture, model, feeds, expected, template):
+    session = session_on(EmulatorDevice(architecture=architecture, check=True), model, cpu_fallback=False)
+    assert {
+        launch["kernel"].partition("<")[0] for launch in session.explain(feeds).to_dict()["launches"]
+    } == {template}
+    assert_same(session.run(None, feeds), expected)
+
+
+def test_tf32_rounds_alike_before_sm_90():
+    check_on(86, *rounding_case(), "matmul_mma")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "tile"),
+    [
+        (75, (32, 32)),
+        (75, (128, 128)),
+        *(pytest.param(86, tile, marks=pytest.mark.full) for tile in LARGE_TILES),
+    ],
+    ids=str,
+)
+def test_cards_with_less_shared_memory(use_tile, architecture, tile):
+    use_tile(*tile)
+    case = with_weights(operand((131, 328), "float16"), operand((328, 136), "float16", 1))
+    check_on(architecture, *case, "matmul_mma")
+
+
+@pytest.mark.parametrize("dtype", dtypes(["float32", "bfloat16"], ["float32"]))
+def test_sm_75_leaves_other_floats_to_the_cuda_cores(dtype):
+    check_on(75, *with_weights(operand((128, 64), dtype), operand((64, 128), dtype, 1)), "matmul")
+
+
+def integer_case(a_type, b_type, rows, depth, columns):
+    feeds = {"a": random((rows, depth), a_type), "p": random((rows,), a_type, 1)}
+    weights = {"b": random((depth, columns), b_type, 2), "q": random((columns,), b_type, 3)}
+    sums = (feeds["a"].astype(int) - feeds["p"][:, None]) @ (weights["b"].astype(int) - weights["q"])
+    return build("y = MatMulInteger(a, b, p, q)", feeds, "y", weights), feeds, [sums.astype(np.int32)]
+
+
+@pytest.mark.parametrize(
+    ("a_type", "b_type", "tile"),
+    [
+        ("uint8", "int8", (32, 32, 3)),
+        ("int8", "uint8", (64, 64)),
+        pytest.param("int8", "int8", (128, 128), marks=pytest.mark.full),
+        pytest.param("uint8", "uint8", (128, 64), marks=pytest.mark.full),
+    ],
+    ids=str,
+)
+def test_bytes_less_their_zero_points_are_exact(check, use_tile, a_type, b_type, tile):
+    use_tile(*tile)
+    model, feeds, results = integer_case(a_type, b_type, 131, 656, 132)
+    assert templates(model, feeds) == {"matmul_mma_bytes"}
+    check(model, feeds, results)
+
+
+def test_bytes_on_sm_75():
+    check_on(75, *integer_case("uint8", "int8", 35, 272, 37), "matmul_mma_bytes")
+
+
+def test_fed_bytes_are_transposed_and_have_zero_points_for_each_matrix(check, align_everything):
+    shapes = {"a": (2, 35, 50), "b": (2, 50, 20), "p": (2, 35, 1), "q": (2, 1, 20)}
+    a, b, p, q = (
+        feeds := {n: random(s, "uint8" if n in "ap" else "int8") for n, s in shapes.items()}
+    ).values()
+    model = build("x = MatMulInteger(a, b, p, q)  y = MatMulInteger(a, b)", feeds, "x y")
+    assert templates(model, feeds) == {"matmul_align", "matmul_mma_bytes"}
+    check(model, feeds, [(a.astype("i4") - p) @ (b.astype("i4") - q), a.astype("i4") @ b])
+
+
+def weights(depth, columns, dtype):
+    return {"b": random((depth, columns), dtype), "c": random((columns,), dtype)}
+
+
+LAYER = "p = MatMul(a, b)  q = Add(p, c)  y = Add(q, r)"
+# The smallest tile with parts, a middle one, operands across the depth, bytes, and an unaligned operand.
+SAMPLES = [
+    Sample(LAYER, {"a": (64, 2048), "r": (64, 64)}, weights(2048, 64, "float32"), dtypes=("float32",)),
+    Sample(LAYER, {"a": (512, 64), "r": (512, 768)}, weights(64, 768, "float16"), dtypes=("float16",)),
+    Sample("y = Gemm <transA = 1> (a, b)", {"a": (64, 128), "b": (64, 128)}),
+    Sample(
+        "y = MatMulInteger(a, b)", {"a": (128, 128)}, {"b": random((128, 128), "int8")}, dtypes=("uint8",)
+    ),
+    Sample(
+        "y = MatMul(a, b)",
+        {"a": (256, 1023)},
+        {"b": random((1023, 264), "float16")},
+        dtypes=("float16",),
+        sectors=1.6,
+        wide=0.8,
+    ),
+]
