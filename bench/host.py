@@ -1,6 +1,8 @@
-"""Group `host`: what MiniLM costs outside the GPU. It runs anywhere, and is printed as a Markdown table."""
+"""Group `host`: what MiniLM and BERT-base cost outside the GPU, as Markdown tables. It runs anywhere."""
 
 import functools
+import itertools
+import os
 import statistics
 import subprocess
 import sys
@@ -15,7 +17,7 @@ import onnx
 
 import ep_cuda
 from bench.checks import CheckError, oracle, require_close
-from bench.models import MINILM, TINY, encoder, encoder_feeds
+from bench.models import BERT_BASE, MINILM, TINY, Config, encoder, encoder_feeds
 from bench.record import ROOT
 from bench.rig import SessionOn, one_node
 from ep_cuda.core.dtypes import Array
@@ -24,6 +26,9 @@ from ep_cuda.device.recording import RecordingDevice
 from ep_cuda.examples.embed import REPOSITORY, download
 
 _TOKENS = 128
+_BATCH = 8
+_SWEPT_BATCHES = (1, 2, 3, 8, 32, 64)
+_SWEPT_LENGTHS = (1, 2, 7, 16, 33, 64, 100, 128, 257, 384, 512)
 
 
 @dataclass(frozen=True)
@@ -36,8 +41,12 @@ class _Figure:
     def __str__(self) -> str:
         target = ""
         if self.most is not None:
-            target = f"{self.most:g} {self.unit}, {'met' if self.value <= self.most else 'MISSED'}"
-        return f"| {self.name} | {self.value:.2f} {self.unit} | {target} |"
+            target = f"{self._with_unit(f'{self.most:g}')}, {'met' if self.value <= self.most else 'MISSED'}"
+        number = str(self.value) if isinstance(self.value, int) else f"{self.value:.2f}"
+        return f"| {self.name} | {self._with_unit(number)} | {target} |"
+
+    def _with_unit(self, number: str) -> str:
+        return f"{number} {self.unit}".rstrip()
 
 
 def _seconds(work: Callable[[], object]) -> float:
@@ -47,17 +56,17 @@ def _seconds(work: Callable[[], object]) -> float:
 
 
 class _Subject:
-    def __init__(self, scratch: Path, rehearsal: bool) -> None:
-        self._config, self._repeats = (TINY, 1) if rehearsal else (MINILM, 5)
-        self._feeds = encoder_feeds(self._config, 1, _TOKENS)
+    def __init__(self, config: Config, scratch: Path, rehearsal: bool) -> None:
+        self._config, self._repeats = (TINY, 1) if rehearsal else (config, 5)
+        self._feeds, self._scratch = encoder_feeds(self._config, 1, _TOKENS), scratch
         self.description = f"{self._config.name}, built from its config with random weights"
-        if not rehearsal:
+        if self._config is MINILM:
             try:
                 self._path, self.description = download("onnx/model.onnx"), REPOSITORY
                 return
             except (ImportError, ep_cuda.Error):
                 self.description += f", because {REPOSITORY} could not be downloaded"
-        self._path = str(scratch / "model.onnx")
+        self._path = str(scratch / f"{config.name}.onnx")
         onnx.save(encoder(self._config), self._path)
 
     def on_emulator(self) -> Iterator[_Figure]:
@@ -76,9 +85,10 @@ class _Subject:
             require_close(session.run(None, feeds)[0], oracle(model)(feeds), 1e-4)
             yield statistics.median(session.time_on_device(feeds, self._repeats)) / 1000
 
-    def on_recording_device(self) -> Iterator[_Figure]:
+    def on_recording_device(self, most_launches: int, most_megabytes: float) -> Iterator[_Figure]:
         device = RecordingDevice()
-        session = SessionOn(device, self._path)
+        session = SessionOn(device, self._path, "tf32")
+        loaded = len(device.functions)
         run = functools.partial(session.run, None, self._feeds)
         run()
         run()  # captures
@@ -88,33 +98,55 @@ class _Subject:
             raise CheckError(f"{len(times)} runs should be one replay each, but made {dict(device.calls)}")
         yield _Figure("Python in a replayed run", 1e6 * statistics.median(times), "µs", 50)
 
-        unseen = [encoder_feeds(self._config, 1, _TOKENS - 1 - step) for step in range(4 * self._repeats)]
+        unseen = [encoder_feeds(self._config, 1, _TOKENS - 1 - step) for step in range(8 * self._repeats)]
         times = [_seconds(functools.partial(session.run, None, feeds)) for feeds in unseen]
-        yield _Figure("Python in the first run of a new shape", 1e3 * statistics.median(times), "ms")
+        yield _Figure("Python in the first run of a new shape", 1e3 * statistics.median(times), "ms", 10)
 
-        report = session.explain(encoder_feeds(self._config, 8, _TOKENS)).to_dict()
-        yield _Figure(f"Arena at 8 x {_TOKENS} tokens", report["arena_bytes"] / 1e6, "MB", 16.6)
+        report = session.explain(encoder_feeds(self._config, _BATCH, _TOKENS)).to_dict()
+        yield _Figure(f"Launches at {_BATCH} x {_TOKENS} tokens", len(report["launches"]), "", most_launches)
+        yield _Figure("The arena for them", report["arena_bytes"] / 1e6, "MB", most_megabytes)
 
-    def in_fresh_processes(self) -> Iterator[_Figure]:
+        lengths = [length for length in _SWEPT_LENGTHS if length <= self._config.positions]
+        shapes = list(itertools.product(_SWEPT_BATCHES, lengths))
+        for batch, length in shapes:
+            session.run(None, encoder_feeds(self._config, batch, length))
+        yield _Figure("Kernels compiled at load", loaded, "")
+        yield _Figure(f"Further compiles for {len(shapes)} new shapes", len(device.functions) - loaded, "", 0)
+
+    def loaded_warm(self) -> Iterator[_Figure]:
         """The other two measurements have warmed the disk cache for both devices."""
         imports = []
         for device, place in (("recording", "the recording device"), ("emulator", "the emulator")):
-            command = [sys.executable, "-m", "bench.load_time", self._path, device]
-            pairs = [
-                subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout.split()
-                for _ in range(self._repeats)
-            ]
-            imports += [float(seconds) for seconds, _ in pairs]
-            load = statistics.median(float(seconds) for _, seconds in pairs)
+            runs = [self._load(device, os.environ) for _ in range(self._repeats)]
+            imports += [seconds for seconds, _, _ in runs]
+            load = statistics.median(seconds for _, seconds, _ in runs)
             yield _Figure(f"Loading with a warm cache, on {place}", load, "s", 1.5)
         yield _Figure("Importing ep_cuda and CuPy, before that", statistics.median(imports), "s")
+
+    def loaded_cold(self) -> Iterator[_Figure]:
+        environment = {**os.environ, "EP_CUDA_CACHE_DIR": str(self._scratch / "cache")}
+        _, seconds, busy = self._load("cubins", environment)
+        yield _Figure("Loading with a cold cache on two cores, with cubins for sm_90", seconds, "s", 15)
+        yield _Figure("The processor's time for that", busy, "s")
+        yield _Figure("Loading again, with the cache warm", self._load("cubins", environment)[1], "s")
+
+    def _load(self, device: str, environment: Mapping[str, str]) -> list[float]:
+        """In a fresh process."""
+        command = [sys.executable, "-m", "bench.load_time", self._path, device]
+        done = subprocess.run(command, cwd=ROOT, env=environment, check=True, stdout=subprocess.PIPE)
+        return list(map(float, done.stdout.split()))
 
 
 def report(*, rehearsal: bool) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        subject = _Subject(Path(scratch), rehearsal)
-        print(f"\nHost figures for {subject.description}:\n")
-        print("| figure | measured | at most |\n| --- | --- | --- |")
-        for measure in (subject.on_emulator, subject.on_recording_device, subject.in_fresh_processes):
-            for figure in measure():
-                print(figure, flush=True)
+        small = _Subject(MINILM, Path(scratch), rehearsal)
+        _print(small, small.on_emulator(), small.on_recording_device(50, 10), small.loaded_warm())
+        large = _Subject(BERT_BASE, Path(scratch), rehearsal)
+        _print(large, large.on_recording_device(95, 20), large.loaded_cold())
+
+
+def _print(subject: _Subject, *figures: Iterator[_Figure]) -> None:
+    print(f"\nHost figures for {subject.description}:\n")
+    print("| figure | measured | at most |\n| --- | --- | --- |")
+    for figure in itertools.chain(*figures):
+        print(figure, flush=True)
