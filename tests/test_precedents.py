@@ -27,7 +27,7 @@ def bound_launches(model, feeds, monkeypatch, **options):
 def test_the_program_is_the_same_without_them(fuse, monkeypatch):
     model, feeds = encoder(TINY), encoder_feeds(TINY, 2, 9)
     repeated = bound_launches(model, feeds, monkeypatch, fuse=fuse)
-    monkeypatch.setattr(program, "find_families", lambda tasks, facts: {})
+    monkeypatch.setattr(program, "find_families", lambda *_: {})
     assert repeated == bound_launches(model, feeds, monkeypatch, fuse=fuse)
 
 

@@ -31,7 +31,7 @@ class Buffer:
     is_feed: Final[bool] = False
     is_weight: Final[bool] = False  # contents that stay on the device for as long as the session lives
     serial: Final[int] = field(default_factory=next_serial)  # higher for a buffer that was made later
-    is_inspected: bool = False  # whether the host has looked at the contents, and may have acted on them
+    inspections: int = 0  # how often the host has looked at the contents, and may have acted on them
 
 
 # Stands for the whole slot that loops append to. Each tensor in it is a view, with a place of its own.
@@ -83,7 +83,7 @@ class Tensor:
         buffer = self.buffer
         if buffer.contents is None:
             return None
-        buffer.is_inspected = True
+        buffer.inspections += 1
         buffer.contents = contents = flattened(buffer.contents)
         contents.flags.writeable = False
         if self.is_dense:
@@ -118,6 +118,9 @@ class Tensor:
     def view(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> "Tensor":
         offset = 0 if 0 in shape else self.offset + shift
         return Tensor(self.buffer, self.dtype, tuple(shape), tuple(strides), offset)
+
+    def on(self, buffer: Buffer) -> "Tensor":
+        return Tensor(buffer, self.dtype, self.shape, self.strides, self.offset)
 
     def moved(self, buffers: Mapping[Buffer, Buffer]) -> "Tensor":
         """The same view of the buffer that stands in for its own, if one does."""

@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Final, TypeAlias
+from typing import Final, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from ep_cuda.device.argument_layout import (
     OPEN,
     POINTER,
     REAL,
-    ArgumentLayout,
     Token,
     layout_of,
 )
@@ -63,6 +62,14 @@ def update(tensor: Tensor) -> Pointer:
     return Pointer(tensor, Access.UPDATE)
 
 
+class _Packed(NamedTuple):
+    """An address is known by its place among the bytes, and by its distance from its buffer's start."""
+
+    blank: bytes  # with zeros in place of the addresses
+    pointers: list[tuple[int, int]]
+    block_words: list[tuple[int, int]]
+
+
 class _Arguments:
     """An argument list, flattened. Launches that differ only in their buffers share it and its packing."""
 
@@ -72,7 +79,7 @@ class _Arguments:
         self._given = given
         self._form: list[Token] = []
         self._values: list[int | float | bytes] = []
-        self._packed: tuple[bytes, ArgumentLayout] | None = None
+        self._packed: _Packed | None = None
         self.pointers: list[Pointer] = []
         self.block_words: list[BlockWord] = []
         self._add(given)
@@ -100,13 +107,17 @@ class _Arguments:
                 form.append(argument.itemsize)
                 values.append(argument.tobytes())
 
-    def packed(self, function: Function) -> tuple[bytes, ArgumentLayout]:
-        """With zeros in place of the addresses."""
+    def packed(self, function: Function) -> _Packed:
         if self._packed is None:
             layout = layout_of(function.name, function.signature, tuple(self._form))
             for value, position in layout.numbers:
                 self._values[value] = _number(self._given[position], function.signature[position], function)
-            self._packed = layout.format.pack(*self._values), layout
+            shifts = [pointer.tensor.offset * pointer.tensor.dtype.itemsize for pointer in self.pointers]
+            self._packed = _Packed(
+                layout.format.pack(*self._values),
+                list(zip(layout.pointers_at, shifts, strict=True)),
+                [(at, 8 * self.block_words[n].index) for n, at in enumerate(layout.block_words_at)],
+            )
         return self._packed
 
 
@@ -120,27 +131,30 @@ def _number(number: Argument, parameter: Parameter, function: Function) -> bytes
 
 
 class Launch:
-    __slots__ = ("_arguments", "_pointers", "block", "grid", "kernel", "shared_bytes")
+    __slots__ = ("_arguments", "block", "buffers", "grid", "kernel", "shared_bytes")
 
     def __init__(
         self, kernel: Kernel, grid: Dim3, block: Dim3, arguments: tuple[Argument, ...], shared_bytes: int = 0
     ) -> None:
         self.kernel, self.grid, self.block, self.shared_bytes = kernel, grid, block, shared_bytes
         self._arguments = _Arguments(arguments)
-        self._pointers = self._arguments.pointers
-
-    def pointers(self) -> Sequence[Pointer]:
-        return self._pointers
+        self.buffers = [pointer.tensor.buffer for pointer in self._arguments.pointers]  # one for each pointer
 
     def moved(self, buffers: Mapping[Buffer, Buffer]) -> "Launch":
-        """The same launch on other buffers."""
+        """The same launch, with some buffers standing in for others."""
         twin = Launch.__new__(Launch)
         twin.kernel, twin.grid, twin.block = self.kernel, self.grid, self.block
         twin.shared_bytes, twin._arguments = self.shared_bytes, self._arguments
-        twin._pointers = [
-            Pointer(pointer.tensor.moved(buffers), pointer.access) for pointer in self._pointers
-        ]
+        twin.buffers = list(map(buffers.get, self.buffers, self.buffers))
         return twin
+
+    def pointers(self) -> list[Pointer]:
+        pairs = zip(self._arguments.pointers, self.buffers, strict=True)
+        return [Pointer(pointer.tensor.on(buffer), pointer.access) for pointer, buffer in pairs]
+
+    def views_of(self, buffer: Buffer) -> list[Tensor]:
+        pointers = self._arguments.pointers
+        return [pointers[n].tensor.on(buffer) for n, found in enumerate(self.buffers) if found is buffer]
 
 
 def bind(
@@ -150,26 +164,24 @@ def bind(
     undefined: Sequence[Buffer] = (),
 ) -> BoundLaunch:
     """Pack the arguments as the compiled signature declares them."""
-    blank, layout = launch._arguments.packed(function)
+    blank, pointers, block_words = launch._arguments.packed(function)
     packed = bytearray(blank)
-    for pointer, at in zip(launch._pointers, layout.pointers_at, strict=True):
-        tensor = pointer.tensor
-        _store_word(packed, at, address_of(tensor.buffer) + tensor.offset * tensor.dtype.itemsize)
-    regions = []
-    for index, at in enumerate(layout.block_words_at):
+    for index, buffer in enumerate(launch.buffers):
+        at, shift = pointers[index]
+        _store_word(packed, at, address_of(buffer) + shift)
+    regions: tuple[Region, ...] = ()
+    for at, shift in block_words:
         if not launch.kernel.reads_parameter_block:
             raise DeviceError(f"{launch.kernel.expression} is not compiled to read the parameter block.")
-        address = address_of(PARAMETER_BLOCK) + 8 * launch._arguments.block_words[index].index
+        address = address_of(PARAMETER_BLOCK) + shift
         _store_word(packed, at, address | _IN_BLOCK)
-        regions.append(Region(PARAMETER_BLOCK.name, address, 8, Access.READ, at))
+        regions += (Region(PARAMETER_BLOCK.name, address, 8, Access.READ, at),)
     junk: tuple[tuple[int, int], ...] = ()
     if function.needs_regions:
-        for pointer, at in zip(launch._pointers, layout.pointers_at, strict=True):
+        for pointer, (at, _) in zip(launch.pointers(), pointers, strict=True):
             buffer, (first, nbytes) = pointer.tensor.buffer, pointer.tensor.extent
-            regions.append(Region(buffer.name, address_of(buffer) + first, nbytes, pointer.access, at))
+            regions += (Region(buffer.name, address_of(buffer) + first, nbytes, pointer.access, at),)
         junk = tuple((address_of(buffer), buffer.nbytes) for buffer in undefined)
     if launch.shared_bytes > DEFAULT_SHARED_LIMIT:
         function.allow_shared(launch.shared_bytes)
-    return BoundLaunch(
-        function, launch.grid, launch.block, launch.shared_bytes, bytes(packed), tuple(regions), junk
-    )
+    return BoundLaunch(function, launch.grid, launch.block, launch.shared_bytes, bytes(packed), regions, junk)

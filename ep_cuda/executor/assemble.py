@@ -25,10 +25,12 @@ class Assembler:
 
     def attribute(self, node: Node) -> None:
         """The launches and offers recorded since the last call."""
-        recording = self.recording
-        if len(recording.launches) > len(self._owners):
-            self.attribute_launches(node.label, *node.absorbed, node.name)
-        self._offerers += [node] * (len(recording.offers) - len(self._offerers))
+        self.attribute_launches(node.label, *node.absorbed, node.name)
+        self._offerers += [node] * (len(self.recording.offers) - len(self._offerers))
+
+    def attribute_copies(self, view: Node, count: int) -> None:
+        """The first `count` of the launches recorded since the last call."""
+        self._owners += [((*view.absorbed, view.name), view.label)] * count
 
     def assemble(
         self,
@@ -40,15 +42,15 @@ class Assembler:
         recording = self.recording
         if self._merges_maps:
             self._merge_maps()
-        accesses = [launch.pointers() for launch in recording.launches]
-        touched = dict.fromkeys(pointer.tensor.buffer for pointers in accesses for pointer in pointers)
+        launches = recording.launches
+        touched = dict.fromkeys([buffer for launch in launches for buffer in launch.buffers])
         uploads = tuple(b for b in touched if b.host_index is not None and b not in self._inherited)
         offers: dict[Buffer, tuple[Offer, Node]] = {}
         for offer, node in zip(recording.offers, self._offerers, strict=True):
             if offer.index is not None or offer.output.buffer not in offers:
                 offers[offer.output.buffer] = offer, node
         memory = plan_memory(
-            accesses,
+            launches,
             [label for _, label in self._owners],
             [offer for offer, _ in offers.values()],
             inherited=self._inherited,
@@ -58,11 +60,11 @@ class Assembler:
             inplace=inplace,
         )
         idle = {time for time, copy in recording.plain_copies.items() if memory.coincide(*copy)}
-        needed = [time for time in range(len(accesses)) if time not in idle]
+        needed = [time for time in range(len(launches)) if time not in idle]
         fetched = (tensor for result in results for tensor in tensors_in(result) if tensor.size)
         downloads = (t for t in fetched if t.buffer.contents is None and t.buffer.host_index is None)
         return Segment(
-            tuple(recording.launches[time] for time in needed),
+            tuple(launches[time] for time in needed),
             tuple(self._owners[time][0] for time in needed),
             tuple(recording.faults),
             bool(recording.draws),

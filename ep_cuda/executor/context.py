@@ -12,7 +12,6 @@ import numpy as np
 
 from ep_cuda.core.dtypes import Array
 from ep_cuda.core.errors import Error, InputError, OutOfMemoryError
-from ep_cuda.core.tensor import Buffer
 from ep_cuda.device.interface import BoundLaunch, Bytes, Graph, Memory, Stream
 from ep_cuda.device.launch import PARAMETER_BLOCK, RUN_COUNTER_WORD, bind
 from ep_cuda.executor.program import Segment
@@ -124,11 +123,10 @@ class Context:
         constants = Constants(self._allocator)
         constants.add(segment.constants, self.stream)
 
-        def address_of(buffer: Buffer) -> int:
-            if buffer.contents is not None:
-                return self._weights.addresses.get(buffer) or constants.addresses[buffer]
-            slot, offset = segment.memory.places[buffer]
-            return self._slots[slot].address + offset
+        starts = {slot: memory.address for slot, memory in self._slots.items()}
+        places = segment.memory.places.items()
+        addresses = {buffer: starts[slot] + offset for buffer, (slot, offset) in places if slot in starts}
+        address_of = (self._weights.addresses | constants.addresses | addresses).__getitem__
 
         cursor = aligned(PARAMETER_BLOCK.nbytes)
 

@@ -1,9 +1,9 @@
-"""Finds the tasks that do the same to different values, as those of a network's repeated layers do."""
+"""Finds the runs of tasks that do the same to different values, as a network's repeated layers do."""
 
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -11,56 +11,95 @@ import numpy as np
 import onnx_ir as ir
 
 from ep_cuda.core.sizes import Expr
-from ep_cuda.graph.facts import Fact, Role, Task
+from ep_cuda.core.tensor import Buffer
+from ep_cuda.executor.analysis import Analysis
+from ep_cuda.graph.facts import Role, Task
 
 # Comparing weights would cost more than it finds.
 _MOST_COMPARED_ELEMENTS = 4096
 
 
 class Member(NamedTuple):
-    """A task that differs from the others of its family only in its operands."""
+    """A task, after the views that only it reads. The others of its family differ only in what they read."""
 
     family: Hashable
-    operands: tuple[ir.Value, ...]
-    settled: tuple[ir.Value, ...]  # the other inputs, whose elements are the same throughout the family
+    tasks: Sequence[Task]
+    operands: Sequence[ir.Value]
+    weights: Sequence[Buffer]  # whose layouts are the same throughout the family
+    settled: Sequence[ir.Value]  # whose elements are
 
 
-def find_families(tasks: Iterable[Task], facts: Mapping[ir.Value, Fact]) -> dict[Task, Member]:
+def find_families(
+    tasks: Sequence[Task], last_use: Mapping[ir.Value, int], analysis: Analysis
+) -> dict[Task, Member]:
+    """Each member under its first task."""
     numbering = _Numbering()
-    found: dict[int, list[tuple[Task, list[ir.Value], list[ir.Value]]]] = defaultdict(list)
-    for task in tasks:
-        node, op = task.node, task.op
-        if not (task.role is Role.DEVICE and op and op.lower) or node.captured or task.placement:
-            continue
-        if not all(facts[value].type.is_tensor for value in (*node.reads, *node.outputs)):
-            continue
-        operands: list[ir.Value] = []
-        settled: list[ir.Value] = []
-        inputs = []
-        for index, value in enumerate(node.inputs):
-            if value is not None:
-                data = facts[value].data
-                is_settled = data is not None and (data.dtype == object or index in op.host_inputs)
-                (settled if is_settled else operands).append(value)
-                inputs.append((index, facts[value].dtype, data if is_settled else None))
-        outputs = [(facts[value].dtype, bool(value.name)) for value in node.outputs]
-        traits = (
-            op,
-            node.op_type,
-            node.version,
-            node.attributes,
-            len(node.inputs),
-            inputs,
-            outputs,
-            task.shapes,
-        )
-        found[numbering.of(traits)].append((task, operands, settled))
+    families: dict[Hashable, list[Member]] = defaultdict(list)
+    for run in _runs(tasks, last_use, analysis):
+        member = _describe(run, analysis, numbering)
+        families[member.family].append(member)
+    # A task names the family, since the numbers mean nothing on another route.
     return {
-        task: Member(members[0][0], tuple(operands), tuple(settled))
-        for members in found.values()
+        member.tasks[0]: member._replace(family=members[0].tasks[0])
+        for members in families.values()
         if len(members) > 1
-        for task, operands, settled in members
+        for member in members
     }
+
+
+def _runs(
+    tasks: Sequence[Task], last_use: Mapping[ir.Value, int], analysis: Analysis
+) -> Iterator[list[Task]]:
+    run: list[Task] = []
+    for position in reversed(range(len(tasks))):
+        task, end = tasks[position], position + len(run)
+        is_repeatable = _is_repeatable(task, analysis)
+        is_view = is_repeatable and task.op and task.op.alias == ((0, 0),) and not task.op.may_inplace
+        if run and not (is_view and all(last_use.get(value, 0) <= end for value in task.node.outputs)):
+            yield run[::-1]
+            run = []
+        if is_repeatable:
+            run.append(task)
+    if run:
+        yield run[::-1]
+
+
+def _is_repeatable(task: Task, analysis: Analysis) -> bool:
+    node = task.node
+    if not (task.role is Role.DEVICE and task.op and task.op.lower) or node.captured or task.placement:
+        return False
+    return all(analysis.facts[value].type.is_tensor for value in (*node.reads, *node.outputs))
+
+
+def _describe(run: Sequence[Task], analysis: Analysis, numbering: "_Numbering") -> Member:
+    operands: list[ir.Value] = []
+    weights: list[Buffer] = []
+    settled: list[ir.Value] = []
+    met: dict[ir.Value, int] = {}  # numbered in the order of their first mention
+
+    def input_traits(value: ir.Value, is_read_on_host: bool) -> Hashable:
+        fact = analysis.facts[value]
+        if fact.data is not None and (is_read_on_host or fact.data.dtype == object):
+            settled.append(value)
+            return "settled", fact.dtype, numbering.of(fact.data)
+        if weight := analysis.constant(value):
+            weights.append(weight.buffer)
+            return "weight", fact.dtype, weight.shape, weight.strides, weights.index(weight.buffer)
+        if value not in met:
+            operands.append(value)
+        return "operand", fact.dtype, met.setdefault(value, len(met))
+
+    traits = []
+    for task in run:
+        node, op = task.node, task.op
+        assert op is not None
+        inputs = [value and input_traits(value, n in op.host_inputs) for n, value in enumerate(node.inputs)]
+        outputs = [(analysis.facts[value].dtype, bool(value.name)) for value in node.outputs]
+        for value in node.outputs:
+            met[value] = len(met)
+        rules = tuple(map(numbering.of, (op, node.attributes, task.shapes)))
+        traits.append((node.op_type, node.version, rules, tuple(inputs), tuple(outputs)))
+    return Member(tuple(traits), run, operands, weights, settled)
 
 
 class _Numbering:

@@ -1,4 +1,4 @@
-"""Lowers one task of a family, and repeats the result for the others with their own buffers."""
+"""What lowering one member of a family recorded, to be repeated for the others on their own buffers."""
 
 import itertools
 from collections.abc import Hashable, Sequence
@@ -7,45 +7,49 @@ from typing import NamedTuple
 
 from ep_cuda.core.tensor import Buffer, Tensor, next_serial
 from ep_cuda.device.launch import Launch
+from ep_cuda.executor.families import Member
 from ep_cuda.graph.model import Node
 from ep_cuda.registry.step import Map, Offer, Recording
 
 
-def situation(family: Hashable, operands: Sequence[Tensor]) -> Hashable:
-    """All that a lowering can depend on, unless it looks at an operand's elements."""
-    traits: list[object] = [family]
-    buffers = [tensor.buffer for tensor in operands]
+def situation(member: Member, operands: Sequence[Tensor]) -> tuple[Hashable, list[Buffer]]:
+    """All that its lowering can depend on, unless that looks at elements; and the buffers that it reads."""
+    traits: list[object] = [member.family]
+    given: list[Buffer] = []
     for tensor in operands:
         buffer = tensor.buffer
-        traits += tensor.shape, tensor.strides, tensor.offset, buffers.index(buffer), buffer.nbytes
+        given.append(buffer)
+        traits += tensor.shape, tensor.strides, tensor.offset, given.index(buffer), buffer.nbytes
         traits += buffer.contents is None, buffer.host_index is None, buffer.is_weight
-    return tuple(traits)
+    given += member.weights
+    return tuple(traits), given
 
 
 class Mark(NamedTuple):
-    """How far a recording had come before a lowering."""
+    """How things stood before a lowering."""
 
     serial: int
+    inspections: int
     launches: int
     dense_copies: int
     offers: int
 
     @staticmethod
-    def of(recording: Recording) -> "Mark":
-        return Mark(
-            next_serial(), len(recording.launches), len(recording.dense_copies), len(recording.offers)
-        )
+    def of(recording: Recording, given: Sequence[Buffer]) -> "Mark":
+        counts = len(recording.launches), len(recording.dense_copies), len(recording.offers)
+        return Mark(next_serial(), sum([buffer.inspections for buffer in given]), *counts)
 
 
 @dataclass(slots=True)
 class Precedent:
     """What one lowering added to a recording. Positions count from its first launch."""
 
-    operands: list[Buffer]
+    given: Sequence[Buffer]
     created: list[tuple[Buffer, int | None]]  # each with the output that it holds, if any
     joined: list[Buffer]
     outputs: Sequence[Tensor]
     launches: list[Launch]
+    early_launches: Sequence[tuple[int, int]]  # (task, launches) for each view that needed a copy
     plain_copies: list[tuple[int, tuple[Tensor, Tensor]]]
     maps: list[tuple[int, Map]]
     dense_copies: list[tuple[Tensor, Tensor]]
@@ -55,23 +59,21 @@ class Precedent:
     def since(
         mark: Mark,
         recording: Recording,
-        operands: Sequence[Tensor],
-        settled: Sequence[Tensor],
+        given: Sequence[Buffer],
         outputs: Sequence[Tensor],
+        early_launches: Sequence[tuple[int, int]],
     ) -> "Precedent | None":
         """None if the lowering depended on more than its situation."""
-        if not all(isinstance(output, Tensor) for output in outputs):  # an optional output may be left out
-            return None
-        given = [tensor.buffer for tensor in operands]
-        if any(buffer.is_inspected for buffer in given) or any(t.buffer in given for t in settled):
+        if Mark.of(recording, given).inspections != mark.inspections:
             return None
         launches, offers = recording.launches[mark.launches :], recording.offers[mark.offers :]
-        tensors = [*outputs, *(pointer.tensor for launch in launches for pointer in launch.pointers())]
-        tensors += [tensor for offer in offers for tensor in (offer.output, *offer.sources, *offer.others)]
+        met = [buffer for launch in launches for buffer in launch.buffers]
+        met += [x.buffer for offer in offers for x in (offer.output, *offer.sources, *offer.others)]
+        met += [output.buffer for output in outputs]
         newest = itertools.islice(
             reversed(recording.dense_copies.items()), len(recording.dense_copies) - mark.dense_copies
         )
-        own = {t.buffer: None for t in tensors if t.buffer.contents is None and t.buffer not in given}
+        own = {buffer: None for buffer in met if buffer.contents is None and buffer not in given}
         # Such as the error word, or a dense copy that was made for another task.
         if any(buffer.serial < mark.serial for buffer in own):
             return None
@@ -83,15 +85,16 @@ class Precedent:
             [buffer for buffer in own if buffer in recording.joined],
             outputs,
             launches,
+            early_launches,
             [(n, recording.plain_copies[time]) for n, time in positions if time in recording.plain_copies],
             [(n, recording.maps[time]) for n, time in positions if time in recording.maps],
             list(newest),
             offers,
         )
 
-    def repeat(self, recording: Recording, node: Node, operands: Sequence[Tensor]) -> list[Tensor] | None:
+    def repeat(self, recording: Recording, node: Node, given: Sequence[Buffer]) -> list[Tensor] | None:
         """Record the same for another node, and return its outputs. None if it could share a dense copy."""
-        buffers = {buffer: operands[index].buffer for index, buffer in enumerate(self.operands)}
+        buffers = dict(zip(self.given, given, strict=True))
         for buffer, index in self.created:
             name = f"scratch of {node.label}" if index is None else node.outputs[index].name or ""
             buffers[buffer] = Buffer(name, buffer.nbytes)

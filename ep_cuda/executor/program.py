@@ -56,7 +56,7 @@ class Route:
                 self.last_read |= dict.fromkeys(task.node.reads, position)
         for uses in (self.last_use, self.last_read):
             uses |= dict.fromkeys(outputs, len(self.tasks))
-        self.members = find_families(self.tasks, analysis.facts) if self.is_optimised else {}
+        self.members = find_families(self.tasks, self.last_use, analysis) if self.is_optimised else {}
         self.computed = [value for task in self.tasks for value in task.node.outputs]
         self.bodies: dict[tuple[Task, str], Route] = {
             (task, name): Route(

@@ -55,7 +55,9 @@ class Specialiser:
     def build(self) -> Segment:
         while True:
             if self._position < len(self._route.tasks):
-                segment = self._take_task(self._route.tasks[self._position])
+                task = self._route.tasks[self._position]
+                member = self._route.members.get(task)
+                segment = self._take_member(member) if member else self._take_task(task)
             elif self._callers:
                 segment = self._leave_body()
             else:
@@ -64,9 +66,6 @@ class Specialiser:
                 return segment
 
     def _take_task(self, task: Task) -> Segment | None:
-        member = self._route.members.get(task)
-        if member and self._follows_precedent(task, member):
-            return None
         if task.role is Role.FALLBACK:
             return self._pause_for_fallbacks()
         if unknown := self._unknown(task.host_inputs):
@@ -83,23 +82,37 @@ class Specialiser:
             self._complete(task, self._compute(task))
         return None
 
-    def _follows_precedent(self, task: Task, member: Member) -> bool:
-        operands = self._tensors(member.operands)
-        precedent = self._precedents.get(situation(member.family, operands))
-        outputs = precedent and precedent.repeat(self._recording, task.node, operands)
-        if outputs:
-            self._assembler.attribute(task.node)
-            self._complete(task, outputs)
-        return bool(outputs)
+    def _take_member(self, member: Member) -> Segment | None:
+        key, given = situation(member, cast("list[Tensor]", [self._value(v) for v in member.operands]))
+        precedent, last = self._precedents.get(key), member.tasks[-1]
+        outputs = precedent and precedent.repeat(self._recording, last.node, given)
+        if not (precedent and outputs):
+            return self._set_precedent(member, key, given)
+        for index, count in precedent.early_launches:
+            self._assembler.attribute_copies(member.tasks[index].node, count)
+        self._assembler.attribute(last.node)
+        self._position += len(member.tasks) - 1
+        self._complete(last, outputs)
+        return None
 
-    def _set_precedent(self, member: Member, mark: Mark, outputs: Sequence[Value]) -> None:
-        operands = self._tensors(member.operands)
-        if (key := situation(member.family, operands)) not in self._precedents:
-            results, settled = cast(Sequence[Tensor], outputs), self._tensors(member.settled)
-            self._precedents[key] = Precedent.since(mark, self._recording, operands, settled, results)
-
-    def _tensors(self, values: Iterable[ir.Value]) -> list[Tensor]:
-        return cast(list[Tensor], list(map(self._value, values)))
+    def _set_precedent(self, member: Member, key: Hashable, given: Sequence[Buffer]) -> Segment | None:
+        recording, early_launches = self._recording, []
+        mark = Mark.of(recording, given)
+        for index, task in enumerate(member.tasks):
+            before = len(recording.launches)
+            if segment := self._take_task(task):
+                return segment
+            if task is not member.tasks[-1] and len(recording.launches) > before:
+                early_launches.append((index, len(recording.launches) - before))
+        outputs = [self._values[value] for value in member.tasks[-1].node.outputs]
+        tensors = [output for output in outputs if isinstance(output, Tensor)]
+        # Where one buffer plays two parts, it is unclear which of another member's should stand in for it.
+        settled = {tensor.buffer for value in member.settled for tensor in tensors_in(self._value(value))}
+        operands = set(given[: len(member.operands)])
+        is_clear = settled.isdisjoint(given) and operands.isdisjoint(member.weights)
+        if is_clear and len(tensors) == len(outputs) and key not in self._precedents:
+            self._precedents[key] = Precedent.since(mark, recording, given, tensors, early_launches)
+        return None
 
     def _complete(self, task: Task, outputs: Sequence[Value]) -> None:
         assert len(outputs) == len(task.node.outputs)
@@ -199,7 +212,6 @@ class Specialiser:
             return [Tensor.constant(step.output_names[0], fold(op, step, shapes[0], step.output_dtypes[0]))]
         if task.placement:
             step.destination = self._wholes.destination(task.placement, step)
-        mark = Mark.of(self._recording)
         outputs = self._provider.lower(op, step)
         if task.placement:
             self._wholes.close(node.outputs[0])
@@ -207,8 +219,6 @@ class Specialiser:
             if isinstance(output, Tensor):
                 step.offer(output, [i for i, o in op.may_inplace if o == index and step.has(i)], index)
         self._assembler.attribute(node)
-        if member := self._route.members.get(task):
-            self._set_precedent(member, mark, outputs)
         return outputs
 
     def _folds(self, task: Task, step: Step) -> bool:

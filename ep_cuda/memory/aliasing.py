@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from ep_cuda.core.tensor import COLLECTED, Buffer, Tensor, collapse
-from ep_cuda.device.launch import Pointer
+from ep_cuda.device.launch import Launch
 from ep_cuda.memory.liveness import Lifetime
 from ep_cuda.registry.step import Offer
 
@@ -13,7 +13,7 @@ _MISPLACED = "an operand reads its buffer broadcast, transposed or in part"
 def refusal(
     source: Tensor,
     offer: Offer,
-    accesses: Sequence[Sequence[Pointer]],
+    launches: Sequence[Launch],
     lifetimes: Mapping[Buffer, Lifetime],
     later_use: Callable[[Buffer], str],
 ) -> str | None:
@@ -31,14 +31,14 @@ def refusal(
     if lifetimes[buffer].last > time:
         return later_use(buffer)
     # Another thread could overwrite an element before the thread that needs it has read it.
-    if any(other.buffer is buffer for other in offer.others):
+    if buffer in [other.buffer for other in offer.others]:
         return "another operand reads its buffer"
-    operands = [pointer.tensor for pointer in accesses[time] if pointer.tensor.buffer is buffer]
-    if not all(_lies_like(other, output) for other in offer.sources if other.buffer is buffer):
-        return _MISPLACED
-    written = [pointer.tensor for pointer in accesses[time] if pointer.tensor.buffer is output.buffer]
-    for operand in operands:
-        is_in_step = operand.is_dense or any(_lies_like(operand, target) for target in written)
+    for other in offer.sources:
+        if other.buffer is buffer and not _lies_like(other, output):
+            return _MISPLACED
+    launch = launches[time]
+    for operand in launch.views_of(buffer):
+        is_in_step = operand.is_dense or any(_lies_like(operand, x) for x in launch.views_of(output.buffer))
         if not (is_in_step and operand.nbytes == buffer.nbytes):
             return _MISPLACED
         if operand.size != output.size:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ep_cuda.core.tensor import Buffer
-from ep_cuda.device.launch import Pointer
+from ep_cuda.device.launch import Launch
 
 
 @dataclass(slots=True)
@@ -16,17 +16,21 @@ class Lifetime:
 
 
 def lifetimes(
-    accesses: Sequence[Sequence[Pointer]], present: Iterable[Buffer], kept: Iterable[Buffer]
+    launches: Sequence[Launch], present: Iterable[Buffer], kept: Iterable[Buffer]
 ) -> dict[Buffer, Lifetime]:
     """Lifetimes belong to buffers, so a read through any view or sequence extends them.
 
     `present` buffers hold data before the first launch, and `kept` ones are needed after the last.
+    Constants have no lifetime.
     """
     found = {buffer: Lifetime(-1, -1) for buffer in present}
-    for time, pointers in enumerate(accesses):
-        for pointer in pointers:
-            found.setdefault(pointer.tensor.buffer, Lifetime(time, time)).last = time
+    for time, launch in enumerate(launches):
+        for buffer in launch.buffers:
+            if buffer in found:
+                found[buffer].last = time
+            elif buffer.contents is None:
+                found[buffer] = Lifetime(time, time)
     for buffer in kept:
         if buffer in found:
-            found[buffer].last = len(accesses)
+            found[buffer].last = len(launches)
     return found

@@ -1,5 +1,6 @@
 """Offsets in one arena for blocks with known lifetimes."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -26,10 +27,11 @@ def pack(blocks: Sequence[Block]) -> dict[Block, int]:
         if block in offsets:
             continue
         gaps, end = [], 0
-        for start, nbytes in sorted((offsets[n], n.nbytes) for n in neighbours[block] if n in offsets):
+        for start, nbytes in sorted([(offsets[n], n.nbytes) for n in neighbours[block] if n in offsets]):
             if start - end >= block.nbytes:
                 gaps.append((start - end, end))
-            end = max(end, aligned(start + nbytes))
+            if start + nbytes > end:
+                end = aligned(start + nbytes)
         offsets[block] = min(gaps)[1] if gaps else end
     return offsets
 
@@ -38,11 +40,7 @@ def peak_bytes(blocks: Sequence[Block]) -> int:
     """The most bytes alive at once: no packing can need fewer."""
     changes = [(block.first, block.nbytes) for block in blocks]
     changes += [(block.last + 1, -block.nbytes) for block in blocks]
-    alive = peak = 0
-    for _, change in sorted(changes):
-        alive += change
-        peak = max(peak, alive)
-    return peak
+    return max(itertools.accumulate([change for _, change in sorted(changes)], initial=0))
 
 
 def _neighbours(blocks: Sequence[Block]) -> dict[Block, list[Block]]:

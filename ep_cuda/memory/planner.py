@@ -2,17 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum
+from enum import StrEnum
 
 from ep_cuda.core.tensor import COLLECTED, Buffer, Tensor
-from ep_cuda.device.launch import PARAMETER_BLOCK, Pointer
+from ep_cuda.device.launch import PARAMETER_BLOCK, Launch
 from ep_cuda.memory.aliasing import refusal
 from ep_cuda.memory.liveness import lifetimes
 from ep_cuda.memory.packing import Block, aligned, pack, peak_bytes
 from ep_cuda.registry.step import Offer
 
 
-class Slot(Enum):
+class Slot(StrEnum):
     INPUTS = "inputs"  # the parameter block and then the feeds, back to back, so that one copy uploads them
     ARENA = "arena"
     COLLECTED = "values that loops collect"
@@ -22,7 +22,7 @@ Place = tuple[Slot, int]
 _FIXED_PLACES = {PARAMETER_BLOCK: (Slot.INPUTS, 0), COLLECTED: (Slot.COLLECTED, 0)}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Verdict:
     taken: int | None  # the index of the source whose buffer the output took
     refusals: tuple[str, ...]  # for each source tried before
@@ -46,7 +46,7 @@ class MemoryPlan:
 
 
 def plan_memory(
-    accesses: Sequence[Sequence[Pointer]],
+    launches: Sequence[Launch],
     labels: Sequence[str],
     offers: Sequence[Offer],
     *,
@@ -56,11 +56,11 @@ def plan_memory(
     collected: range,
     inplace: bool,
 ) -> MemoryPlan:
-    """`accesses` and `labels` describe each launch. `kept` says why a buffer must outlive them all.
+    """`labels` name the launches. `kept` says why a buffer must outlive them all.
 
     `collected` runs from the bytes in use in COLLECTED before the launches to the most in use during them.
     """
-    lives = lifetimes(accesses, [*inherited, *uploaded], kept)
+    lives = lifetimes(launches, [*inherited, *uploaded], kept)
 
     def later_use(buffer: Buffer) -> str:
         return kept.get(buffer) or f"its buffer is read later by {labels[lives[buffer].last]}"
@@ -73,7 +73,7 @@ def plan_memory(
     for offer in offers:
         taken, refusals = None, []
         for index, source in enumerate(offer.sources):
-            reason = refusal(source, offer, accesses, lives, later_use) if inplace else "inplace=False"
+            reason = refusal(source, offer, launches, lives, later_use) if inplace else "inplace=False"
             if reason is None and source.buffer in overwritten:
                 reason = "another output took its buffer"
             if reason is None:
@@ -94,17 +94,20 @@ def plan_memory(
             inputs_end = aligned(inputs_end) + buffer.nbytes
 
     blocks: dict[Buffer, Block] = {}
-    births: list[list[Buffer]] = [[] for _ in accesses]
+    births: list[list[Buffer]] = [[] for _ in launches]
     for buffer, first in first_tenant.items():
-        slot, offset = places.get(first, (Slot.ARENA, None))
         life = lives[buffer]
-        if slot is Slot.ARENA:
-            block = blocks.setdefault(first, Block(first.nbytes, lives[first].first, life.last, offset))
-            block.last = max(block.last, life.last)
         if buffer is first and life.first >= 0:
             births[life.first].append(buffer)
+        if block := blocks.get(first):
+            block.last = max(block.last, life.last)
+        elif first not in places:
+            blocks[first] = Block(first.nbytes, lives[first].first, life.last)
+        elif places[first][0] is Slot.ARENA:
+            blocks[first] = Block(first.nbytes, lives[first].first, life.last, places[first][1])
     offsets = pack(list(blocks.values()))
-    places |= {first: (Slot.ARENA, offsets[block]) for first, block in blocks.items()}
+    arena = Slot.ARENA
+    places |= {first: (arena, offsets[block]) for first, block in blocks.items()}
     places |= {buffer: places[first] for buffer, first in first_tenant.items()}
 
     arena_end = max((offset + block.nbytes for block, offset in offsets.items()), default=0)
