@@ -31,7 +31,7 @@ struct Loaded {
 
 // One thread's share of a row: up to VECTORS vectors of N elements. If N > 1, those lie side by side in
 // each tensor, or else are all one element, which the tensor's bit in REPEATED says.
-template <int N_, int VECTORS_, u32 REPEATED, int TENSORS, int ROW_AXES, int COLUMN_AXES>
+template <int N_, int VECTORS_, u32 REPEATED, class Index, int TENSORS, int ROW_AXES, int COLUMN_AXES>
 struct RowShare {
   static constexpr int N = N_, VECTORS = VECTORS_;
 
@@ -51,27 +51,26 @@ struct RowShare {
   template <int TENSOR, class T>
   DEVICE auto load() const {
     constexpr int WIDTH = REPEATED >> TENSOR & 1 ? 1 : N;
-    const T* row = start<T>(TENSOR);
     Loaded<T, WIDTH, VECTORS> loaded;
 #pragma unroll
     for (int v = 0; v < VECTORS; ++v)
-      if (holds(v)) loaded.words[v] = load_word(reinterpret_cast<const Word<WIDTH * sizeof(T)>*>(row + along<WIDTH>(TENSOR, v)));
+      if (holds(v)) loaded.words[v] = load_word(reinterpret_cast<const Word<WIDTH * sizeof(T)>*>(at<T, WIDTH>(TENSOR, v)));
     return loaded;
   }
 
   template <int TENSOR, class T>
   DEVICE Compute<T> load_for_row() const {
-    return exists ? widen(*start<T>(TENSOR)) : Compute<T>();
+    return exists ? widen(*in_row<T>(TENSOR)) : Compute<T>();
   }
 
   template <class T>
   DEVICE void store(int tensor, int v, const Vector<T, N>& vector) const {
-    store_aligned(start<T>(tensor) + along<N>(tensor, v), vector);
+    store_aligned(at<T, N>(tensor, v), vector);
   }
 
   template <class T>
   DEVICE void store_for_row(int tensor, T value) const {
-    if (exists && lane == 0) *start<T>(tensor) = value;
+    if (exists && lane == 0) *in_row<T>(tensor) = value;
   }
 
   // The row's result, from each thread's total.
@@ -84,30 +83,30 @@ struct RowShare {
   DEVICE int column(int v) const { return (((ROW_AXES ? 0 : number * VECTORS) + v) * lanes + lane) * N; }
 
   template <class T>
-  DEVICE T* start(int tensor) const {
-    return global_pointer<T>(layout.tensors[tensor].address()) + offset<COLUMN_AXES, ROW_AXES, false>(tensor, number);
+  DEVICE T* in_row(int tensor, Index along = 0) const {
+    return global_pointer<T>(layout.tensors[tensor].address()) + (offset<COLUMN_AXES, ROW_AXES, false>(tensor, number) + along);
   }
 
-  template <int WIDTH>
-  DEVICE i64 along(int tensor, int v) const {
-    return offset<0, COLUMN_AXES, (WIDTH > 1)>(tensor, column(v));
+  template <class T, int WIDTH>
+  DEVICE T* at(int tensor, int v) const {
+    return in_row<T>(tensor, offset<0, COLUMN_AXES, (WIDTH > 1)>(tensor, column(v)));
   }
 
   // The divisions are the same for all tensors, so the compiler does them once.
   template <int FIRST, int COUNT, bool IS_CONTIGUOUS>
-  DEVICE i64 offset(int tensor, int position) const {
-    i64 sum = 0;
+  DEVICE Index offset(int tensor, int position) const {
+    Index sum = 0;
 #pragma unroll
     for (int axis = FIRST; axis < FIRST + COUNT; ++axis) {
-      const u32 coordinate = axis + 1 < FIRST + COUNT ? layout.sizes[axis].split(position) : position;
-      sum += coordinate * (IS_CONTIGUOUS && axis == 0 ? 1 : layout.tensors[tensor].strides[axis]());
+      const int coordinate = axis + 1 < FIRST + COUNT ? layout.sizes[axis].split(position) : position;
+      sum += coordinate * (IS_CONTIGUOUS && axis == 0 ? 1 : Index(layout.tensors[tensor].strides[axis]()));
     }
     return sum;
   }
 };
 
-template <class Program, int N, int VECTORS, u32 REPEATED, int TENSORS, int ROW_AXES, int COLUMN_AXES, int MAX_THREADS>
+template <class Program, int N, int VECTORS, u32 REPEATED, class Index, int TENSORS, int ROW_AXES, int COLUMN_AXES, int MAX_THREADS>
 __global__ void __launch_bounds__(MAX_THREADS, 1)
     fused_rows(Program program, const __grid_constant__ RowLayout<TENSORS, ROW_AXES, COLUMN_AXES> layout) {
-  program(RowShare<N, VECTORS, REPEATED, TENSORS, ROW_AXES, COLUMN_AXES>(layout));
+  program(RowShare<N, VECTORS, REPEATED, Index, TENSORS, ROW_AXES, COLUMN_AXES>(layout));
 }

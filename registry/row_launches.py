@@ -108,7 +108,8 @@ def arrange(plan: RowPlan, operands: tuple[Placement, ...], multiprocessors: int
         lanes, groups = THREADS, ceil_div(length, THREADS * vectors * width)
     if lanes > _MOST_THREADS:
         return None
-    parameters = width, vectors, repeated, len(strides), len(down), len(across), _MOST_THREADS
+    reach = max(sum(size * abs(step) for size, step in zip(sizes, walk, strict=True)) for walk in strides)
+    parameters = width, vectors, repeated, index_for(reach), len(strides), len(down), len(across), _MOST_THREADS
     threads = max(lanes, _FEWEST_THREADS)
     return Arrangement(
         instance("fused_rows.cu", "fused_rows", plan.code, *parameters),
