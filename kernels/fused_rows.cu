@@ -38,13 +38,17 @@ struct RowShare {
   const RowLayout<TENSORS, ROW_AXES, COLUMN_AXES>& layout;
   const int lanes, lane, number;
   const bool exists;  // false for the last block's spare threads, which still attend its barriers
+  Index starts[TENSORS];
 
   DEVICE explicit RowShare(const RowLayout<TENSORS, ROW_AXES, COLUMN_AXES>& layout)
       : layout(layout),
         lanes(1 << layout.log_lanes()),
         lane(threadIdx.x & (lanes - 1)),
         number(blockIdx.x * (blockDim.x >> layout.log_lanes()) + (threadIdx.x >> layout.log_lanes())),
-        exists(number < int(layout.rows())) {}
+        exists(number < int(layout.rows())) {
+#pragma unroll
+    for (int tensor = 0; tensor < TENSORS; ++tensor) starts[tensor] = offset<COLUMN_AXES, ROW_AXES, false>(tensor, exists ? number : 0);
+  }
 
   DEVICE bool holds(int v) const { return exists && column(v) < int(layout.length()); }
 
@@ -60,7 +64,7 @@ struct RowShare {
 
   template <int TENSOR, class T>
   DEVICE Compute<T> load_for_row() const {
-    return exists ? widen(*in_row<T>(TENSOR)) : Compute<T>();
+    return widen(*in_row<T>(TENSOR));
   }
 
   template <class T>
@@ -84,7 +88,7 @@ struct RowShare {
 
   template <class T>
   DEVICE T* in_row(int tensor, Index along = 0) const {
-    return global_pointer<T>(layout.tensors[tensor].address()) + (offset<COLUMN_AXES, ROW_AXES, false>(tensor, number) + along);
+    return global_pointer<T>(layout.tensors[tensor].address()) + (starts[tensor] + along);
   }
 
   template <class T, int WIDTH>

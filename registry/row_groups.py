@@ -15,6 +15,7 @@ from ep_cuda.registry.op import Layout, Op
 from ep_cuda.registry.pointwise import coalescible_in_order, leading_order
 from ep_cuda.registry.row_launches import RowPlan, Sizes, arrange
 from ep_cuda.registry.step import Step
+from ep_cuda.registry.views import reshape
 
 _Call = TypeVar("_Call", bound=Call)
 # Stand-ins for symbolic sizes: one that any vector divides, and one that none does.
@@ -98,6 +99,18 @@ def group_op(plan: RowPlan, parts: Sequence[Part], outputs: Sequence[int]) -> Op
             if dtype.itemsize == dtypes[value].itemsize
             and not (program.per_row[operand] or program.per_row[value])
         ),
+    )
+
+
+def unsqueezing_op(count: int) -> Op:
+    """The part that appends axes of size 1."""
+    return Op(
+        name="Unsqueeze",
+        since=1,
+        dtypes=(),
+        shape=lambda call: [call.shape(0) + (1,) * count],
+        lower=lambda step: [reshape(step, step.tensor(0), step.output_shapes[0])],
+        reads=Layout.STRIDED,
     )
 
 

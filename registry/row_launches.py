@@ -109,7 +109,16 @@ def arrange(plan: RowPlan, operands: tuple[Placement, ...], multiprocessors: int
     if lanes > _MOST_THREADS:
         return None
     reach = max(sum(size * abs(step) for size, step in zip(sizes, walk, strict=True)) for walk in strides)
-    parameters = width, vectors, repeated, index_for(reach), len(strides), len(down), len(across), _MOST_THREADS
+    parameters = (
+        width,
+        vectors,
+        repeated,
+        index_for(reach),
+        len(strides),
+        len(down),
+        len(across),
+        _MOST_THREADS,
+    )
     threads = max(lanes, _FEWEST_THREADS)
     return Arrangement(
         instance("fused_rows.cu", "fused_rows", plan.code, *parameters),

@@ -147,6 +147,27 @@ def test_work_on_results_that_dropped_their_axes(check_fused):
     assert "fused_rows" not in kernels(model, feeds)
 
 
+@pytest.mark.parametrize("length", [12, 20_000])
+def test_a_result_that_is_unsqueezed_and_expanded(check, length):
+    x = random((3, length))
+    nodes = (
+        "n = ReduceL2 <keepdims = 0> (x, last)  c = Clip(n, eps)  u = Unsqueeze(c, last)"
+        "  s = Shape(x)  e = Expand(u, s)  y = Div(x, e)"
+    )
+    model = model_of(nodes, {"x": x}, "y u", shapes={"x": ["rows", "length"]})
+    assert (kernels(model, {"x": x}) == ["fused_rows"]) == (length == 12)
+    norms = f32(np.linalg.norm(x.astype(float), axis=-1, keepdims=True))
+    check(model, {"x": x}, [x / norms, norms], rtol=1e-5)
+
+
+def test_an_expand_that_enlarges_the_result_stays(check):
+    feeds = {"x": random((1, 4)), "z": random((1, 4), seed=1)}
+    model = model_of(
+        "a = Expand(x, s)  b = Expand(z, s)  y = Sub(a, b)  w = Sub(a, z)", feeds, "y w", s=i64([3, 4])
+    )
+    check(model, feeds, [np.tile(feeds["x"] - feeds["z"], (3, 1))] * 2)
+
+
 def test_integers_are_exact(check):
     feeds = {"x": random((5, 22), "int64")}
     nodes = "m = ReduceMax(x, last)  d = Sub(x, m)  y = ReduceSum(d, last)"

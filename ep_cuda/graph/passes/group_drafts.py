@@ -7,14 +7,14 @@ from typing import NamedTuple, cast
 
 import onnx_ir as ir
 
-from ep_cuda.core.sizes import Shape, Size
+from ep_cuda.core.sizes import Shape, Size, are_same
 from ep_cuda.graph.editor import Editor
 from ep_cuda.graph.facts import Task, is_fixed
 from ep_cuda.graph.passes.regions import MOST_OPERANDS, MOST_TERMS
 from ep_cuda.registry.formula import Formula, FormulaBuilder
 from ep_cuda.registry.op import Op
 from ep_cuda.registry.pointwise import region_op
-from ep_cuda.registry.row_groups import Part, group_op
+from ep_cuda.registry.row_groups import Part, group_op, unsqueezing_op
 from ep_cuda.registry.row_launches import MOST_HELD_REGISTERS, RowPlan, holds
 from ep_cuda.registry.row_program import RowProgram
 
@@ -27,6 +27,7 @@ class Member(NamedTuple):
     operands: tuple[ir.Value, ...]
     axes: int = 0  # that it reduces
     drops_axes: bool = False
+    appended_axes: int = 0  # for a reshape, which may give a result the dropped axes back
 
     @property
     def result(self) -> ir.Value:
@@ -64,7 +65,8 @@ class Draft:
         node, dtype = member.task.node, member.formula.dtype
         if not member.axes:
             operands = tuple(numbers[value] for value in member.operands)
-            return Part(region_op(member.formula), node.op_type, node.version, {}, operands, dtype)
+            op = unsqueezing_op(member.appended_axes) if member.appended_axes else region_op(member.formula)
+            return Part(op, node.op_type, node.version, {}, operands, dtype)
         assert member.task.op is not None
         inputs = tuple(numbers[v] if v in member.operands else self.editor.array(v) for v in node.inputs)
         return Part(member.task.op, node.op_type, node.version, node.attributes, inputs, dtype)
@@ -79,12 +81,14 @@ def draft_of(editor: Editor, seed: Member, members: Sequence[Member]) -> Draft |
         is_squeezed = any(inner)
         if member.axes not in (0, axes) or (is_squeezed and (member.axes or not all(inner))):
             return None
+        if member.appended_axes and not (is_squeezed and member.appended_axes == axes):
+            return None
         arguments = [
             handles[v] if v in handles else builder.operand(_Operand(v, is_squeezed), editor.dtype(v))
             for v in member.operands
         ]
         handles[member.result] = builder.inline(member.formula, arguments)
-        if is_squeezed or member.drops_axes:
+        if member.drops_axes or (is_squeezed and not member.appended_axes):
             squeezed.add(member.result)
 
     inside = {member.task for member in members}
@@ -105,7 +109,7 @@ def draft_of(editor: Editor, seed: Member, members: Sequence[Member]) -> Draft |
     def fits(member: Member) -> bool:
         shape = editor.shape(member.result)
         if not axes:
-            return shape is not None and repr(shape) == repr(whole)
+            return are_same(shape, whole)
         if whole is None:
             return True
         if member.axes and not _may_be_equal(editor.shape(member.operands[0]), whole):

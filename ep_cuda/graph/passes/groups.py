@@ -5,13 +5,18 @@ A group is regions and ops that reduce the same trailing axes, or else regions o
 
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import cast
 
-from ep_cuda.core.sizes import Undecided
+import onnx_ir as ir
+
+from ep_cuda.core.sizes import Undecided, are_same
 from ep_cuda.graph.editor import Editor
 from ep_cuda.graph.facts import Task
+from ep_cuda.graph.passes.epilogues import RESHAPES
 from ep_cuda.graph.passes.group_drafts import Draft, Member, draft_of
 from ep_cuda.graph.passes.regions import region_of
 from ep_cuda.registry.call import RuleError
+from ep_cuda.registry.formula import Formula
 from ep_cuda.registry.row_formula import RowFormula
 
 # Keeps the pass linear where a value has very many readers.
@@ -28,7 +33,7 @@ def fuse_rows(editor: Editor) -> None:
 def merge_regions(editor: Editor) -> None:
     grouper = _Grouper(editor)
     for task in editor:
-        if (member := grouper.member(task)) and not member.axes:
+        if (member := grouper.member(task)) and not (member.axes or member.appended_axes):
             grouper.grow(member)
 
 
@@ -91,11 +96,25 @@ class _Grouper:
 def _member_of(editor: Editor, task: Task) -> Member | None:
     if region := region_of(editor, task):
         return Member(task, region.formula, region.operands)
+    if count := _appended_axes(editor, task):
+        source = cast(ir.Value, task.node.inputs[0])
+        return Member(task, Formula((editor.dtype(source),)), (source,), appended_axes=count)
     row = _row_formula(editor, task)
     if row is None or any(editor.readers(v) or editor.is_returned(v) for v in task.node.outputs[1:]):
         return None
     operands = tuple(filter(None, task.node.inputs))[: len(row.formula.operands)]
     return Member(task, row.formula, operands, row.axes, row.drops_axes)
+
+
+def _appended_axes(editor: Editor, task: Task) -> int:
+    """How many axes of size 1 a reshape adds at the end, if it does nothing else."""
+    if not (editor.is_op(task, *RESHAPES) and (source := task.node.inputs[0])):
+        return 0
+    before, after = editor.shape(source), editor.shape(task.node.outputs[0])
+    if before is None or after is None:
+        return 0
+    count = len(after) - len(before)
+    return count if are_same(after, before + (1,) * count) else 0
 
 
 def _row_formula(editor: Editor, task: Task) -> RowFormula | None:

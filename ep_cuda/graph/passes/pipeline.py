@@ -10,6 +10,7 @@ from ep_cuda.graph.passes.common_subexpressions import share_common_subexpressio
 from ep_cuda.graph.passes.concat_parts import place_concat_parts
 from ep_cuda.graph.passes.einsum_products import respell_einsums
 from ep_cuda.graph.passes.epilogues import fuse_epilogues
+from ep_cuda.graph.passes.expands import skip_expands
 from ep_cuda.graph.passes.gates import fuse_gates
 from ep_cuda.graph.passes.groups import fuse_rows, merge_regions
 from ep_cuda.graph.passes.log_sum_exp import fuse_log_sum_exp
@@ -30,6 +31,7 @@ _FUSING: tuple[Pass, ...] = (
     fuse_log_sum_exp,
     fuse_attention,
     canonicalise_views,  # those that attention put around itself
+    skip_expands,
     fuse_regions,
     fuse_rotations,
     fuse_gates,
