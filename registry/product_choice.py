@@ -10,11 +10,12 @@ from ep_cuda.registry.call import Call
 from ep_cuda.registry.candidates import Candidate, Contest, launch_best
 from ep_cuda.registry.epilogue import Epilogue, Finishing, is_plane
 from ep_cuda.registry.launching import vector_length
+from ep_cuda.registry.library_products import library_rivals
 from ep_cuda.registry.mapping import copy_into
 from ep_cuda.registry.mma_tiles import MmaPlan, best_plan, has_mma, rival_plans, usual_tiles
 from ep_cuda.registry.product_launches import THIN_LINES, family_of, launch_thin, launch_tiled
 from ep_cuda.registry.product_mma import aligning_kernel, fits_mma, is_in_chunks, launch_mma, mma_kernel
-from ep_cuda.registry.product_operands import Product, as_lines
+from ep_cuda.registry.product_operands import Product, as_lines, swapped
 from ep_cuda.registry.product_tiles import LARGEST_TILE, SMALLEST_TILE, Operand, tiled_kernels
 from ep_cuda.registry.step import Step
 from ep_cuda.registry.target import Target
@@ -88,13 +89,17 @@ def _contest(target: Target, product: Product) -> Contest:
     dtype = a.matrices.dtype
     plans = rival_plans(target, dtype, work) if _may_use_mma(target, product) else []
     sizes, finish = "x".join(map(str, work[:4])), epilogue.finishing.formula.functor.name
+    tf32 = dtype == FLOAT32 and target.uses_tf32(work.multiply_adds)
     return Contest(
         f"MatMul {sizes}, {_describe(a)}, {_describe(b)}, {finish}",
         _on_cuda_cores(target, product),
         [_on_tensor_cores(product, plan) for plan in plans],
         output=out,
         depth=work.depth,
-        tf32=dtype == FLOAT32 and target.uses_tf32(work.multiply_adds),
+        tf32=tf32,
+        library_rivals=functools.partial(
+            library_rivals, a.matrices, swapped(b.matrices), out, epilogue, tf32
+        ),
     )
 
 

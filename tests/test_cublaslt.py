@@ -3,18 +3,20 @@
 import numpy as np
 import pytest
 
+import ep_cuda
 from ep_cuda.core.dtypes import FLOAT16, FLOAT32
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device import cublaslt, gpu
 from ep_cuda.device.launch import bind
+from ep_cuda.executor.tuning import tuner
 from ep_cuda.registry.epilogue import Epilogue, Finishing
 from ep_cuda.registry.formula import Formula, Functor
 from ep_cuda.registry.library_products import library_rivals
 from ep_cuda.registry.step import Recording, Step
 from tests.harness import assert_same
-from tests.mock_cublaslt import MockCublasLt
+from tests.mock_cublaslt import EXECUTION_FAILED, WORKSPACES, MockCublasLt
 from tests.mock_cupy import MockCuda
-from tests.models import BF16, random
+from tests.models import BF16, build, random
 
 
 @pytest.fixture
@@ -154,3 +156,74 @@ def test_any_other_epilogue_follows_in_a_launch_of_its_own(device):
 def test_what_the_library_cannot_read_is_not_offered(device, a):
     b, out = operand((2, 3, 8, 8), a.dtype), Tensor.allocate("", a.dtype, a.shape)
     assert not library_rivals(a, b, out, Epilogue(Finishing(Formula((a.dtype,)))), False, device.library())
+
+
+FEEDS = {"x": random((4, 32))}
+CONSTANTS = {"w": random((32, 16)), "bias": random((16,))}
+FIRST, SECOND = "cuBLASLt 13.1.2 #1", "cuBLASLt 13.1.2 #2"
+
+
+def open_session(**options):
+    return ep_cuda.InferenceSession(build("y = Gemm(x, w, bias)", FEEDS, "y", CONSTANTS), **options)
+
+
+def kernels_of(session):
+    """Of runs that launch, capture and replay, and whose results are right."""
+    for _ in range(3):
+        assert_same(session.run(None, FEEDS), [FEEDS["x"] @ CONSTANTS["w"] + CONSTANTS["bias"]], 1e-5, 1e-5)
+    return [launch["kernel"].split("<")[0] for launch in session.explain(FEEDS).to_dict()["launches"]]
+
+
+@pytest.fixture
+def second_wins(monkeypatch):
+    monkeypatch.setattr(tuner, "_time", lambda rig, names: {n: 2 - n.endswith("#2") for n in names})
+
+
+def test_the_library_joins_the_contest_and_passes_the_check(device):
+    (entry,) = open_session().tune(FEEDS)
+    assert any(name.startswith("cuBLASLt") and time > 0 for name, time in entry["milliseconds"].items())
+    assert not entry["rejected"]
+
+
+def test_a_winner_is_one_launch_with_its_workspace_in_the_arena(mock, second_wins):
+    session = open_session()
+    assert (kernels_of(session), mock.loads) == (["matmul_thin"], 0)
+    before = session.explain(FEEDS).to_dict()["arena_bytes"]
+    assert session.tune(FEEDS)[0]["winner"] == SECOND
+    mock.products.clear()
+    assert kernels_of(session) == [SECOND]
+    assert len(mock.products) == 2  # a replay does not call the library
+    assert session.explain(FEEDS).to_dict()["arena_bytes"] == before + WORKSPACES[1]
+    assert kernels_of(open_session()) == [SECOND]
+
+
+def test_a_remembered_winner_needs_the_same_library(mock, second_wins, monkeypatch):
+    def missing():
+        raise OSError("libcublasLt.so: cannot open shared object file")
+
+    open_session().tune(FEEDS)
+    mock.version += 1
+    assert kernels_of(open_session()) == ["matmul_thin"]
+    monkeypatch.setattr(cublaslt, "load_shared_library", missing)
+    assert kernels_of(open_session()) == ["matmul_thin"]
+    assert open_session().tune(FEEDS) == []
+
+
+def test_the_library_is_not_loaded_for_a_problem_that_it_lost(mock):
+    assert open_session().tune(FEEDS)[0]["winner"] == "thin"
+    assert (kernels_of(open_session()), mock.loads) == (["matmul_thin"], 1)
+
+
+@pytest.mark.parametrize(
+    ("fault", "value", "reason"),
+    [
+        ("matmul_status", EXECUTION_FAILED, "cublasLtMatmul failed: CUBLAS_STATUS_EXECUTION_FAILED"),
+        ("rounds_to_tf32", True, "less precise than float32"),
+    ],
+)
+def test_a_library_that_fails_or_loses_digits_is_rejected(mock, second_wins, fault, value, reason):
+    setattr(mock, fault, value)
+    session = open_session(precision="fp32")
+    with pytest.warns(ep_cuda.TuningWarning, match=reason):
+        assert list(session.tune(FEEDS)[0]["rejected"]) == [FIRST, SECOND]
+    assert kernels_of(session) == ["matmul_thin"]
