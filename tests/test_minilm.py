@@ -40,6 +40,15 @@ def test_matches_onnxruntime(provider, model, options, sizes, limit):
         assert np.linalg.norm(actual - expected) <= limit * np.linalg.norm(expected)
 
 
+@pytest.mark.download
+def test_half_precision_keeps_the_embeddings(provider):
+    feeds = embed.tokenise(["A cat sleeps.", "Rates went up again this morning, for the third time."])
+    session = ep_cuda.InferenceSession(load("published"), provider, precision="fp16", cpu_fallback=False)
+    oracle = onnxruntime.InferenceSession(load("published"), providers=["CPUExecutionProvider"])
+    assert not feeds["attention_mask"].all()
+    assert (embed.embed(session, feeds) * embed.embed(oracle, feeds)).sum(axis=1).min() >= 0.9999
+
+
 def test_in_place_changes_no_bit(provider, model):
     feeds = encoder_feeds(MINILM, 2, 11)
     on, off = (ep_cuda.InferenceSession(model, provider, inplace=flag) for flag in (True, False))

@@ -83,3 +83,25 @@ def test_whisper_encoder(provider, exporter):
 def test_decoder_with_its_cache(provider, model, exporter):
     sizes = [(1, 6, 0), (1, 1, 6), (3, 2, 9)]
     compare(provider, model.exported(exporter), [model.feeds(*each) for each in sizes])
+
+
+HALF_SIZES = {
+    "BERT": (exports.BERT, (2, 9)),
+    "ResNet-50": (exports.RESNET, (1, 64, 64)),
+    "distilgpt2": (exports.DISTILGPT2, (2, 3, 0)),
+    "SmolLM2": (exports.SMOLLM2, (2, 3, 0)),
+}
+
+
+@pytest.mark.parametrize("exporter", BOTH)
+@pytest.mark.parametrize(("model", "sizes"), HALF_SIZES.values(), ids=HALF_SIZES)
+def test_half_precision(provider, model, sizes, exporter):
+    """Each row of the first output: a token's state, or logits."""
+    path, feeds = model.exported(exporter), model.feeds(*sizes)
+    actual = ep_cuda.InferenceSession(path, provider, precision="fp16", cpu_fallback=False).run(None, feeds)
+    expected = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(None, feeds)
+    assert [(x.dtype, x.shape) for x in actual] == [(x.dtype, x.shape) for x in expected]
+    # Logits share a large offset, which would hide their errors.
+    ours, theirs = (x - x.mean(-1, keepdims=True) for x in (actual[0], expected[0]))
+    lengths = np.linalg.norm(ours, axis=-1) * np.linalg.norm(theirs, axis=-1)
+    assert ((ours * theirs).sum(-1) / lengths).min() >= 0.999
