@@ -11,7 +11,7 @@ from onnx import TensorProto
 
 from bench.checks import in_slabs
 from bench.record import Row, Timing
-from bench.rig import Rig, SessionOn, one_node
+from bench.rig import Problem, Rig, one_node
 from ep_cuda.core.dtypes import Array
 
 TARGETS = {"elementwise": 0.9, "other": 0.8}
@@ -21,7 +21,7 @@ _FLOATS = ("fp32", "fp16")
 
 
 @dataclass(frozen=True)
-class _Problem:
+class _Case:
     op_type: str
     feeds: dict[str, Array]
     expected: Array
@@ -46,56 +46,56 @@ def _by_rows(function: Callable[..., Array], *arrays: Array) -> Array:
     )
 
 
-def _shrink(x: Array) -> _Problem:
+def _shrink(x: Array) -> _Case:
     expected = _by_rows(lambda v: np.where(np.abs(v) > 0.5, v - np.sign(v), 0), x)
-    return _Problem("Shrink", {"x": x}, expected, {"lambd": 0.5, "bias": 1.0})
+    return _Case("Shrink", {"x": x}, expected, {"lambd": 0.5, "bias": 1.0})
 
 
-def _round(x: Array) -> _Problem:
-    return _Problem("Round", {"x": x}, _by_rows(np.rint, x))
+def _round(x: Array) -> _Case:
+    return _Case("Round", {"x": x}, _by_rows(np.rint, x))
 
 
-def _thresholded_relu(x: Array) -> _Problem:
-    return _Problem("ThresholdedRelu", {"x": x}, _by_rows(lambda v: v * (v > 0.5), x), {"alpha": 0.5})
+def _thresholded_relu(x: Array) -> _Case:
+    return _Case("ThresholdedRelu", {"x": x}, _by_rows(lambda v: v * (v > 0.5), x), {"alpha": 0.5})
 
 
-def _add(x: Array) -> _Problem:
+def _add(x: Array) -> _Case:
     other = np.roll(x, 1)
-    return _Problem("Add", {"x": x, "other": other}, _by_rows(np.add, x, other))
+    return _Case("Add", {"x": x, "other": other}, _by_rows(np.add, x, other))
 
 
-def _add_row(x: Array) -> _Problem:
-    return _Problem("Add", {"x": x, "row": x[0]}, _by_rows(lambda v: v + x[0], x))
+def _add_row(x: Array) -> _Case:
+    return _Case("Add", {"x": x, "row": x[0]}, _by_rows(lambda v: v + x[0], x))
 
 
-def _erf(x: Array) -> _Problem:
+def _erf(x: Array) -> _Case:
     # NumPy has no erf. Lines between these points stay within 1e-7 of it.
     points = np.linspace(-6, 6, 2**14)
     values = np.array([math.erf(point) for point in points])
-    return _Problem("Erf", {"x": x}, _by_rows(lambda v: np.interp(v, points, values), x))
+    return _Case("Erf", {"x": x}, _by_rows(lambda v: np.interp(v, points, values), x))
 
 
-def _cast_to_half(x: Array) -> _Problem:
-    return _Problem("Cast", {"x": x}, x.astype(np.float16), {"to": TensorProto.FLOAT16})
+def _cast_to_half(x: Array) -> _Case:
+    return _Case("Cast", {"x": x}, x.astype(np.float16), {"to": TensorProto.FLOAT16})
 
 
-def _softmax(x: Array) -> _Problem:
-    return _Problem("Softmax", {"x": x}, _by_rows(lambda v: np.exp(v) / np.exp(v).sum(1, keepdims=True), x))
+def _softmax(x: Array) -> _Case:
+    return _Case("Softmax", {"x": x}, _by_rows(lambda v: np.exp(v) / np.exp(v).sum(1, keepdims=True), x))
 
 
-def _sum(axis: int, x: Array) -> _Problem:
+def _sum(axis: int, x: Array) -> _Case:
     expected = x.sum(axis, np.float64, keepdims=True).astype(x.dtype)
-    return _Problem("ReduceSum", {"x": x}, expected, constants={"axes": np.array([axis])})
+    return _Case("ReduceSum", {"x": x}, expected, constants={"axes": np.array([axis])})
 
 
-def _transpose(x: Array) -> _Problem:
-    return _Problem("Transpose", {"x": x}, x.T)
+def _transpose(x: Array) -> _Case:
+    return _Case("Transpose", {"x": x}, x.T)
 
 
-def _gather(x: Array) -> _Problem:
+def _gather(x: Array) -> _Case:
     """Each row once, so that no read can come from the cache."""
     indices = np.random.default_rng(0).permutation(len(x))
-    return _Problem("Gather", {"x": x, "indices": indices}, x[indices])
+    return _Case("Gather", {"x": x, "indices": indices}, x[indices])
 
 
 def _doubled_linearly(images: Array) -> Array:
@@ -107,16 +107,16 @@ def _doubled_linearly(images: Array) -> Array:
     return images
 
 
-def _resize(mode: str, x: Array) -> _Problem:
+def _resize(mode: str, x: Array) -> _Case:
     """Doubles both sides of square images, so that the output is as large as `x`."""
     side = x.shape[1] // 16
     images = x[: len(x) // 4].reshape(-1, 4, side, side)
     expected = _by_rows(_doubled_linearly, images) if mode == "linear" else images.repeat(2, 2).repeat(2, 3)
     constants: dict[str, Array] = {"": np.empty(0), "scales": np.array([1, 1, 2, 2], np.float32)}
-    return _Problem("Resize", {"x": images}, expected, {"mode": mode}, constants)
+    return _Case("Resize", {"x": images}, expected, {"mode": mode}, constants)
 
 
-_CASES: list[tuple[str, str, Callable[[Array], _Problem], tuple[str, ...]]] = [
+_ROWS: list[tuple[str, str, Callable[[Array], _Case], tuple[str, ...]]] = [
     ("elementwise", "Shrink", _shrink, (*_FLOATS, "int8")),
     ("elementwise", "Round", _round, _FLOATS),
     ("elementwise", "ThresholdedRelu", _thresholded_relu, _FLOATS),
@@ -142,15 +142,15 @@ def _time_copy(rig: Rig, nbytes: int, filler: Array) -> float:
     return rig.time_work(lambda: rig.stream.copy(target.address, source.address, nbytes))
 
 
-def _measure(rig: Rig, kind: str, pose: Callable[[Array], _Problem], precision: str) -> Timing:
+def _measure(rig: Rig, kind: str, pose: Callable[[Array], _Case], precision: str) -> Timing:
     nbytes, columns = (2**14, 64) if rig.rehearsal else (2**28, 4096)
     x = _random((nbytes // np.dtype(_DTYPES[precision]).itemsize // columns, columns), precision)
-    problem = pose(x)
-    model = one_node(problem.op_type, problem.feeds, problem.constants, **problem.attributes)
-    tolerance = _TOLERANCES[problem.expected.dtype.name]
-    ours = rig.time_ours(SessionOn(rig.device, model), problem.feeds, problem.expected, tolerance)
+    case = pose(x)
+    model = one_node(case.op_type, case.feeds, case.constants, **case.attributes)
+    tolerance = _TOLERANCES[case.expected.dtype.name]
+    ours = rig.time_ours(Problem(model, case.feeds, case.expected, precision, tolerance))
 
-    traffic = sum(array.nbytes for array in (*problem.feeds.values(), problem.expected))
+    traffic = sum(array.nbytes for array in (*case.feeds.values(), case.expected))
     copy = _time_copy(rig, traffic // 2, x)
     verdict = "meets" if copy / ours >= TARGETS[kind] else "MISSES"
     rate = f"{traffic / ours / 1e6:.0f} GB/s, {copy / ours:.1%} of a copy, {verdict} {TARGETS[kind]:.0%}"
@@ -158,7 +158,7 @@ def _measure(rig: Rig, kind: str, pose: Callable[[Array], _Problem], precision: 
 
 
 def rows(rig: Rig) -> Iterator[Row]:
-    for kind, name, pose, precisions in _CASES:
+    for kind, name, pose, precisions in _ROWS:
         for precision in precisions:
             measure = functools.partial(_measure, rig, kind, pose, precision)
             yield Row("bandwidth", name, precision, measure, {"kind": kind})

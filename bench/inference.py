@@ -1,59 +1,82 @@
-"""Group `model`: whole encoders, beside torch and onnxruntime-gpu with the same weights and inputs."""
+"""Group `model`: whole networks, beside their peers with the same weights, inputs and precision."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 import onnx
 
-from bench import onnxruntime_peer, torch_peer
+from bench import models, onnxruntime_peer, resnet, tensorrt_peer, torch_peer
 from bench.checks import oracle
-from bench.models import BERT_BASE, MINILM, TINY, Config, encoder, encoder_feeds
 from bench.record import Row, Timing
-from bench.rig import Rig, SessionOn
+from bench.rig import Contender, Problem, Rig
 from ep_cuda.core.dtypes import Array
 
-_TOLERANCES = {"fp32": 1e-4, "tf32": 5e-3}
+BATCHES = (1, 32)
+UNTUNED, TENSORRT = "ours-untuned", "TensorRT"
+_TOLERANCES = {"tf32": 1e-2, "fp16": 2e-2}
 
 
+@dataclass
 class _Workload:
     """What the rows of one model share. It is built on first use, so that a failure falls to a row."""
 
-    def __init__(self, rig: Rig, config: Config) -> None:
-        self._rig, self._config = rig, config
-        self.tokens = 8 if rig.rehearsal else 128
-        self._expected: dict[int, Array] = {}
-        self._sessions: dict[str, SessionOn] = {}
+    name: str
+    items: str  # what a batch holds
+    build: Callable[[], onnx.ModelProto]
+    feeds: Callable[[int], Mapping[str, Array]]
+    in_torch: Callable[[torch_peer.Torch, Problem], torch_peer.Forward]
+    _expected: dict[int, Array] = field(default_factory=dict)
 
     @functools.cached_property
     def _model(self) -> onnx.ModelProto:
-        return encoder(self._config)
+        return self.build()
 
-    def measure(self, precision: str, batch: int) -> Timing:
-        rig, config, model = self._rig, self._config, self._model
-        feeds = encoder_feeds(config, batch, self.tokens)
+    def measure(self, rig: Rig, precision: str, batch: int) -> Timing:
+        feeds = self.feeds(batch)
         if batch not in self._expected:
-            self._expected[batch] = oracle(model)(feeds)
-        if precision not in self._sessions:
-            self._sessions = {precision: SessionOn(rig.device, model, precision)}
-        expected, tolerance = self._expected[batch], _TOLERANCES[precision]
-        ours = rig.time_ours(self._sessions[precision], feeds, expected, tolerance)
+            self._expected[batch] = oracle(self._model)(feeds)
+        problem = Problem(self._model, feeds, self._expected[batch], precision, _TOLERANCES[precision])
+        untuned, ours = rig.time_tuned(problem)
 
-        in_torch = functools.partial(torch_peer.encoder, rig, config, model, feeds, precision)
-        peers = {
-            "torch": lambda: in_torch(captured=False),
-            "torch-graph": lambda: in_torch(captured=True),
-            "onnxruntime-gpu": lambda: onnxruntime_peer.session(rig, model, feeds, precision),
+        peers: dict[str, Callable[[], Contender]] = {
+            mode: functools.partial(torch_peer.model, rig, problem, self.in_torch, mode)
+            for mode in torch_peer.MODES
         }
-        times, absent = rig.time_peers(peers, expected, tolerance)
-        return Timing(ours, times, f"{1000 * batch / ours:,.0f} sentences/s", absent)
+        peers |= {
+            "onnxruntime-gpu": lambda: onnxruntime_peer.session(rig, problem, captured=False),
+            "onnxruntime-gpu-graph": lambda: onnxruntime_peer.session(rig, problem, captured=True),
+            TENSORRT: lambda: tensorrt_peer.engine(rig, problem),
+        }
+        times, absent = rig.time_peers(peers, problem)
+        context = {UNTUNED: untuned} | ({TENSORRT: times.pop(TENSORRT)} if TENSORRT in times else {})
+        return Timing(ours, times, f"{1000 * batch / ours:,.0f} {self.items}/s", absent, context)
+
+
+def _encoder(config: models.Config, tokens: int) -> _Workload:
+    return _Workload(
+        config.name,
+        "sentences",
+        lambda: models.encoder(config),
+        lambda batch: models.encoder_feeds(config, batch, tokens),
+        functools.partial(torch_peer.encoder, config),
+    )
+
+
+def _resnet(config: resnet.Config) -> _Workload:
+    return _Workload(
+        config.name,
+        "images",
+        lambda: resnet.resnet(config),
+        lambda batch: resnet.resnet_feeds(config, batch),
+        torch_peer.resnet,
+    )
 
 
 def rows(rig: Rig) -> Iterator[Row]:
-    for config in (TINY,) if rig.rehearsal else (MINILM, BERT_BASE):
-        workload = _Workload(rig, config)
+    workloads = [_encoder(models.MINILM, 128), _encoder(models.BERT_BASE, 128), _resnet(resnet.RESNET_50)]
+    for workload in [_encoder(models.TINY, 8), _resnet(resnet.TINY)] if rig.rehearsal else workloads:
         for precision in _TOLERANCES:
-            for batch in (1, 2) if rig.rehearsal else (1, 32):
-                measure = functools.partial(workload.measure, precision, batch)
-                yield Row(
-                    "model", f"{config.name}, {workload.tokens} tokens", precision, measure, {"batch": batch}
-                )
+            for batch in BATCHES:
+                measure = functools.partial(workload.measure, rig, precision, batch)
+                yield Row("model", workload.name, precision, measure, {"batch": batch})

@@ -1,14 +1,17 @@
 """The device that a run measures, and its clock."""
 
+import contextlib
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import onnx
 from onnx import helper, numpy_helper
 
 import ep_cuda
+from bench import kernel_times
 from bench.checks import CheckError, require_close
 from ep_cuda.core.dtypes import Array
 from ep_cuda.device.emulator import EmulatorDevice
@@ -17,17 +20,26 @@ from ep_cuda.device.interface import Device
 
 
 class SessionOn(ep_cuda.InferenceSession):
-    """A session on a given Device. Nothing falls back to the CPU."""
+    """A session on a given Device. Nothing falls back to the CPU, and it starts as if never tuned."""
 
     def __init__(self, device: Device, model: onnx.ModelProto | str, precision: str = "fp32") -> None:
         self._device = device
         super().__init__(model, precision=precision, cpu_fallback=False)
+        assert self._executor._device_provider is not None
+        self._provider = self._executor._device_provider
+        self._tuned_choices, self._provider.choices = self._provider.choices, None
+
+    def tune(self, input_feed: Mapping[str, Any]) -> list[dict[str, Any]]:
+        self._provider.choices = self._tuned_choices
+        return super().tune(input_feed)
 
     def _open_device(self, provider: str, device_id: int) -> Device:
         return self._device
 
-    def time_on_device(self, feeds: Mapping[str, Array], repeats: int) -> list[float]:
-        return self._executor.time_on_device(feeds, repeats)
+    def time_on_device(
+        self, feeds: Mapping[str, Array], repeats: int, launches: int | None = None
+    ) -> list[float]:
+        return self._executor.time_on_device(feeds, repeats, launches)
 
 
 def one_node(
@@ -48,11 +60,23 @@ def one_node(
 
 
 @dataclass(frozen=True)
+class Problem:
+    """What we and the peers are to compute."""
+
+    model: onnx.ModelProto
+    feeds: Mapping[str, Array]
+    expected: Array
+    precision: str  # the row's
+    tolerance: float
+
+
+@dataclass(frozen=True)
 class Contender:
     """A peer that is ready to run, with its inputs on the device."""
 
     enqueue: Callable[[], object]  # onto the rig's stream
     fetch: Callable[[], Array]  # the output of the last run
+    owners: object = None  # of memory that a captured graph knows only by its address
 
 
 class PeerMissingError(Exception):
@@ -62,8 +86,9 @@ class PeerMissingError(Exception):
 class Rig:
     """The first GPU. A rehearsal takes the emulator instead, with the peers on the CPU."""
 
-    def __init__(self, *, rehearsal: bool) -> None:
-        self.rehearsal = rehearsal
+    def __init__(self, *, rehearsal: bool, by_kernel: bool = False) -> None:
+        """With `by_kernel` it prints the time of each of our launches, and times no peer."""
+        self.rehearsal, self._by_kernel = rehearsal, by_kernel
         self.device: Device = EmulatorDevice() if rehearsal else open_gpu(0)
         # All peers run on this stream, so that the same events time them as time us.
         self.stream = self.device.create_stream()
@@ -74,13 +99,44 @@ class Rig:
         """The cudaStream_t. Only a GPU's stream has one."""
         return int(vars(self.stream)["handle"])
 
-    def time_ours(
-        self, session: SessionOn, feeds: Mapping[str, Array], expected: Array, tolerance: float
-    ) -> float:
-        require_close(session.run(None, feeds)[0], expected, tolerance)
-        if not session.explain(feeds).to_dict()["launches"]:
+    @contextlib.contextmanager
+    def own_kernels_only(self) -> Iterator[None]:
+        """Meanwhile it is as if cuBLASLt were not installed."""
+        with mock.patch.object(self.device, "library", return_value=None):
+            yield
+
+    def time_ours(self, problem: Problem) -> float:
+        return self._time_finally(self._load(problem), problem)
+
+    def time_tuned(self, problem: Problem) -> tuple[float, float]:
+        """The times before and after tuning."""
+        session = self._load(problem)
+        untuned = self._time_checked(session, problem)
+        session.tune(problem.feeds)
+        return untuned, self._time_finally(session, problem)
+
+    def _load(self, problem: Problem) -> SessionOn:
+        """For any other precision, the model itself has that type."""
+        precision = problem.precision if problem.precision in ("tf32", "fp16") else "fp32"
+        return SessionOn(self.device, problem.model, precision)
+
+    def _time_finally(self, session: SessionOn, problem: Problem) -> float:
+        total = self._time_checked(session, problem)
+        if self._by_kernel:
+            launches = session.explain(problem.feeds).to_dict()["launches"]
+            finished = [self._time(session, problem, count + 1) for count in range(len(launches))]
+            print(*kernel_times.table(launches, finished), sep="\n")
+        return total
+
+    def _time_checked(self, session: SessionOn, problem: Problem) -> float:
+        for _ in range(2):  # launch by launch, and then as the graph that is timed
+            require_close(session.run(None, problem.feeds)[0], problem.expected, problem.tolerance)
+        if not session.explain(problem.feeds).to_dict()["launches"]:
             raise CheckError("the model launches nothing, so there is nothing to time")
-        return self._median(session.time_on_device(feeds, self._warm_ups + self._repeats))
+        return self._time(session, problem)
+
+    def _time(self, session: SessionOn, problem: Problem, launches: int | None = None) -> float:
+        return self._median(session.time_on_device(problem.feeds, self._warm_ups + self._repeats, launches))
 
     def time_work(self, enqueue: Callable[[], object]) -> float:
         def work() -> None:
@@ -93,23 +149,23 @@ class Rig:
         return self._median(times)
 
     def time_peers(
-        self, peers: Mapping[str, Callable[[], Contender]], expected: Array, tolerance: float
+        self, peers: Mapping[str, Callable[[], Contender]], problem: Problem
     ) -> tuple[dict[str, float], dict[str, str]]:
         """The time of each peer that gives the right result, and why each of the others has none."""
         times, absent = {}, {}
-        for name, prepare in peers.items():
+        for name, prepare in () if self._by_kernel else peers.items():
             try:
-                times[name] = self._time_peer(prepare(), expected, tolerance)
+                times[name] = self._time_peer(prepare(), problem)
             except (PeerMissingError, ModuleNotFoundError) as error:
                 absent[name] = f"skipped: {error}"
             except Exception as error:
                 absent[name] = f"failed: {type(error).__name__}: {error}"
         return times, absent
 
-    def _time_peer(self, contender: Contender, expected: Array, tolerance: float) -> float:
+    def _time_peer(self, contender: Contender, problem: Problem) -> float:
         contender.enqueue()
         self.stream.synchronize()
-        require_close(contender.fetch(), expected, tolerance)
+        require_close(contender.fetch(), problem.expected, problem.tolerance)
         return self.time_work(contender.enqueue)
 
     def _median(self, times: list[float]) -> float:

@@ -5,7 +5,7 @@ import itertools
 import queue
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -88,14 +88,18 @@ class Context:
             raise InputError(f"At {segment.faults[FIRST_FAULT_CODE - code]}.")
         return [read(host) for read in binding.readers]
 
-    def time_launches(self, segment: Segment, host: Sequence[Any], repeats: int) -> list[float]:
-        """Milliseconds for each replay of the launches alone, with the inputs already on the device."""
+    def time_launches(
+        self, segment: Segment, host: Sequence[Any], repeats: int, count: int | None
+    ) -> list[float]:
+        """Milliseconds for each replay of the first `count` launches, with the inputs already on the device."""
         binding = self._bindings.get(segment) or self._bind(segment, host)
         binding.stage(host)
-        graph = self.stream.capture(binding.launch)
+        graph = self.stream.capture(replace(binding, launches=binding.launches[:count]).launch)
         times = []
         for _ in range(repeats):
             binding.upload()  # kernels that work in place have overwritten the inputs
+            graph.replay()  # keeps the device busy, so that the next replay's way through Python is not counted
+            binding.upload()
             times.append(self.stream.elapsed_ms(graph.replay))
         return times
 

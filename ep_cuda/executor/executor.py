@@ -99,13 +99,13 @@ class Executor:
         finally:
             self._programs = SegmentCache()  # a program that is being built goes into the old one
 
-    def time_on_device(self, feeds: Mapping[str, Any], repeats: int) -> list[float]:
-        """For benchmarks: milliseconds for each replay, without host transfers."""
+    def time_on_device(self, feeds: Mapping[str, Any], repeats: int, launches: int | None) -> list[float]:
+        """For benchmarks: milliseconds for each replay of the first `launches`, without host transfers."""
         segment, host = self._start(None, feeds, ())
         if segment.pause or self._pool is None:
             raise InputError("Only a program that runs wholly on the device can be timed there.")
         with self._pool.lease() as context:
-            return context.time_launches(segment, host, repeats)
+            return context.time_launches(segment, host, repeats, launches)
 
     def _start(
         self, names: Sequence[str] | None, feeds: Mapping[str, Any], donate: Collection[str]
