@@ -19,7 +19,7 @@ def prepared(model: onnx.ModelProto, feeds: Mapping[str, Array], precision: str)
     if precision == "fp16":
         _convert_inside(copy.graph)
         _cast_at_the_ends(copy.graph)
-    return copy.SerializeToString()
+    return bytes(copy.SerializeToString())
 
 
 def _convert_inside(graph: onnx.GraphProto) -> None:

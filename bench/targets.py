@@ -17,7 +17,7 @@ def _speedup(row: Record) -> float:
 
 
 def _verdict(measured: float, target: float) -> str:
-    return "meets" if measured >= target else "MISSES"
+    return f"{measured:.2f} times, {'meets' if measured >= target else 'MISSES'} {target}"
 
 
 def verdicts(rows: Sequence[Record]) -> Iterator[str]:
@@ -28,11 +28,10 @@ def verdicts(rows: Sequence[Record]) -> Iterator[str]:
             mean, worst = statistics.geometric_mean(map(_speedup, found)), min(found, key=_speedup)
             so_far = "" if len(found) == _ROWS_PER_BATCH else f" so far, of {_ROWS_PER_BATCH}"
             yield (
-                f"Batch {batch}: {mean:.2f} times the fastest peer's speed, {_verdict(mean, target)} {target} "
+                f"Batch {batch}, against the fastest peer's speed: {_verdict(mean, target)} "
                 f"(geometric mean of {len(found)} rows{so_far}; "
                 f"lowest: {worst['name']} {worst['precision']}, {_speedup(worst):.2f})"
             )
     for row in compared:
         if (row["group"], row["name"], row["precision"]) == ("gemm", SQUARE, "fp16"):
-            share = _speedup(row)
-            yield f"{SQUARE} fp16: {share:.0%} of cuBLAS, {_verdict(share, _SHARE_OF_CUBLAS)} {_SHARE_OF_CUBLAS:.0%}"
+            yield f"{SQUARE} fp16, against cuBLAS's speed: {_verdict(_speedup(row), _SHARE_OF_CUBLAS)}"

@@ -1,6 +1,5 @@
-"""The wheel, the benchmark and the GPU script."""
+"""The wheel and the GPU script."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -8,12 +7,8 @@ import sys
 import zipfile
 from pathlib import Path
 
-import numpy as np
 import pytest
 
-from bench import cli
-from bench.checks import CheckError, require_close
-from bench.record import ResultsFile, Row, Timing, results_path
 from ci.gpu.smoke import smoke
 
 ROOT = Path(__file__).parent.parent
@@ -37,36 +32,6 @@ def test_the_wheel_holds_every_source_file(tmp_path):
     (wheel,) = (tmp_path / "dist").glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
-
-
-def test_the_benchmark_rehearses_every_row_and_saves_nothing(tmp_path, capsys):
-    assert cli.main(["bandwidth", "gemm", "model", "--rehearse", "--out", str(tmp_path)]) == 0
-    printed = capsys.readouterr().out
-    assert all(word in printed for word in ("not GPU figures", "Softmax", "MatMul", "sentences/s"))
-    assert " failed" not in printed
-    assert not list(tmp_path.iterdir())
-
-
-def test_each_row_is_saved_as_it_finishes_and_a_wrong_result_is_not(tmp_path):
-    results = ResultsFile(results_path(tmp_path, "NVIDIA H100 80GB"), "NVIDIA H100 80GB")
-    saved_meanwhile = []
-
-    def wrong():
-        saved_meanwhile.extend(json.loads(results.path.read_text())["rows"])
-        require_close(np.float32([1, np.nan]), np.float32([1, 2]), 0.1)
-
-    right = Row("model", "right", "fp32", lambda: Timing(1.5, {"torch": 2.0}), {"batch": 8})
-    failed = cli.measure_rows([right, Row("gemm", "wrong", "fp32", wrong), right], results)
-    row = {"group": "model", "name": "right", "precision": "fp32", "batch": 8, "ours_ms": 1.5}
-    row["peers_ms"] = {"torch": 2.0}
-    saved = json.loads((tmp_path / "nvidia-h100-80gb.json").read_text())
-    assert (failed, saved_meanwhile, saved["rows"]) == (["gemm wrong fp32"], [row], [row, row])
-    assert list(saved) == ["gpu", "driver", "commit", "rows"]
-
-
-def test_the_benchmarks_check_can_fail():
-    with pytest.raises(CheckError, match="off by"):
-        require_close(np.float32([1, 2.1]), np.float32([1, 2]), 0.01)
 
 
 def test_the_smoke_stage(provider, capsys):

@@ -91,14 +91,14 @@ class Context:
     def time_launches(
         self, segment: Segment, host: Sequence[Any], repeats: int, count: int | None
     ) -> list[float]:
-        """Milliseconds for each replay of the first `count` launches, with the inputs already on the device."""
+        """Milliseconds for each replay of the first `count` launches, with the inputs on the device."""
         binding = self._bindings.get(segment) or self._bind(segment, host)
         binding.stage(host)
         graph = self.stream.capture(replace(binding, launches=binding.launches[:count]).launch)
         times = []
         for _ in range(repeats):
             binding.upload()  # kernels that work in place have overwritten the inputs
-            graph.replay()  # keeps the device busy, so that the next replay's way through Python is not counted
+            graph.replay()  # keeps the device busy, so that the next one's way through Python is not counted
             binding.upload()
             times.append(self.stream.elapsed_ms(graph.replay))
         return times
