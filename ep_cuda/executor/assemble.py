@@ -74,7 +74,7 @@ class Assembler:
             tuple(buffer for buffer in touched if buffer.contents is not None and not buffer.is_weight),
             results,
             tuple(dict.fromkeys(downloads)),
-            tuple(offers.values()),
+            tuple([(node, offer.positions, offer.index) for offer, node in offers.values()]),
             None,
         )
 

@@ -10,7 +10,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
@@ -22,7 +22,6 @@ from ep_cuda.executor.families import find_families
 from ep_cuda.graph.facts import Role, Task
 from ep_cuda.graph.model import Node
 from ep_cuda.memory.planner import MemoryPlan, Place
-from ep_cuda.registry.step import Offer
 
 # What segments cost to keep, counted in launches.
 _SEGMENT_COST = 32
@@ -174,6 +173,10 @@ class Pause:
         return [values[value] for value in self.yields]
 
 
+# What a report needs of an offer: its node, the inputs offered, and the output unless it is an inner one.
+Declaration: TypeAlias = tuple[Node, Sequence[int], int | None]
+
+
 @dataclass(frozen=True, eq=False)
 class Segment:
     launches: tuple[Launch, ...]
@@ -186,7 +189,7 @@ class Segment:
     constants: tuple[Buffer, ...]  # those that only this segment has
     results: tuple[Value, ...]  # the outputs, or the pause's reads; their tensors are dense
     downloads: tuple[Tensor, ...]  # those of the results that only the device has
-    offers: tuple[tuple[Offer, Node], ...]  # one for each of the memory plan's verdicts
+    declarations: tuple[Declaration, ...]  # one for each of the memory plan's verdicts
     pause: Pause | None
 
     @property

@@ -54,13 +54,13 @@ class Report:
 
 def _inplace_records(segment: Segment) -> Iterator[dict[str, str]]:
     """The parts of a composed op make offers that no report mentions."""
-    for (offer, node), verdict in zip(segment.offers, segment.memory.verdicts, strict=True):
-        if offer.index is None:
+    for (node, positions, output), verdict in zip(segment.declarations, segment.memory.verdicts, strict=True):
+        if output is None:
             continue
         record = {"node": node.name, "op_type": node.op_type}
-        names = [(value.name or "") if (value := node.inputs[index]) else "" for index in offer.positions]
+        names = [(value.name or "") if (value := node.inputs[index]) else "" for index in positions]
         if verdict.taken is not None:
-            yield record | {"input": names[verdict.taken], "output": node.outputs[offer.index].name or ""}
+            yield record | {"input": names[verdict.taken], "output": node.outputs[output].name or ""}
         else:
             reasons = (f"input '{name}': {why}" for name, why in zip(names, verdict.refusals, strict=True))
             yield record | {"reason": printable("; ".join(dict.fromkeys(reasons)))}

@@ -35,7 +35,7 @@ class MemoryPlan:
     preserved: list[tuple[Slot, int, int]]  # (slot, offset, nbytes) of what earlier launches left
     live_bytes: int
     verdicts: list[Verdict]  # for each offer
-    births: list[list[Buffer]]  # for each launch, the buffers that start life in it over junk
+    births: list[tuple[Buffer, ...]]  # for each launch, the buffers that start life in it over junk
 
     @property
     def arena_bytes(self) -> int:
@@ -94,11 +94,11 @@ def plan_memory(
             inputs_end = aligned(inputs_end) + buffer.nbytes
 
     blocks: dict[Buffer, Block] = {}
-    births: list[list[Buffer]] = [[] for _ in launches]
+    births: list[tuple[Buffer, ...]] = [()] * len(launches)
     for buffer, first in first_tenant.items():
         life = lives[buffer]
         if buffer is first and life.first >= 0:
-            births[life.first].append(buffer)
+            births[life.first] += (buffer,)
         if block := blocks.get(first):
             block.last = max(block.last, life.last)
         elif first not in places:
