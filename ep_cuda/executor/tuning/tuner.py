@@ -104,7 +104,8 @@ def _time(rig: Rig, names: Sequence[str]) -> dict[str, float]:
     """The median milliseconds of each. They take turns, so that a drifting clock favours none."""
     elapsed_ms = rig.stream.elapsed_ms
     graphs = {name: rig.capture(name, 1) for name in names}
-    quickest = min(elapsed_ms(graph.replay) for graph in graphs.values())
+    # Twice, since a graph's first launch also uploads it.
+    quickest = min(elapsed_ms(graph.replay) for graph in [*graphs.values()] * 2)
     repeats = math.ceil(_SAMPLE_MS / max(quickest, _SAMPLE_MS / _MOST_REPEATS))
     if repeats > 1:
         graphs = {name: rig.capture(name, repeats) for name in names}
