@@ -55,9 +55,10 @@ def test_in_place_changes_no_bit(provider, model):
     assert as_bytes(on.run(None, feeds)) == as_bytes(off.run(None, feeds))
 
 
-def test_arena_and_placement(model):
+def test_launches_arena_and_placement(model):
     report = session_on(RecordingDevice(), model).explain(encoder_feeds(MINILM, 8, 128)).to_dict()
-    assert report["live_bytes"] <= report["arena_bytes"] <= 16_600_000
+    assert len(report["launches"]) <= 50
+    assert report["live_bytes"] <= report["arena_bytes"] <= 10_000_000
     assert (report["fallback_nodes"], report["host_syncs"]) == ([], 0)
 
 

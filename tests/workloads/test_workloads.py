@@ -16,6 +16,7 @@ from tests.workloads import exports
 
 pytestmark = [pytest.mark.workload, pytest.mark.download]
 BOTH = ["torchscript", "dynamo"]
+DECODING = [(8, 128, 0), (1, 1, 1), (2, 1, 20), (1, 1, 1000)]  # batch, tokens, past
 
 
 def compare(provider, path, every_feeds, limit=1e-4):
@@ -71,6 +72,30 @@ def test_resnets_arena(exporter):
 @pytest.mark.parametrize("exporter", [*BOTH, "dynamo-23"])
 def test_bert(provider, exporter):
     compare(provider, exports.BERT.exported(exporter), [exports.BERT.feeds(3, 21), exports.BERT.feeds(1, 70)])
+
+
+@pytest.mark.parametrize("exporter", [*BOTH, "dynamo-23"])
+def test_berts_launches_and_arena(exporter):
+    session = session_on(RecordingDevice(), exports.BERT.exported(exporter))
+    report = session.explain(exports.BERT.feeds(8, 128)).to_dict()
+    assert len(report["launches"]) <= 95
+    assert report["arena_bytes"] <= 20_000_000
+
+
+@pytest.mark.parametrize("exporter", BOTH)
+@pytest.mark.parametrize(
+    ("model", "sizes", "limit"),
+    [
+        (exports.WHISPER, [(1,), (4,)], 7 * 4 + 8),
+        (exports.DISTILGPT2, DECODING, 9 * 6 + 8),
+        (exports.SMOLLM2, DECODING, 9 * 30 + 12),
+    ],
+    ids=["Whisper", "distilgpt2", "SmolLM2"],
+)
+def test_a_layer_takes_seven_launches_or_with_a_cache_nine(model, sizes, limit, exporter):
+    session = session_on(RecordingDevice(), model.exported(exporter))
+    for each in sizes:
+        assert len(session.explain(model.feeds(*each)).to_dict()["launches"]) <= limit
 
 
 @pytest.mark.parametrize("exporter", BOTH)
