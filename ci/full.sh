@@ -24,7 +24,7 @@ stage_sweeps() {
 
 stage_workloads() {
     local venv=$VENV-workloads
-    EP_CUDA_VENV=$venv ci/install.sh test,workloads
+    EP_CUDA_VENV=$venv ci/install.sh test,workloads,chart
     "$venv/bin/python" -m pip install --quiet --no-deps silero-vad # for its model file alone
     "$venv/bin/python" -m pytest --workloads tests/workloads "$@"
 }

@@ -118,6 +118,7 @@ def _casts(name: str, since: int) -> list[Op]:
         ),
         formula=lambda call: Formula.of(_functor(call), _target(call), call.dtype(0)),
         reads=Layout.STRIDED,
+        writes=Layout.STRIDED,
         may_inplace=((0, 0),),
     )
     ordinary = replace(

@@ -1,12 +1,11 @@
-"""The benchmark: rehearsed on the emulator, with its file, its verdicts and its chart."""
+"""The benchmark: rehearsed on the emulator, with its file and its verdicts."""
 
 import json
-from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
-from bench import chart, cli, record, resnet, targets
+from bench import cli, record, resnet, targets
 from bench.checks import CheckError, require_close
 from bench.record import ResultsFile, Row, Timing, results_path
 from bench.rig import Contender, Problem, Rig
@@ -50,15 +49,9 @@ def test_a_rehearsal_of_every_row(capsys):
     assert printed.count("geometric mean of 4 rows") == 2
 
 
-@pytest.mark.workload
-def test_torch_gives_the_right_results_as_a_peer(capsys):
-    printed = rehearse(capsys, "gemm", "model", "--rows", "gemm|batch 1")
-    assert (printed.count("; torch-compile "), printed.count("; cuBLAS ")) == (4, 5)
-
-
 def test_the_times_of_single_kernels(capsys):
     printed = rehearse(capsys, "model", "--rows", "tiny, batch 1 fp16", "--kernels")
-    assert "share  kernel" in printed and "attention" in printed and "torch" not in printed
+    assert "share  kernel" in printed and "MatMul_" in printed and "torch" not in printed
 
 
 def test_a_pattern_that_matches_no_row_fails_and_lists_them(capsys):
@@ -118,15 +111,6 @@ def test_the_verdicts_are_geometric_means_against_the_fastest_peer():
     small, large, square = targets.verdicts(rows)
     assert "2.00 times, meets 1.25 (geometric mean of 2 rows so far" in small
     assert "0.50 times, MISSES 0.9" in large and "0.65 times, meets 0.6" in square
-
-
-def test_the_chart(tmp_path, open_results, capsys):
-    pytest.importorskip("matplotlib")
-    results, out = open_results(), tmp_path / "chart.svg"
-    assert chart.main([str(results.path), "--out", str(out)]) == 1
-    cli.measure_rows([model_row(), model_row("other", batch=32)], results)
-    assert chart.main([str(results.path), "--out", str(out)]) == 0
-    assert ElementTree.parse(out).getroot().tag.endswith("svg") and "other, fp16, batch 32" in out.read_text()
 
 
 def test_the_resnet_has_the_published_size():

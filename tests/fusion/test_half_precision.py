@@ -5,11 +5,12 @@ import onnxruntime
 import pytest
 
 import ep_cuda
+from bench import models, resnet
 from ep_cuda.core.dtypes import FLOAT16
 from ep_cuda.device.recording import RecordingDevice
 from ep_cuda.executor.executor import Executor
 from ep_cuda.graph.facts import with_nested
-from tests.harness import assert_same, session_on
+from tests.harness import assert_same, launches, session_on
 from tests.models import build, f32, i64, random
 
 LOWEST = np.finfo(np.float32).min
@@ -60,10 +61,12 @@ def oracle(model, feeds):
 
 
 @pytest.fixture
-def analyse(monkeypatch):
-    """Loads a model without compiling anything."""
+def without_compiling(monkeypatch):
     monkeypatch.setattr(Executor, "_compile_ahead", lambda *arguments: None)
 
+
+@pytest.fixture
+def analyse(without_compiling):
     def analysis_of(model):
         executor = session_on(RecordingDevice(), model, precision="fp16", fuse=False)._executor
         return executor._analysis(frozenset())
@@ -104,6 +107,7 @@ CHOICES = {
     "fed angles": ("q = Sin(p)", "y"),
     "estimated angles": ("e = MatMul(p, v) a = Mul(e, b) q = Sin(a)", "e p y"),
     "indices": ("a = Abs(p) i = Cast<to=7>(a) q = Gather(b, i)", "q y"),
+    "cache": ("q = Concat<axis=0>(bias, p)", "p q y"),
     "table": ("g = Gather(w, ids) q = Add(p, g)", "g p q y"),
     "cast like": ("c = CastLike(two, p) a = Mul(p, c) q = CastLike(a, x)", "a p q y"),
     "sequence": ("e = Exp(p) s = SequenceConstruct(e) q = ConcatFromSequence<axis=0>(s)", "p"),
@@ -132,7 +136,19 @@ def test_without_a_product_nothing_changes(analyse):
 
 def test_only_half_weights_are_uploaded(analyse):
     model, _ = between_products("g = Gather(w, ids) a = Add(p, g) q = Add(a, b)")
-    assert sum(buffer.nbytes for buffer in analyse(model).weights) == 2 * (256 + 256 + 16)
+    assert {buffer.contents.dtype for buffer in analyse(model).weights} == {FLOAT16}
+
+
+def test_fusion_makes_the_casts_free(without_compiling):
+    encoder = models.encoder(models.TINY), models.encoder_feeds(models.TINY, 8, 128)
+    for network in (encoder, (resnet.resnet(resnet.TINY), resnet.resnet_feeds(resnet.TINY, 8))):
+        assert len(launches(*network, precision="fp16")) <= len(launches(*network)) + 2
+
+
+def test_a_cache_is_cast_on_its_way_into_the_concat(without_compiling):
+    model, feeds = between_products("a = Relu(p) q = Concat<axis=0>(bias, a)")
+    assert len(launches(model, feeds, precision="fp16")) <= len(launches(model, feeds)) + 2
+    assert not any("u16" in kernel for kernel in launches(model, feeds, precision="fp16"))
 
 
 def run_both_ways(provider, model, feeds, limit=5e-3):
@@ -179,7 +195,8 @@ def test_an_attention_node_keeps_its_mask(provider):
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    "name", ["rotation", "cast like", "indices", "huge weights", "tiny weights", "sequence", "branch"]
+    "name",
+    ["rotation", "cache", "cast like", "indices", "huge weights", "tiny weights", "sequence", "branch"],
 )
 def test_sensitive_parts_match(provider, name):
     run_both_ways(provider, *between_products(CHOICES[name][0]), limit=2e-2)

@@ -10,7 +10,7 @@ from huggingface_hub import hf_hub_download
 import ep_cuda
 from ep_cuda.device.recording import RecordingDevice
 from ep_cuda.examples import embed
-from tests.harness import session_on
+from tests.harness import launches, session_on
 from tests.models import f32, i64, random
 from tests.workloads import exports
 
@@ -108,6 +108,15 @@ def test_whisper_encoder(provider, exporter):
 def test_decoder_with_its_cache(provider, model, exporter):
     sizes = [(1, 6, 0), (1, 1, 6), (3, 2, 9)]
     compare(provider, model.exported(exporter), [model.feeds(*each) for each in sizes])
+
+
+@pytest.mark.parametrize("exporter", BOTH)
+@pytest.mark.parametrize(
+    ("model", "sizes"), [(exports.BERT, (8, 128)), (exports.RESNET, (8, 224, 224))], ids=["BERT", "ResNet-50"]
+)
+def test_half_precision_adds_at_most_two_launches(model, sizes, exporter):
+    path, feeds = model.exported(exporter), model.feeds(*sizes)
+    assert len(launches(path, feeds, precision="fp16")) <= len(launches(path, feeds)) + 2
 
 
 HALF_SIZES = {
