@@ -1,5 +1,6 @@
 """The entry for a group of ops that kernels/fused_rows.cu runs as one, or else that run one by one."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar, cast
@@ -10,7 +11,7 @@ from ep_cuda.core.tensor import Tensor, dense_strides
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.registry.call import Call
 from ep_cuda.registry.compose import lower
-from ep_cuda.registry.mapping import coalescible, is_transposed
+from ep_cuda.registry.mapping import dense, is_transposed
 from ep_cuda.registry.op import Layout, Op
 from ep_cuda.registry.pointwise import coalescible_in_order, leading_order
 from ep_cuda.registry.row_launches import RowPlan, Sizes, arrange
@@ -115,19 +116,24 @@ def unsqueezing_op(count: int) -> Op:
 
 
 def _lower_as_one(step: Step, plan: RowPlan) -> list[Tensor] | None:
-    program, shape = plan.program, step.output_shapes[0]
-    if all(program.per_row[value] for value in program.results) and any(map(is_transposed, step.inputs)):
-        return None  # a plain reduction can read it without a copy
-    order = None if plan.axes else leading_order(shape, step.inputs)
+    program, shape, operands = plan.program, step.output_shapes[0], step.inputs
+    order = None if plan.axes else leading_order(shape, operands)
     if order:
-        operands = [coalescible_in_order(step, tensor, shape, order) for tensor in step.inputs]
-    else:
-        operands = [x if program.per_row[n] else coalescible(step, x) for n, x in enumerate(step.inputs)]
-    placements = tuple([(x.shape, x.strides, x.offset % program.width) for x in operands])
-    arrangement = arrange(plan, placements, step.target.multiprocessors)
-    outputs = [step.new_output(index, order) for index in range(step.output_count)]
-    if arrangement is None or arrangement.output_sizes != [out.size for out in outputs]:
+        operands = [coalescible_in_order(step, tensor, shape, order) for tensor in operands]
+    copied = [n for n, tensor in enumerate(operands) if is_transposed(tensor) and not program.per_row[n]]
+    if copied and all(program.per_row[value] for value in program.results):
+        return None  # a plain reduction can do without the copy
+    placements = [
+        (x.shape, dense_strides(x.shape), 0)
+        if n in copied
+        else (x.shape, x.strides, x.offset % program.width)
+        for n, x in enumerate(operands)
+    ]
+    arrangement = arrange(plan, tuple(placements), step.target.multiprocessors)
+    if arrangement is None or arrangement.output_sizes != list(map(math.prod, step.output_shapes)):
         return None
+    operands = [dense(step, tensor) if n in copied else tensor for n, tensor in enumerate(operands)]
+    outputs = [step.new_output(index, order) for index in range(step.output_count)]
     arrangement.launch(step, program, operands, [x.permuted(order) for x in outputs] if order else outputs)
     return outputs
 

@@ -232,6 +232,15 @@ def test_sizes_that_turn_out_to_broadcast(check, x, z):
     check(model, feeds, [total + feeds["z"], total], rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.parametrize("length", [12, 9000])
+def test_a_transposed_operand_is_copied_only_for_the_fused_kernel(check, length):
+    feeds = {"x": random((length, 16))}
+    nodes = "t = Transpose(x)  m = ReduceMax(t, last)  d = Sub(t, m)  y = Transpose(d)"
+    model = model_of(nodes, feeds, shapes={"x": ["length", 16]})
+    assert ("transpose_tiles" in kernels(model, feeds)) == (length == 12)
+    check(model, feeds, [feeds["x"] - feeds["x"].max(0)])
+
+
 def test_grouping_makes_no_cycle(check):
     feeds = {"x": random((8, 8))}
     nodes = "m = ReduceMax(x, last)  d = Sub(x, m)  t = Transpose(d)  s = ReduceSum(t, last)  y = Mul(d, s)"
