@@ -70,12 +70,12 @@ struct EpilogueOperand {
     static constexpr int WORDS = N * sizeof(T) / sizeof(W);
 
     W words[WORDS];
-    Word<sizeof(T)> only;
+    Choose<sizeof(T) == 8, u64, Word<sizeof(T)>> only;
 
     template <class Index>
     DEVICE void load(const Plane* planes, Index row, Index column) {
       const T* p = planes[POSITION].template at<T>(row, column);
-      only = *reinterpret_cast<const Word<sizeof(T)>*>(p);
+      only = planes[POSITION].column_stride() ? 0 : *reinterpret_cast<const decltype(only)*>(p);
 #pragma unroll
       for (int n = 0; n < WORDS; ++n)
         words[n] = planes[POSITION].column_stride() ? load_word(reinterpret_cast<const W*>(p) + n) : W{};
