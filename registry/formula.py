@@ -119,6 +119,14 @@ def held(dtype: DType) -> DType:
     return FLOAT32 if dtype in _HALF_HEADERS else dtype
 
 
+def _renumbered(term: Term, numbers: dict[int, int]) -> Term:
+    """Sums and products are spelled in one order, so that x + bias and bias + x share their kernels."""
+    arguments = [numbers[handle] for handle in term.arguments]
+    if term.functor.name in ("Add", "Mul") and len(arguments) == 2:
+        arguments.sort()
+    return Term(term.functor, tuple(arguments), term.dtype)
+
+
 class FormulaBuilder:
     """Values are handles that mean something only to this builder."""
 
@@ -161,7 +169,7 @@ class FormulaBuilder:
         numbers = {handle: number for number, handle in enumerate([*self._operands.values(), *terms])}
         formula = Formula(
             tuple(value for value in self._values if not isinstance(value, Term)),
-            tuple(Term(t.functor, tuple(numbers[n] for n in t.arguments), t.dtype) for t in terms.values()),
+            tuple(_renumbered(term, numbers) for term in terms.values()),
         )
         return formula, numbers
 
