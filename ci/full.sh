@@ -18,7 +18,7 @@ stage_workflows() {
 }
 
 stage_sweeps() {
-    EP_CUDA_VENV=$VENV ci/install.sh test,triton
+    EP_CUDA_VENV=$VENV ci/install.sh test,triton,disassembly
     pytest_on_all_cores "$VENV" --full "$@"
 }
 

@@ -58,6 +58,11 @@ struct EpilogueOperand {
     }
   };
 
+  template <class Index>
+  static DEVICE void prefetch(const Plane* planes, Index row, Index column) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(planes[POSITION].template at<T>(row, column)));
+  }
+
   template <int N>
   static DEVICE bool is_regular(const Plane* planes) {
     return planes[POSITION].column_stride() == 0 || planes[POSITION].template has_vectors<T, N>();
@@ -105,25 +110,15 @@ struct Epilogue {
   template <int N>
   struct Fetched : Operands::template Fetched<N / SUMS>... {};
 
-  // Apart from `store`, so that a thread can have the loads of several rows in flight.
-  template <int N, class Index>
-  DEVICE Fetched<N> fetch(Index row, Index column, int valid) const {
+  template <int N, class Index, class Sum>
+  DEVICE void store(Index row, Index column, int valid, const Vector<Sum, N>& sums) const {
     Fetched<N> fetched;
     (part<Operands>(fetched).load(planes, row, column / SUMS, valid / SUMS), ...);
-    return fetched;
-  }
-
-  template <int N, class Index, class Sum>
-  DEVICE void store(Index row, Index column, int valid, const Vector<Sum, N>& sums, Fetched<N> fetched) const {
     planes[0].store(row, column / SUMS, valid / SUMS, results_of(sums, fetched));
   }
 
-  template <int N, class Index, class Sum>
-  DEVICE void store(Index row, Index column, int valid, const Vector<Sum, N>& sums) const {
-    store(row, column, valid, sums, fetch<N>(row, column, valid));
-  }
-
   // The usual case needs no branches: rows of whole vectors, and operands that are such rows or one value a row.
+  // Single results, with N equal to SUMS, are regular in any layout.
   template <int N>
   DEVICE bool is_regular(i64 columns) const {
     const bool is_whole = columns % N == 0 && planes[0].template has_vectors<Out, N / SUMS>();
@@ -133,6 +128,7 @@ struct Epilogue {
   template <int N>
   struct Regular : Operands::template Regular<N / SUMS>... {};
 
+  // Apart from the store, so that a thread can have the loads of several rows in flight.
   template <int N, class Index>
   DEVICE Regular<N> fetch_regular(Index row, Index column) const {
     Regular<N> regular;
@@ -144,6 +140,11 @@ struct Epilogue {
   DEVICE void store_regular(Index row, Index column, const Vector<Sum, N>& sums, const Regular<N>& regular) const {
     Fetched<N> fetched{static_cast<const typename Operands::template Regular<N / SUMS>&>(regular).unpack(planes)...};
     store_aligned(planes[0].template at<Out>(row, column / SUMS), results_of(sums, fetched));
+  }
+
+  template <class Index>
+  DEVICE void prefetch(Index row, Index column) const {
+    (Operands::prefetch(planes, row, column / SUMS), ...);
   }
 
  private:

@@ -27,6 +27,7 @@ __global__ void __launch_bounds__(Tile::THREADS, Tile::RESIDENT_BLOCKS)
     matmul_mma(const __grid_constant__ MmaTiling tiling, const __grid_constant__ AlignedMatrices<T, A_ALONG> a,
                const __grid_constant__ AlignedMatrices<T, B_ALONG> b, const __grid_constant__ Epilogue epilogue) {
   const TilePlace<Tile> place(tiling);
+  prefetch_bias(place, epilogue, place.matrix * Index(tiling.rows()));
   TileSums<Tile, T> sums;
   multiply_matrices(sums, place, a, b);
   deliver(sums, tiling, place, epilogue, place.matrix * Index(tiling.rows()));

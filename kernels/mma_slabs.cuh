@@ -24,8 +24,9 @@ struct Slab {
 
   // The chunks of each row are permuted, so that what a warp reads from neighbouring rows lies in different banks.
   static DEVICE u32 offset(u32 row, u32 byte) {
-    const u32 swizzle = !ALONG && sizeof(T) == 4 ? row % 4 * 2 : PITCH < 128 ? row / 2 % 4 : row % 8;
-    return row * PITCH + (byte ^ swizzle * 16);
+    constexpr u32 SPAN = PITCH < 128 ? PITCH : 128;  // a row's share of the banks
+    constexpr u32 READ = !ALONG && sizeof(T) == 4 ? 32 : 16;  // bytes of each row in one access
+    return row * PITCH + (byte ^ row / (128 / SPAN) * READ % SPAN);
   }
 
   static DEVICE u32 chunk_offset(int n) { return offset(row(), column() * sizeof(T)) + n * THREADS * 16; }

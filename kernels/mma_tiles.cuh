@@ -2,9 +2,8 @@
 //
 // A block computes ROWS x COLUMNS sums, and each of its warps a rectangle of them. Slabs of both operands pass
 // through a ring of STAGES places in dynamic shared memory, so that several are in flight while one is multiplied.
-// A kernel finds its `TilePlace`, makes a loader for each operand, and calls `accumulate` and then `deliver`.
+// A kernel finds its `TilePlace`, makes a loader for each operand, and calls `accumulate` and then `deliver` of mma_results.cuh.
 #pragma once
-#include "epilogue.cuh"
 #include "mma_slabs.cuh"
 #include "parts.cuh"
 
@@ -142,69 +141,4 @@ DEVICE void accumulate(Sums& sums, LoaderA a, LoaderB b, i32 depth) {
   } while (depth > 0);
   wait_for_copies<0>();
   __syncthreads();
-}
-
-// A tile's sums in shared memory, on their way from the layout of mma to threads that hold N of a row.
-// Chunks are permuted within each 128 bytes, so that neither side meets a bank conflict.
-template <class Sum, int COLUMNS, int N>
-DEVICE Sum* staged_sum(u32 row, u32 column) {
-  const u32 position = row * COLUMNS + column;
-  return reinterpret_cast<Sum*>(tile_memory) + (position ^ row % 4 * 8 ^ (N > 4 ? position / 32 % 2 * 4 : 0));
-}
-
-// Adds up the parts, and stores the tile through the epilogue. There the matrix starts at `first_row` and
-// `first_column`, which is a multiple of its own columns.
-template <class Index, class Tile, class Sums, class Epilogue>
-DEVICE void deliver(Sums& sums, const MmaTiling& tiling, const TilePlace<Tile>& place, const Epilogue& epilogue, Index first_row,
-                    Index first_column = 0) {
-  using Sum = typename Sums::Sum;
-  constexpr int SUMS = Epilogue::SUMS_PER_RESULT;
-  constexpr int N = sizeof(typename Epilogue::Result) * 8 <= 16 * SUMS ? 8 : 4;
-  const auto staged = [](u32 row, u32 column) { return staged_sum<Sum, Tile::COLUMNS, N>(row, column); };
-
-  if constexpr (Tile::HAS_PARTS)
-    if (!tiling.parts.add_up<Tile::THREADS>(place.tile, place.part, sums.at)) return;
-#pragma unroll
-  for (int n = 0; n < 2 * Tile::DOWN * Sums::WIDTH; ++n) {
-    const Sum* pair = sums.at[n / 2].at + n % 2 * 2;
-    Sum* first = staged(Sums::row_of(0), Sums::column_of(n / 2)) + (n / 2 / Sums::WIDTH * 16 + n % 2 * 8) * Tile::COLUMNS;
-    store_aligned<SHARED>(first, Vector<Sum, 2>{pair[0], pair[1]});
-  }
-  __syncthreads();
-
-  const Index top = first_row + place.first_row, left = first_column + place.first_column;
-  const int rows = min(place.rows, Tile::ROWS);
-  if (epilogue.template is_regular<N>(tiling.columns())) {
-    constexpr int APART = Tile::THREADS * N / Tile::COLUMNS;
-    using Operands = typename Epilogue::template Regular<N>;
-    constexpr int MOST = sizeof(Operands) <= 80 ? 4 : sizeof(Operands) <= 160 ? 2 : 1;  // as registers allow
-    constexpr int IN_FLIGHT = Tile::ROWS / APART < MOST ? Tile::ROWS / APART : MOST;
-    const int column = threadIdx.x * N % Tile::COLUMNS;
-    const Index across = left + column;
-    if (column >= place.columns) return;
-#pragma unroll 1
-    for (int first = threadIdx.x * N / Tile::COLUMNS; first < rows; first += IN_FLIGHT * APART) {
-      Operands operands[IN_FLIGHT];
-#pragma unroll
-      for (int n = 0; n < IN_FLIGHT; ++n)  // rows beyond the end repeat the first, and are not stored
-        operands[n] = epilogue.template fetch_regular<N>(top + first + (first + n * APART < rows ? n * APART : 0), across);
-#pragma unroll
-      for (int n = 0; n < IN_FLIGHT; ++n) {
-        const int row = first + n * APART;
-        Vector<Sum, 4> quads[N / 4];
-#pragma unroll
-        for (int q = 0; q < N / 4; ++q) quads[q] = load_aligned<4, SHARED>(staged(row, column + 4 * q));
-        Vector<Sum, N> of_row;
-        memcpy(&of_row, quads, sizeof(of_row));
-        if (row < rows) epilogue.store_regular(top + row, across, of_row, operands[n]);
-      }
-    }
-  } else {
-#pragma unroll 1
-    for (u32 position = threadIdx.x * SUMS; position < rows * Tile::COLUMNS; position += Tile::THREADS * SUMS) {
-      const int row = position / Tile::COLUMNS, column = position % Tile::COLUMNS;
-      if (column < place.columns)
-        epilogue.store(top + row, left + column, SUMS, load_aligned<SUMS, SHARED>(staged(row, column)));
-    }
-  }
 }

@@ -2,7 +2,7 @@
 //   sum (a - p)(b - q) = sum a b - q sum a - p sum b + depth p q,
 // which is exact modulo 2^32. The sums of lines are taken from the fragments as they pass.
 #pragma once
-#include "mma_tiles.cuh"
+#include "mma_results.cuh"
 
 template <class T>
 DEVICE u32 add_bytes(u32 word, u32 sum) {

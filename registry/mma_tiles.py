@@ -14,12 +14,16 @@ from ep_cuda.registry.target import Target
 
 _SLAB_BYTES = 128
 _BAND = 16
+_FEWEST_STAGES = 3  # with fewer, a slab has less than a slab's time to arrive
 _SUM_BYTES = 4
 _FIRST_WITH_MMA, _FIRST_WITH_ASYNC_COPIES = 75, 80
 # The hardware keeps this much shared memory for each block, beside what the block asks for.
 _RESERVED_SHARED_BYTES = 1024
 # The largest tile pays for its lonely prologue and epilogue only over this many slabs.
 _FEWEST_SLABS_FOR_LARGEST = 32
+_FEWEST_COLUMNS_FOR_LARGEST = 1024
+# With more, the next tile fills the GPU from about a hundred rows on.
+_MOST_COLUMNS_FOR_SMALLEST = 512
 
 # Estimates for an H100, in cycles.
 _LATENCY = 1200  # from a block's start to its first slab, and from its last to its end
@@ -63,12 +67,14 @@ class MmaTile:
 
 
 _LARGEST = MmaTile(128, 256, 2, 4, 4, 1, 1750)
+_SMALLEST = MmaTile(16, 32, 1, 2, 8, 4, 140)
 _TILES = (
     _LARGEST,
     MmaTile(128, 128, 2, 2, 3, 2, 930),
     MmaTile(128, 64, 2, 2, 4, 2, 560),
-    MmaTile(64, 64, 2, 2, 4, 3, 350),
+    MmaTile(64, 64, 2, 2, 6, 2, 350),
     MmaTile(32, 32, 2, 2, 8, 3, 170),
+    _SMALLEST,
 )
 
 
@@ -121,12 +127,11 @@ def every_tile(target: Target, dtype: DType) -> tuple[MmaTile, ...]:
                 continue
             if tile.columns == 128:
                 tile = replace(tile, warps_across=4, resident_blocks=1)
-        stages = min(tile.stages, target.shared_bytes // tile.stage_bytes) if is_async else 2
+        room = target.shared_bytes + _RESERVED_SHARED_BYTES
+        share = room // tile.resident_blocks - _RESERVED_SHARED_BYTES
+        stages = min(tile.stages, max(share // tile.stage_bytes, _FEWEST_STAGES)) if is_async else 2
         tile = replace(tile, stages=stages)
-        fitting = (target.shared_bytes + _RESERVED_SHARED_BYTES) // (
-            tile.shared_bytes + _RESERVED_SHARED_BYTES
-        )
-        if fitting:
+        if fitting := room // (tile.shared_bytes + _RESERVED_SHARED_BYTES):
             tiles.append(replace(tile, resident_blocks=min(tile.resident_blocks, fitting)))
     return tuple(tiles)
 
@@ -140,10 +145,10 @@ def usual_tiles(target: Target, dtype: DType, columns: int | None, depth: int | 
 
     def is_usual(tile: MmaTile) -> bool:
         if tile.columns == _LARGEST.columns:
-            return is_long and (columns is None or columns >= 1024)
-        if tile.rows > tile.columns:
-            return columns is None or 32 < columns <= 192
-        return tile.columns == 32 or columns is None or columns > tile.columns // 2
+            return is_long and (columns is None or columns >= _FEWEST_COLUMNS_FOR_LARGEST)
+        if tile.rows == _SMALLEST.rows:
+            return columns is None or columns <= _MOST_COLUMNS_FOR_SMALLEST
+        return tile.columns == _SMALLEST.columns or columns is None or columns > tile.columns // 2
 
     return tuple(filter(is_usual, every_tile(target, dtype)))
 

@@ -17,7 +17,9 @@ DEVICES = ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--full", action="store_true", help="also run the sweeps over all dtypes, and Triton's PTX"
+        "--full",
+        action="store_true",
+        help="also run the sweeps over all dtypes, Triton's PTX and the disassembly",
     )
     parser.addoption("--workloads", action="store_true", help="also run the larger real models")
     parser.addoption("--gpu", action="store_true", help="run only the GPU tests, and fail if there is no GPU")
@@ -62,7 +64,7 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         marks = {mark.name for mark in item.iter_markers()}
-        if marks & {"full", "triton"} and not config.getoption("--full"):
+        if marks & {"full", "triton", "disassembly"} and not config.getoption("--full"):
             return False
         if "workload" in marks and not config.getoption("--workloads"):
             return False

@@ -7,7 +7,7 @@ import onnxruntime
 import pytest
 
 import ep_cuda
-from ep_cuda.registry import product_parts, product_tiles
+from ep_cuda.registry import mma_tiles, product_choice, product_parts, product_tiles
 from tests.harness import launches
 from tests.models import FLOATS, build, random
 
@@ -23,6 +23,14 @@ def use_tile(monkeypatch, side):
     """Small products would always choose the small tile."""
     sides = product_tiles._tile_sides
     monkeypatch.setattr(product_tiles, "_tile_sides", lambda family, _: (min(side, max(sides(family, 128))),))
+
+
+def use_mma_tile(monkeypatch, rows, columns, parts=1):
+    def plan(target, dtype, work):
+        (tile,) = (t for t in mma_tiles.every_tile(target, dtype) if (t.rows, t.columns) == (rows, columns))
+        return mma_tiles.MmaPlan(tile, work.cut(parts, 128 // dtype.itemsize))
+
+    monkeypatch.setattr(product_choice, "best_plan", plan)
 
 
 def product(a, b):

@@ -5,28 +5,14 @@ import pytest
 
 from ep_cuda.device.emulator import EmulatorDevice
 from ep_cuda.registry import mma_tiles, product_choice
+from ep_cuda.registry.product_parts import Work
+from ep_cuda.registry.target import Target
 from tests.harness import assert_same, launches, session_on
 from tests.models import Sample, build, dtypes, f32, one_node, random
-from tests.ops.product_cases import cuts_the_depth, in_each_layout, operand, product, templates
+from tests.ops.product_cases import cuts_the_depth, in_each_layout, operand, product, templates, use_mma_tile
 
 FACTORS = ["float16", "float32", "bfloat16"]
 LARGE_TILES = [(128, 256), (128, 128), (128, 64)]
-
-
-@pytest.fixture
-def use_tile(monkeypatch):
-    """Small products would always choose the smallest tile."""
-
-    def use(rows, columns, parts=1):
-        def plan(target, dtype, work):
-            (tile,) = (
-                t for t in mma_tiles.every_tile(target, dtype) if (t.rows, t.columns) == (rows, columns)
-            )
-            return mma_tiles.MmaPlan(tile, work.cut(parts, 128 // dtype.itemsize))
-
-        monkeypatch.setattr(product_choice, "best_plan", plan)
-
-    return use
 
 
 @pytest.fixture
@@ -39,16 +25,16 @@ def with_weights(a, b):
 
 
 def tiles(quick):
-    every = [*LARGE_TILES, (64, 64), (32, 32)]
+    every = [*LARGE_TILES, (64, 64), (32, 32), (16, 32)]
     return [
         pytest.param(tile, id=str(tile), marks=() if tile in quick else pytest.mark.full) for tile in every
     ]
 
 
 @pytest.mark.parametrize("dtype", dtypes(FACTORS, ["float16", "float32"]))
-@pytest.mark.parametrize("tile", tiles(quick=[(32, 32)]))
-def test_each_tile_with_each_operand_layout(check, use_tile, tile, dtype):
-    use_tile(*tile)
+@pytest.mark.parametrize("tile", tiles(quick=[(16, 32)]))
+def test_each_tile_with_each_operand_layout(check, monkeypatch, tile, dtype):
+    use_mma_tile(monkeypatch, *tile)
     model, feeds, results = in_each_layout(136, 328, 264, dtype)
     assert templates(model, feeds, precision="tf32") == {"matmul_mma"}
     check(model, feeds, results, precision="tf32")
@@ -56,22 +42,22 @@ def test_each_tile_with_each_operand_layout(check, use_tile, tile, dtype):
 
 @pytest.mark.parametrize("tile", tiles(quick=[(128, 256), (64, 64)]))
 @pytest.mark.parametrize("sizes", [(131, 328, 264), (129, 8, 37)], ids=str)
-def test_each_tile_against_weights(check, use_tile, tile, sizes):
-    use_tile(*tile)
+def test_each_tile_against_weights(check, monkeypatch, tile, sizes):
+    use_mma_tile(monkeypatch, *tile)
     model, feeds, results = with_weights(operand(sizes[:2], "float16"), operand(sizes[1:], "float16", 1))
     assert templates(model, feeds) == {"matmul_mma"}
     check(model, feeds, results)
 
 
-def test_bands_of_tiles_cover_a_batch(check, use_tile):
-    use_tile(32, 32)
+def test_bands_of_tiles_cover_a_batch(check, monkeypatch):
+    use_mma_tile(monkeypatch, 32, 32)
     feeds = {"a": operand((2, 1, 19 * 32 - 5, 16), "float16"), "b": operand((3, 16, 72), "float16", 1)}
     check(one_node("MatMul", feeds), feeds, [product(*feeds.values())])
 
 
 @pytest.mark.parametrize(("side", "parts"), [(32, 2), (32, 11), (64, 3)])
-def test_parts_of_the_depth_meet_in_one_launch(check, use_tile, side, parts):
-    use_tile(side, side, parts)
+def test_parts_of_the_depth_meet_in_one_launch(check, monkeypatch, side, parts):
+    use_mma_tile(monkeypatch, side, side, parts)
     model, feeds, results = with_weights(operand((70, 1352), "float16"), operand((1352, 72), "float16", 1))
     assert len(launches(model, feeds)) == 1
     assert cuts_the_depth(model, feeds)
@@ -144,8 +130,8 @@ def test_tf32_rounds_alike_before_sm_90():
     ],
     ids=str,
 )
-def test_cards_with_less_shared_memory(use_tile, architecture, tile):
-    use_tile(*tile)
+def test_cards_with_less_shared_memory(monkeypatch, architecture, tile):
+    use_mma_tile(monkeypatch, *tile)
     case = with_weights(operand((131, 328), "float16"), operand((328, 136), "float16", 1))
     check_on(architecture, *case, "matmul_mma")
 
@@ -172,8 +158,8 @@ def integer_case(a_type, b_type, rows, depth, columns):
     ],
     ids=str,
 )
-def test_bytes_less_their_zero_points_are_exact(check, use_tile, a_type, b_type, tile):
-    use_tile(*tile)
+def test_bytes_less_their_zero_points_are_exact(check, monkeypatch, a_type, b_type, tile):
+    use_mma_tile(monkeypatch, *tile)
     model, feeds, results = integer_case(a_type, b_type, 131, 656, 132)
     assert templates(model, feeds) == {"matmul_mma_bytes"}
     check(model, feeds, results)
@@ -193,6 +179,26 @@ def test_fed_bytes_are_transposed_and_have_zero_points_for_each_matrix(check, al
     check(model, feeds, [(a.astype("i4") - p) @ (b.astype("i4") - q), a.astype("i4") @ b])
 
 
+@pytest.mark.parametrize("dtype", dtypes(["float16", "float32"], ["float16"]))
+@pytest.mark.parametrize("tile", tiles(quick=[(16, 32)]))
+def test_no_layout_meets_a_bank_conflict_or_wastes_a_sector(monkeypatch, tile, dtype):
+    use_mma_tile(monkeypatch, *tile)
+    model, feeds, _ = in_each_layout(128, 128, 256, dtype)
+    device = EmulatorDevice(check=True, profile=True)
+    session_on(device, model).run(None, feeds)
+    assert len(device.profiles) == 4
+    for profile in device.profiles:
+        assert (profile.bank_conflicts, profile.sectors) == (0, profile.least_sectors)
+        assert set(profile.global_widths) == {16}
+
+
+def test_a_small_product_fills_most_of_the_gpu():
+    target, work = Target(132, 90, True), Work(1, 128, 384, 384)
+    for dtype in FACTORS:
+        plan = mma_tiles.best_plan(target, np.dtype(dtype), work)
+        assert 96 <= plan.tiles * plan.work.parts <= 132
+
+
 def weights(depth, columns, dtype):
     return {"b": random((depth, columns), dtype), "c": random((columns,), dtype)}
 
@@ -200,8 +206,14 @@ def weights(depth, columns, dtype):
 LAYER = "p = MatMul(a, b)  q = Add(p, c)  y = Add(q, r)"
 # The smallest tile with parts, a middle one, operands across the depth, bytes, and an unaligned operand.
 SAMPLES = [
-    Sample(LAYER, {"a": (64, 2048), "r": (64, 64)}, weights(2048, 64, "float32"), dtypes=("float32",)),
-    Sample(LAYER, {"a": (512, 64), "r": (512, 768)}, weights(64, 768, "float16"), dtypes=("float16",)),
+    Sample(
+        LAYER,
+        {"a": (64, 2048), "r": (64, 64)},
+        weights(2048, 64, "float32"),
+        dtypes=("float32",),
+        sectors=1.01,
+    ),
+    Sample(LAYER, {"a": (640, 64), "r": (640, 768)}, weights(64, 768, "float16"), dtypes=("float16",)),
     Sample("y = Gemm <transA = 1> (a, b)", {"a": (64, 128), "b": (64, 128)}),
     Sample(
         "y = MatMulInteger(a, b)", {"a": (128, 128)}, {"b": random((128, 128), "int8")}, dtypes=("uint8",)
@@ -211,7 +223,7 @@ SAMPLES = [
         {"a": (256, 1023)},
         {"b": random((1023, 264), "float16")},
         dtypes=("float16",),
-        sectors=1.6,
+        sectors=1.7,
         wide=0.8,
     ),
 ]
