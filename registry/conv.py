@@ -1,139 +1,127 @@
-"""Convolution, which kernels/conv.cu computes without unfolding its input."""
+"""Convolution, which the kernels compute without unfolding its input."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from ep_cuda.core.dtypes import FLOATS, DType
-from ep_cuda.core.sizes import Shape, product, provable
+from ep_cuda.core.dtypes import FLOATS
+from ep_cuda.core.sizes import Shape
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.kernel import Kernel
-from ep_cuda.device.launch import write
 from ep_cuda.registry.call import Call
-from ep_cuda.registry.conv_windows import (
-    LONGEST_WALK,
-    Axis,
-    Windows,
-    by_filter,
-    group_count,
-    is_direct,
-    kernel_shape,
-    launch_direct,
-    may_be_direct,
-    require_bias,
+from ep_cuda.registry.channels_last import channels_last, in_vectors, writes_channels_last
+from ep_cuda.registry.conv_depthwise import (
+    depthwise_kernel,
+    is_depthwise_by_pixel,
+    launch_depthwise,
+    launch_depthwise_by_pixel,
+    taps_then_channels,
 )
-from ep_cuda.registry.launching import THREADS, ceil_div, divisor, index_for
-from ep_cuda.registry.op import Op
-from ep_cuda.registry.product_arithmetic import Arithmetic, Family, Finish, affine
-from ep_cuda.registry.product_parts import Work
-from ep_cuda.registry.product_tiles import Operand, launch_tiles, tiled_kernels
+from ep_cuda.registry.conv_launches import is_direct, laid_out, launch_windows, window_kernels
+from ep_cuda.registry.conv_paths import (
+    UNPADDED_CHANNELS,
+    WEIGHTS,
+    Path,
+    group_count,
+    path_of,
+    takes_taps_first,
+    weights_shape,
+)
+from ep_cuda.registry.conv_pointwise import is_plain_product, launch_plain_product, plain_product_kernels
+from ep_cuda.registry.conv_results import Store, biased_epilogue, biased_finishing, feature_maps
+from ep_cuda.registry.conv_windows import Axis, Windows, kernel_shape, require_bias
+from ep_cuda.registry.epilogue import Epilogue, Finishing
+from ep_cuda.registry.mapping import dense
+from ep_cuda.registry.op import Layout, Op
+from ep_cuda.registry.product_tiles import Operand
 from ep_cuda.registry.step import Step
 from ep_cuda.registry.windows import concrete_windows, windows
 
-# The depthwise kernel keeps a row of four windows in registers. With longer strides they hardly overlap.
-_MOST_DEPTHWISE_TAPS = 31
-_LONGEST_DEPTHWISE_STRIDE = 2
 
-
-def conv_shape(call: Call, x: Shape, w: Shape, bias_index: int | None = None) -> Shape:
+def conv_shape(call: Call, bias_index: int | None = None) -> Shape:
+    x, w = call.shape(0), call.shape(WEIGHTS[call.op_type])
     kernel, groups = kernel_shape(call, x, w), group_count(call)
-    call.require(x[1] == w[1] * groups, f"the input has {x[1]} channels, not {groups} groups of {w[1]}")
+    channels = call.attributes.get(UNPADDED_CHANNELS, w[1])
+    call.require(
+        x[1] == channels * groups, f"the input has {x[1]} channels, not {groups} groups of {channels}"
+    )
     call.require(w[0] % groups == 0, f"{w[0]} output channels cannot be divided into {groups} groups")
     if bias_index is not None:
         require_bias(call, bias_index, w[0])
     return x[0], w[0], *(window.output for window in windows(call, x[2:], kernel))
 
 
-def conv_kernels(call: Call, w: Shape, arithmetic: Arithmetic, dtype: DType) -> Iterator[Kernel]:
+def conv_weight_orders(call: Call) -> Mapping[int, Sequence[int]]:
+    index, rank = WEIGHTS[call.op_type], len(weights_shape(call))
+    if is_depthwise_by_pixel(call):
+        return {index: taps_then_channels(rank)}
+    return {index: channels_last(rank)} if takes_taps_first(call) else {}
+
+
+def conv_kernels(call: Call, finishing: Finishing) -> Iterator[Kernel]:
     """All that `convolve` may choose for these weights."""
-    family = Family("conv.cu", arithmetic, dtype, len(w) - 2)
-    filters, depth = w[0] // group_count(call), product(w[1:])
-    if not (may_be_direct(filters, depth) and provable(depth <= LONGEST_WALK)):
-        yield from tiled_kernels(family, "conv")
-    if may_be_direct(filters, depth):
-        inner = windows(call, call.shape(0)[2:], w[2:])[-1]
-        axis = Axis(
-            taps=int(inner.taps), origin=-int(inner.before), stride=inner.stride, dilation=inner.dilation
-        )
-        yield _depthwise_kernel(family, int(filters), axis) or family.kernel("conv_direct")
+    if is_plain_product(call):
+        return plain_product_kernels(call, finishing)
+    w = weights_shape(call)
+    filters, depth = w[0] // group_count(call), math.prod(w[1:])
+    depthwise = depthwise_kernel(call, finishing.parameter)
+    return window_kernels(call, filters, depth, finishing.parameter, writes_channels_last(call), depthwise)
 
 
 def convolve(
-    step: Step,
-    x: Tensor,
-    w: Tensor,
-    finish: Finish,
-    x_zero: Tensor | None = None,
-    w_zeros: Tensor | None = None,
+    step: Step, epilogue: Epilogue, x_zero: Tensor | None = None, w_zeros: Tensor | None = None
 ) -> Tensor:
-    """The step's output. All is dense; `w_zeros` and the finish's terms are scalars or per channel."""
-    out, groups = step.new_output(), group_count(step)
-    if not out.size:
-        return out
-    source = Windows(x, groups, _axes(step, x, w), x_zero)
-    filters, depth = w.shape[0] // groups, source.depth
-    weights = Operand(
-        w.view((groups, filters, depth), (filters * depth, depth, 1)),
-        w_zeros and by_filter(w_zeros, groups, filters),
-    )
-    finish = finish.with_terms(lambda term: by_filter(term, groups, filters))
-    index = index_for(max(out.size, w.size, source.largest_index))
-    family = Family("conv.cu", finish.arithmetic, out.dtype, len(source.axes), index)
-    pixels = math.prod(out.shape[2:])
-    output = write(out), divisor(pixels), filters, out.shape[1] * pixels, finish.argument(1)
-    if not is_direct(step, source, filters):
-        work = Work(groups, filters, source.lines, depth)
-        launch_tiles(step, family, "conv", work, weights.argument(1), source.argument(), output)
-    elif depthwise := _depthwise_kernel(family, filters, source.axes[-1]):
-        _launch_depthwise(step, depthwise, weights, source, out, finish)
-    else:
-        launch_direct(step, family, "conv", weights, source, output)
+    """The step's output. `x_zero` is a scalar, and `w_zeros` a scalar or one for each filter."""
+    with feature_maps(step) as (out, target):
+        if out.size:
+            _convolve(step, epilogue, target, x_zero, w_zeros)
     return out
 
 
-def _axes(step: Step, x: Tensor, w: Tensor) -> list[Axis]:
+def _convolve(
+    step: Step, epilogue: Epilogue, out: Tensor, x_zero: Tensor | None, w_zeros: Tensor | None
+) -> None:
+    x, w, groups = step.tensor(0), step.tensor(WEIGHTS[step.op_type]), group_count(step)
+    filters, rank = w.shape[0] // groups, len(w.shape)
     axes = [
         Axis(window.output, window.taps, window.input, -window.before, window.stride, window.dilation)
         for window in concrete_windows(step, x.shape[2:], w.shape[2:])
     ]
-    if not all(axis.is_pointwise for axis in axes):
-        return axes
-    # As one row, an image holds whole vectors more often.
+    if w_zeros:
+        stride = w_zeros.strides[0] if w_zeros.size > 1 else 0
+        w_zeros = w_zeros.view((groups, filters, 1), (filters * stride, stride, 0))
+    if is_plain_product(step):
+        launch_plain_product(step, epilogue, out, x_zero, w_zeros)
+        return
+    if is_depthwise_by_pixel(step):
+        source = Windows(in_vectors(step, x), groups, axes, zero_point=x_zero)
+        launch_depthwise_by_pixel(step, source, w, w_zeros, Store.of(step, epilogue, out, True))
+        return
+
+    x, taps_first = laid_out(step, x, x_zero), takes_taps_first(step)
+    if path_of(step) is Path.TENSOR_CORES:
+        w = in_vectors(step, w)
+    source = Windows(x, groups, axes, taps_first, zero_point=x_zero)
+    w, depth = dense(step, w.permuted(channels_last(rank)) if taps_first else w), source.depth
+    weights = Operand(w.view((groups, filters, depth), (filters * depth, depth, 1)), w_zeros)
+    goes_direct = is_direct(step, source, filters)
+    if goes_direct and depthwise_kernel(step, epilogue.finishing.parameter):
+        launch_depthwise(step, source, weights, Store.of(step, epilogue, out, False))
+        return
+    by_pixel = goes_direct or writes_channels_last(step)
+    source = replace(_as_one_row(source), by_image=not by_pixel)
+    launch_windows(step, source, weights, Store.of(step, epilogue, out, by_pixel))
+
+
+def _as_one_row(source: Windows) -> Windows:
+    """So the image of a pointwise convolution holds whole vectors more often."""
+    x, rank = source.tensor, len(source.axes)
+    if not all(axis.is_pointwise and axis.positions == axis.size for axis in source.axes):
+        return source
     pixels = math.prod(x.shape[2:])
-    return [*[Axis()] * (len(axes) - 1), Axis(positions=pixels, size=pixels)]
-
-
-def _depthwise_kernel(family: Family, filters: int, inner: Axis) -> Kernel | None:
-    is_compact = inner.dilation == 1 and inner.stride <= _LONGEST_DEPTHWISE_STRIDE
-    if filters == 1 and is_compact and -inner.origin < inner.taps <= _MOST_DEPTHWISE_TAPS:
-        return family.kernel("conv_depthwise", inner.taps, inner.stride, -inner.origin)
-    return None
-
-
-def _launch_depthwise(
-    step: Step, kernel: Kernel, weights: Operand, source: Windows, out: Tensor, finish: Finish
-) -> None:
-    *outer, inner = source.axes
-    source = replace(source, axes=[*outer, replace(inner, positions=ceil_div(inner.positions, 4))])
-    threads = source.groups * source.lines
-    step.launch(
-        kernel,
-        ceil_div(threads, THREADS),
-        THREADS,
-        divisor(source.lines // out.shape[0]),
-        divisor(source.groups),
-        inner.positions,
-        threads,
-        weights.argument(1),
-        source.argument(),
-        write(out),
-        finish.argument(1),
-    )
-
-
-def _lower_conv(step: Step) -> list[Tensor]:
-    bias = step.tensor(2) if step.has(2) else None
-    return [convolve(step, step.tensor(0), step.tensor(1), affine(step.dtype(0), bias))]
+    row = x.reshaped((*x.shape[:2], *[1] * (rank - 1), pixels))
+    axes = [*[Axis()] * (rank - 1), Axis(positions=pixels, size=pixels)]
+    return replace(source, tensor=row, axes=axes) if row else source
 
 
 OPS = [
@@ -141,8 +129,12 @@ OPS = [
         name="Conv",
         since=1,
         dtypes=(FLOATS,),
-        shape=lambda call: [conv_shape(call, call.shape(0), call.shape(1), bias_index=2)],
-        lower=_lower_conv,
-        anticipate=lambda call: conv_kernels(call, call.shape(1), Arithmetic.PLAIN, call.dtype(0)),
+        shape=lambda call: [conv_shape(call, bias_index=2)],
+        lower=lambda step: [convolve(step, biased_epilogue(step))],
+        anticipate=lambda call: conv_kernels(call, biased_finishing(call)),
+        takes_epilogue=lambda call: True,
+        weight_orders=conv_weight_orders,
+        reads=Layout.STRIDED,
+        writes=Layout.STRIDED,
     ),
 ]

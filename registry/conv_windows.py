@@ -5,25 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-from ep_cuda.core.sizes import Size, provable
+from ep_cuda.core.sizes import Size
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import Argument, read
 from ep_cuda.registry.call import Call
-from ep_cuda.registry.launching import THREADS, ceil_div, divisor
-from ep_cuda.registry.product_arithmetic import Family, codec
-from ep_cuda.registry.product_tiles import Operand, Output
-from ep_cuda.registry.step import Step
-
-# With no more filters in a group, or no more depth, even the smallest tile is mostly empty.
-_FEW_FILTERS = 8
-_SHALLOW = 7
-# A thread of the direct kernel walks the whole depth. Past this, that pays only if the threads fill the GPU.
-LONGEST_WALK = 512
+from ep_cuda.registry.launching import divisor
+from ep_cuda.registry.product_arithmetic import codec
+from ep_cuda.registry.product_tiles import Operand
 
 
 class _Run(IntEnum):
     SCALARS = 0
-    ALONG_TAPS = 1
+    ALONG_DEPTH = 1
     ALONG_PIXELS = 2
 
 
@@ -52,17 +45,19 @@ class Axis:
     def is_pointwise(self) -> bool:
         return self.taps == self.stride == 1 and self.is_unpadded
 
-    def argument(self) -> Argument:
+    def argument(self) -> tuple[Argument, ...]:
         return divisor(self.positions), divisor(self.taps), self.size, self.origin, self.stride, self.dilation
 
 
 @dataclass(frozen=True)
 class Windows:
-    """A dense [image, channel, ...] tensor, as a [lines, depth] matrix for each group."""
+    """An [image, channel, ...] tensor without negative strides, as [lines, depth] matrices."""
 
     tensor: Tensor
     groups: int
     axes: Sequence[Axis]  # outermost first
+    taps_first: bool = False  # whether the depth runs through each tap's channels
+    by_image: bool = False  # whether each image has matrices of its own
     zero_point: Tensor | None = None
 
     @property
@@ -70,41 +65,67 @@ class Windows:
         return self.tensor.shape[1] // self.groups
 
     @property
+    def batch(self) -> tuple[int, int]:
+        """The shape in which the matrices are counted."""
+        return self.tensor.shape[0] if self.by_image else 1, self.groups
+
+    @property
+    def matrices(self) -> int:
+        return math.prod(self.batch)
+
+    @property
     def lines(self) -> int:
-        return self.tensor.shape[0] * math.prod(axis.positions for axis in self.axes)
+        return (1 if self.by_image else self.tensor.shape[0]) * math.prod(
+            axis.positions for axis in self.axes
+        )
+
+    @property
+    def taps(self) -> int:
+        return math.prod(axis.taps for axis in self.axes)
 
     @property
     def depth(self) -> int:
-        return self.channels * math.prod(axis.taps for axis in self.axes)
+        return self.channels * self.taps
 
     @property
     def largest_index(self) -> int:
-        return max(self.tensor.size, self.depth, *(axis.reach for axis in self.axes))
+        return max(self.matrices * self.lines, self.depth, *(axis.reach for axis in self.axes))
 
     def argument(self) -> Argument:
+        image_pitch, channel_pitch, *pitches = self.tensor.strides
         return (
             *codec(self.tensor, self.zero_point and self.zero_point.broadcast_to((1, 1)), 1),
             read(self.tensor),
             self.lines,
             self.channels,
-            self.groups,
+            divisor(self.groups),
+            divisor(self.channels if self.taps_first else 1),
             int(self._run()),
-            *(axis.argument() for axis in reversed(self.axes)),
+            image_pitch,
+            channel_pitch,
+            *((*axis.argument(), pitch) for axis, pitch in zip(self.axes[::-1], pitches[::-1], strict=True)),
+        )
+
+    def weights_argument(self, weights: Operand) -> Argument:
+        """The Weights to multiply by, from [group, filter, depth] matrices."""
+        matrices, zeros = weights.matrices, weights.zero_points
+        shape = *self.batch, *matrices.shape[1:]
+        return Operand(matrices.broadcast_to(shape), zeros and zeros.broadcast_to((*shape[:3], 1))).argument(
+            2
         )
 
     def _run(self) -> _Run:
-        inner = self.axes[-1]
+        inner, strides = self.axes[-1], self.tensor.strides
+        if strides[1] == 1 and self.channels % 4 == 0 and (self.taps_first or self.taps == 1):
+            return _Run.ALONG_DEPTH
+        if strides[-1] != 1:
+            return _Run.SCALARS
         if inner.is_pointwise and inner.positions % 4 == 0:
             return _Run.ALONG_PIXELS
-        if inner.is_unpadded and inner.dilation == 1 and inner.taps % 4 == inner.stride % 4 == 0:
-            return _Run.ALONG_TAPS
-        return _Run.SCALARS
-
-
-def group_count(call: Call) -> int:
-    groups = int(call.attributes["group"])
-    call.require(groups > 0, "group must be positive")
-    return groups
+        has_whole_vectors = (
+            inner.is_unpadded and inner.dilation == 1 and inner.taps % 4 == inner.stride % 4 == 0
+        )
+        return _Run.ALONG_DEPTH if has_whole_vectors and not self.taps_first else _Run.SCALARS
 
 
 def kernel_shape(call: Call, x: Sequence[Size], w: Sequence[Size]) -> Sequence[Size]:
@@ -124,36 +145,3 @@ def require_bias(call: Call, index: int, channels: Size) -> None:
         shape = call.shape(index)
         complaint = f"the bias has shape {shape}, but there are {channels} output channels"
         call.require(len(shape) == 1 and shape[0] == channels, complaint)
-
-
-def by_filter(values: Tensor, groups: int, filters: int) -> Tensor:
-    """A scalar, or a dense value for each output channel, as [group, filter, 1]."""
-    step = int(values.size > 1)
-    return values.view((groups, filters, 1), (filters * step, step, 0))
-
-
-def may_be_direct(filters: Size, depth: Size) -> bool:
-    return provable(filters <= _FEW_FILTERS) or provable(depth <= _SHALLOW)
-
-
-def is_direct(step: Step, windows: Windows, filters: int) -> bool:
-    fills_gpu = windows.groups * windows.lines >= step.target.multiprocessors * THREADS
-    return may_be_direct(filters, windows.depth) and (windows.depth <= LONGEST_WALK or fills_gpu)
-
-
-def launch_direct(
-    step: Step, family: Family, template: str, weights: Operand, windows: Windows, output: Output
-) -> None:
-    filter_vectors = ceil_div(weights.matrices.shape[1], 4)
-    threads = windows.groups * filter_vectors * windows.lines
-    step.launch(
-        family.kernel(f"{template}_direct"),
-        ceil_div(threads, THREADS),
-        THREADS,
-        divisor(windows.lines),
-        divisor(filter_vectors),
-        threads,
-        weights.argument(1),
-        windows.argument(),
-        output,
-    )

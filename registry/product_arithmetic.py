@@ -1,22 +1,20 @@
-"""The host side of kernels/product_arithmetic.cuh: what happens before and after the sums of a product."""
+"""The host side of kernels/product_arithmetic.cuh: how a product's elements become factors."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum
 
 import numpy as np
 
-from ep_cuda.core.dtypes import FLOAT32, FLOAT64, FLOATS, INT32, DType
+from ep_cuda.core.dtypes import FLOAT32, FLOAT64, FLOATS, DType
 from ep_cuda.core.tensor import Tensor, collapse
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.device.launch import Argument, read
-from ep_cuda.registry.launching import Axes, Generated, bits_of, instance, view
+from ep_cuda.registry.launching import Axes, Generated, instance, view
 
 
 class Arithmetic(Enum):
     PLAIN = "operands and results of one type"
     QUANTISED = "bytes less their zero points, summed into int32"
-    REQUANTISED = "the same, scaled back to bytes"
 
 
 @dataclass(frozen=True)
@@ -31,12 +29,11 @@ class Family:
     trailing: tuple[Generated, ...] = ()  # after each template's own parameters
 
     def kernel(self, template: str, *parameters: int) -> Kernel:
-        dtype = bits_of(self.dtype) if self.arithmetic is Arithmetic.REQUANTISED else self.dtype
         return instance(
             self.source,
             template,
             self.arithmetic.name,
-            dtype,
+            self.dtype,
             self.rank,
             self.index,
             *parameters,
@@ -44,45 +41,11 @@ class Family:
         )
 
 
-@dataclass(frozen=True)
-class Finish:
-    """What becomes of the sums. `terms` broadcast to the matrices of results, and `rest` follows them."""
-
-    arithmetic: Arithmetic
-    terms: tuple[Tensor | None, ...]
-    rest: tuple[Argument, ...]
-
-    def with_terms(self, change: Callable[[Tensor], Tensor]) -> "Finish":
-        return replace(self, terms=tuple(tensor and change(tensor) for tensor in self.terms))
-
-    def argument(self, rank: int) -> Argument:
-        return *(term(tensor, rank) for tensor in self.terms), *self.rest
-
-
 def sum_dtype(dtype: DType) -> DType:
     """Wrapping<T>."""
     if dtype in FLOATS:
         return FLOAT64 if dtype == FLOAT64 else FLOAT32
     return np.dtype(np.uint64 if dtype.itemsize == 8 else np.uint32)
-
-
-def affine(dtype: DType, addend: Tensor | None = None) -> Finish:
-    """sum + addend."""
-    number = sum_dtype(dtype).type
-    return Finish(Arithmetic.PLAIN, (addend,), ((number(1), number(addend is not None)),))
-
-
-def integer_sums() -> Finish:
-    """The sums of quantised operands as they are."""
-    return replace(affine(INT32), arithmetic=Arithmetic.QUANTISED)
-
-
-def requantise(
-    row_bias: Tensor | None, row_scales: Tensor, column_scales: Tensor, scale: Tensor, zero_point: Tensor
-) -> Finish:
-    """The scales are float32."""
-    rest = read(scale), read(zero_point), _sign_bit(zero_point)
-    return Finish(Arithmetic.REQUANTISED, (row_bias, row_scales, column_scales), rest)
 
 
 def codec(operand: Tensor, zero_points: Tensor | None, rank: int) -> tuple[Argument, ...]:

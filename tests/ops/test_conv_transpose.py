@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ep_cuda.registry import conv_transpose
+from ep_cuda.registry import conv_launches
 from tests.models import FLOATS, Sample, dtypes, one_node, random
 from tests.ops.product_cases import (
     TILES,
@@ -57,16 +57,16 @@ def test_every_way_that_taps_fall_into_phases(check, stride, dilation, taps):
             (2, 5, 13, 14),
             (5, 1, 4, 4),
             {"strides": [2, 2], "group": 5, "pads": [1] * 4},
-            "conv_transpose_direct",
+            "conv_direct",
         ),
-        ((1, 400, 2, 3), (400, 3, 4, 2), {"strides": [2, 2]}, "conv_transpose"),
+        ((1, 400, 2, 3), (400, 3, 4, 2), {"strides": [2, 2]}, "conv"),
         (
             (2, 4, 3, 4, 5),
             (4, 3, 2, 4, 2),
             {"strides": [2, 2, 1], "pads": [0, 1, 1, 1, 0, 0]},
-            "conv_transpose",
+            "conv",
         ),
-        ((1, 0, 3, 3), (0, 2, 2, 2), {"strides": [2, 2]}, "conv_transpose_direct"),
+        ((1, 0, 3, 3), (0, 2, 2, 2), {"strides": [2, 2]}, "conv_direct"),
     ],
     ids=str,
 )
@@ -103,7 +103,7 @@ def test_outputs_that_no_tap_reaches_are_zero_and_meet_no_weight(check):
 
 @pytest.mark.parametrize("filters", [1, 9])
 def test_wide_indices(check, monkeypatch, filters):
-    monkeypatch.setattr(conv_transpose, "index_for", lambda largest: "i64")
+    monkeypatch.setattr(conv_launches, "index_for", lambda largest: "i64")
     check(*case((2, 9, 11), (9, filters, 5), strides=[2], pads=[2, 1]))
 
 

@@ -63,10 +63,13 @@ def test_resnet(provider, exporter):
     compare(provider, exports.RESNET.exported(exporter), [feeds(1, 224, 224), feeds(3, 97, 130)])
 
 
+@pytest.mark.parametrize("precision", ["tf32", "fp32", "fp16"])
 @pytest.mark.parametrize("exporter", BOTH)
-def test_resnets_arena(exporter):
-    session = session_on(RecordingDevice(), exports.RESNET.exported(exporter))
-    assert session.explain(exports.RESNET.feeds(8, 224, 224)).to_dict()["arena_bytes"] <= 61_000_000
+def test_resnets_launches_and_arena(exporter, precision):
+    session = session_on(RecordingDevice(), exports.RESNET.exported(exporter), precision=precision)
+    report = session.explain(exports.RESNET.feeds(8, 224, 224)).to_dict()
+    assert len(report["launches"]) <= 60
+    assert report["arena_bytes"] <= 52_000_000
 
 
 @pytest.mark.parametrize("exporter", [*BOTH, "dynamo-23"])

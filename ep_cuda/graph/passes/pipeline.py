@@ -13,6 +13,7 @@ from ep_cuda.graph.passes.epilogues import fuse_epilogues
 from ep_cuda.graph.passes.expands import skip_expands
 from ep_cuda.graph.passes.gates import fuse_gates
 from ep_cuda.graph.passes.groups import fuse_rows, merge_regions
+from ep_cuda.graph.passes.image_layouts import choose_image_layouts
 from ep_cuda.graph.passes.log_sum_exp import fuse_log_sum_exp
 from ep_cuda.graph.passes.regions import fuse_regions
 from ep_cuda.graph.passes.rotations import fuse_rotations
@@ -32,6 +33,7 @@ _FUSING: tuple[Pass, ...] = (
     fuse_attention,
     canonicalise_views,  # those that attention put around itself
     skip_expands,
+    choose_image_layouts,
     fuse_regions,
     fuse_rotations,
     fuse_gates,

@@ -1,0 +1,84 @@
+// Convolution over RANK axes on the tensor cores. The image is channels-last and the weights are [filter, tap, channel].
+// A group's channels are whole, aligned chunks, so each chunk of a window lies inside the image or outside it.
+#include "conv_phases.cuh"
+#include "conv_windows.cuh"
+#include "mma_zero_points.cuh"
+
+// A chunk of bytes, for which `fill` stands in where it is outside.
+struct FilledChunk {
+  Chunk chunk;
+  u32 fill;
+
+  DEVICE uint4 load() const { return chunk.is_inside ? chunk.load() : uint4{fill, fill, fill, fill}; }
+
+  DEVICE void copy_async(u32 target) const {
+    if (chunk.is_inside) chunk.copy_async(target);
+    else asm volatile("st.shared.v4.u32 [%0], {%1, %1, %1, %1};" ::"r"(target), "r"(fill) : "memory");
+  }
+};
+
+// A thread copies the same chunk of several windows, so it works out one tap for each slab.
+template <class T, int RANK, int LINES, int THREADS>
+struct WindowLoader {
+  using Layout = Slab<T, LINES, THREADS, true>;
+  using Source = Input<T, RANK, i32>;
+
+  const Source& input;
+  typename Source::Point corners[Layout::CHUNKS], tap;
+  i32 depth, end;
+  u32 padding;
+
+  template <class Tile>
+  DEVICE WindowLoader(const Source& input, const TilePlace<Tile>& place, i32 first_line, i32 lines)
+      : input(input), depth(place.first_depth + Layout::column()), end(place.first_depth + place.depth) {
+    // Lines past the end repeat the last, for results that nobody stores.
+#pragma unroll
+    for (int n = 0; n < Layout::CHUNKS; ++n)
+      corners[n] = input.corner(place.matrix, first_line + min(Layout::row() + n * Layout::ROWS_APART, lines - 1));
+    tap = input.tap(depth);
+    if constexpr (sizeof(T) == 1) padding = input.zero(0, 0) * 0x01010101u;
+  }
+
+  DEVICE auto chunk(int n) const {
+    u32 offset;
+    const bool is_inside = input.locate(corners[n], tap, offset) & (depth < end);
+    const Chunk found = {input.data() + offset, is_inside};
+    if constexpr (sizeof(T) == 1) return FilledChunk{found, depth < end ? padding : 0};
+    else return found;
+  }
+
+  DEVICE void advance() { tap = input.tap(depth += Layout::DEPTH); }
+};
+
+template <int LINES, class W, class Tile>
+DEVICE auto filter_loader(const Weights<W>& weights, const TilePlace<Tile>& place, i32 first_line, i32 lines) {
+  const W* corner = reinterpret_cast<const W*>(weights.at(place.matrix, first_line, place.first_depth));
+  return MatrixLoader<W, LINES, Tile::THREADS, true>(corner, weights.stride(), lines, place.depth);
+}
+
+// The columns are whatever is contiguous in the output: the filters if WINDOWS_ARE_ROWS, and else one image's windows.
+template <class X, class W, int RANK, class Epilogue, bool WINDOWS_ARE_ROWS, class Tile>
+__global__ void __launch_bounds__(Tile::THREADS, Tile::RESIDENT_BLOCKS)
+    conv_mma(const __grid_constant__ MmaTiling tiling, const __grid_constant__ Input<X, RANK, i32> input,
+             const __grid_constant__ Weights<W> weights, const __grid_constant__ Epilogue epilogue) {
+  using A = Choose<WINDOWS_ARE_ROWS, X, W>;
+  using B = Choose<WINDOWS_ARE_ROWS, W, X>;
+  const TilePlace<Tile> place(tiling);
+  Choose<sizeof(X) == 1, QuantisedTileSums<Tile, A, B>, TileSums<Tile, A, B>> sums;
+  if constexpr (WINDOWS_ARE_ROWS)
+    accumulate<Tile>(sums, WindowLoader<X, RANK, Tile::ROWS, Tile::THREADS>(input, place, place.first_row, place.rows),
+                     filter_loader<Tile::COLUMNS, W>(weights, place, place.first_column, place.columns), place.depth);
+  else
+    accumulate<Tile>(sums, filter_loader<Tile::ROWS, W>(weights, place, place.first_row, place.rows),
+                     WindowLoader<X, RANK, Tile::COLUMNS, Tile::THREADS>(input, place, place.first_column, place.columns), place.depth);
+
+  if constexpr (sizeof(X) == 1) {
+    const i32 first_filter = WINDOWS_ARE_ROWS ? place.first_column : place.first_row;
+    const auto of_window = [&](i32) { return u32(X(input.zero(0, 0))); };
+    const auto of_filter = [&](i32 line) { return u32(W(weights.zero(place.matrix, min(first_filter + line, i32(weights.lines()) - 1)))); };
+    if constexpr (WINDOWS_ARE_ROWS) sums.subtract_zero_points(place.depth, of_window, of_filter);
+    else sums.subtract_zero_points(place.depth, of_filter, of_window);
+  }
+  const i32 first_channel = place.matrix * i32(weights.lines());
+  deliver(sums, tiling, place, epilogue, WINDOWS_ARE_ROWS ? 0 : first_channel, WINDOWS_ARE_ROWS ? first_channel : 0);
+}

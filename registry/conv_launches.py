@@ -1,0 +1,181 @@
+"""Launches of kernels/conv.cu and conv_mma.cu, which multiply windows by filters."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ep_cuda.core.dtypes import FLOAT32, DType
+from ep_cuda.core.tensor import Tensor
+from ep_cuda.device.kernel import Kernel
+from ep_cuda.registry.call import Call
+from ep_cuda.registry.candidates import Candidate, Contest, launch_best
+from ep_cuda.registry.channels_last import in_vectors
+from ep_cuda.registry.conv_paths import WEIGHTS, Path, is_narrow, path_of
+from ep_cuda.registry.conv_results import Store
+from ep_cuda.registry.conv_windows import Windows
+from ep_cuda.registry.launching import (
+    THREADS,
+    Generated,
+    bits_of,
+    ceil_div,
+    divisor,
+    index_for,
+    index_type,
+    instance,
+    is_aligned,
+)
+from ep_cuda.registry.mapping import copy_into, dense
+from ep_cuda.registry.mma_tiles import MmaPlan, MmaTile, best_plan, rival_plans, usual_tiles
+from ep_cuda.registry.product_arithmetic import Arithmetic, Family
+from ep_cuda.registry.product_parts import Work
+from ep_cuda.registry.product_tiles import LARGEST_TILE, SMALLEST_TILE, Operand, launch_tiles, tiled_kernels
+from ep_cuda.registry.step import Step
+
+# A thread of the direct kernel walks the whole depth. Past this, that pays only if the threads fill the GPU.
+_LONGEST_WALK = 512
+
+
+@dataclass(frozen=True)
+class _Tiles(Family):
+    """Its dtype is the factors'."""
+
+    windows_are_rows: bool = True
+
+    def kernel(self, template: str, *parameters: int) -> Kernel:
+        leading = self.dtype, self.rank, self.index, *self.trailing, int(self.windows_are_rows)
+        return instance(self.source, template, *leading, *parameters)
+
+
+def factor_type(dtype: DType) -> DType:
+    """On the CUDA cores one instance serves bytes of either sign."""
+    return bits_of(dtype) if dtype.itemsize == 1 else dtype
+
+
+def index_of(source: Windows, weights: Operand, store: Store) -> str:
+    columns = weights.matrices.shape[0] * weights.matrices.shape[1]
+    needs = store.index_type, index_type(source.tensor, weights.matrices), index_for(source.largest_index)
+    return "i64" if "i64" in needs else index_for(columns * source.lines * source.batch[0])
+
+
+def laid_out(step: Step, image: Tensor, zero_point: Tensor | None = None) -> Tensor:
+    """As the node's path can read it. For the tensor cores it may gain channels."""
+    path = path_of(step)
+    if path is Path.TENSOR_CORES:
+        return in_vectors(step, image, zero_point)
+    is_tiled = path in (Path.VECTOR_TILES, Path.SCALAR_TILES)
+    return image if is_tiled and min(image.strides) >= 0 else dense(step, image)
+
+
+def aligned(step: Step, tensor: Tensor) -> Tensor:
+    """Dense, and from a multiple of 16 bytes on."""
+    if is_aligned(tensor) or not tensor.is_dense:
+        return dense(step, tensor)
+    copy = step.new_scratch(tensor.dtype, tensor.shape)
+    copy_into(step, copy, tensor)
+    return copy
+
+
+def is_direct(step: Step, source: Windows, filters: int) -> bool:
+    fills_gpu = source.matrices * source.lines >= step.target.multiprocessors * THREADS
+    is_wanted = is_narrow(filters, source.depth) and not (source.taps_first or source.by_image)
+    return is_wanted and (source.depth <= _LONGEST_WALK or fills_gpu)
+
+
+def launch_windows(step: Step, source: Windows, weights: Operand, store: Store) -> None:
+    """`weights` are [group, filter, depth]. The store's rows are the windows, unless those come by image."""
+    filters, dtype, index = weights.matrices.shape[1], source.tensor.dtype, index_of(source, weights, store)
+    if is_direct(step, source, filters):
+        _launch_direct(step, source, weights, store, index)
+        return
+    sides = (filters, source.lines) if source.by_image else (source.lines, filters)
+    work, target = Work(source.matrices, *sides, source.depth), step.target
+
+    def on_cuda_cores(step: Step) -> None:
+        family = _tiles(dtype, len(source.axes), store.parameter, not source.by_image, index)
+        operands = source.argument(), source.weights_argument(weights), store.argument
+        launch_tiles(step, family, "conv", work, *operands, _largest_tile(step, index))
+
+    def on_tensor_cores(plan: MmaPlan) -> Candidate:
+        return Candidate(plan.name, functools.partial(_launch_mma, source, weights, store, plan))
+
+    plain = Candidate("tiles", on_cuda_cores)
+    is_allowed = dtype != FLOAT32 or target.uses_tf32(work.multiply_adds)
+    if not (path_of(step) is Path.TENSOR_CORES and is_allowed and index == "i32"):
+        plain.launch(step)
+        return
+
+    def contest() -> Contest:
+        geometry = " ".join(f"{a.taps}/{a.stride}/{a.dilation} of {a.size}" for a in source.axes)
+        problem = f"Conv {'x'.join(map(str, work[:4]))}, {geometry}, {dtype}, {store.parameter.name}"
+        rivals = list(map(on_tensor_cores, rival_plans(target, dtype, work)))
+        return Contest(problem, plain, rivals, output=store.out, depth=work.depth, tf32=dtype == FLOAT32)
+
+    favourite = on_tensor_cores(best_plan(target, dtype, work))
+    if store.is_whole:
+        launch_best(step, favourite, contest)
+    else:
+        favourite.launch(step)
+
+
+def window_kernels(
+    call: Call,
+    filters: int,
+    depth: int,
+    store: Generated,
+    windows_are_rows: bool,
+    direct: Kernel | None = None,
+) -> Iterator[Kernel]:
+    """All that `launch_windows` may choose. The caller launches `direct` in place of the direct kernel."""
+    dtype, rank, path = call.dtype(0), len(call.shape(0)) - 2, path_of(call)
+    if path is Path.TENSOR_CORES:
+        columns = filters if windows_are_rows else None
+        for tile in usual_tiles(call.target, dtype, columns, depth):
+            yield _mma_kernel(call, rank, store, windows_are_rows, tile)
+        if dtype != FLOAT32 or call.target.uses_tf32(filters * depth):
+            return
+    elif is_narrow(filters, depth):
+        yield direct or _direct_kernel(dtype, rank, store)
+        if depth <= _LONGEST_WALK:
+            return
+    yield from tiled_kernels(_tiles(dtype, rank, store, windows_are_rows), "conv", _largest_tile(call))
+
+
+def _largest_tile(call: Call, index: str = "i32") -> int:
+    """Tensor cores leave the CUDA cores only small products, which spares compiling their larger tiles."""
+    return SMALLEST_TILE if path_of(call) is Path.TENSOR_CORES and index == "i32" else LARGEST_TILE
+
+
+def _tiles(dtype: DType, rank: int, store: Generated, windows_are_rows: bool, index: str = "i32") -> Family:
+    arithmetic = Arithmetic.QUANTISED if dtype.itemsize == 1 else Arithmetic.PLAIN
+    return _Tiles("conv.cu", arithmetic, factor_type(dtype), rank, index, (store,), windows_are_rows)
+
+
+def _mma_kernel(call: Call, rank: int, store: Generated, windows_are_rows: bool, tile: MmaTile) -> Kernel:
+    dtypes = call.dtype(0), call.dtype(WEIGHTS[call.op_type])
+    return instance("conv_mma.cu", "conv_mma", *dtypes, rank, store, int(windows_are_rows), tile.parameter)
+
+
+def _launch_mma(source: Windows, weights: Operand, store: Store, plan: MmaPlan, step: Step) -> None:
+    kernel = _mma_kernel(step, len(source.axes), store.parameter, not source.by_image, plan.tile)
+    weights = Operand(aligned(step, weights.matrices), weights.zero_points)
+    plan.launch(step, kernel, source.argument(), source.weights_argument(weights), store.argument)
+
+
+def _direct_kernel(dtype: DType, rank: int, store: Generated, index: str = "i32") -> Kernel:
+    return instance("conv.cu", "conv_direct", factor_type(dtype), rank, index, store)
+
+
+def _launch_direct(step: Step, source: Windows, weights: Operand, store: Store, index: str) -> None:
+    filter_vectors = ceil_div(weights.matrices.shape[1], 4)
+    threads = source.groups * filter_vectors * source.lines
+    step.launch(
+        _direct_kernel(source.tensor.dtype, len(source.axes), store.parameter, index),
+        ceil_div(threads, THREADS),
+        THREADS,
+        divisor(source.lines),
+        divisor(filter_vectors),
+        threads,
+        source.argument(),
+        source.weights_argument(weights),
+        store.argument,
+    )

@@ -1,0 +1,63 @@
+"""Where the results of a convolution go, and what happens to them on the way."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, cast
+
+from ep_cuda.core.tensor import Tensor, collapse
+from ep_cuda.device.launch import Argument, Pointer, update
+from ep_cuda.registry.call import Call
+from ep_cuda.registry.channels_last import channels_last, writes_channels_last
+from ep_cuda.registry.epilogue import Epilogue, Finishing, finishing_of
+from ep_cuda.registry.launching import Generated
+from ep_cuda.registry.mapping import copy_into
+from ep_cuda.registry.step import Step
+
+
+class Store(NamedTuple):
+    """An epilogue, or what stands in for one, as a kernel takes it."""
+
+    parameter: Generated
+    argument: tuple[Argument, ...]
+    out: Tensor
+    index_type: str
+    is_whole: bool  # whether one launch writes all of `out`
+
+    @staticmethod
+    def of(step: Step, epilogue: Epilogue, out: Tensor, by_pixel: bool, is_whole: bool = True) -> "Store":
+        """Its rows are the pixels of all images if `by_pixel`, and else their channels."""
+        rank = len(out.shape)
+        order, columns = (channels_last(rank), 1) if by_pixel else (None, rank - 2)
+        argument = cast(tuple[Argument, ...], epilogue.argument(step, out, order, columns))
+        if not is_whole:
+            (pointer, *plane), *rest = cast(tuple[tuple[Pointer, ...], ...], argument)
+            argument = (update(pointer.tensor), *plane), *rest
+        return Store(epilogue.finishing.parameter, argument, out, epilogue.index_type(out), is_whole)
+
+
+@contextmanager
+def feature_maps(step: Step) -> Iterator[tuple[Tensor, Tensor]]:
+    """The output, and the tensor to write: another if a Concat leaves gaps between an image's rows."""
+    order = channels_last(len(step.output_shapes[0])) if writes_channels_last(step) else None
+    out = step.new_output(order=order)
+    if len(collapse(out.shape[2:], out.strides[2:])) <= 1:
+        yield out, out
+        return
+    staged = Tensor.in_order(f"scratch of {step.label}", out.dtype, out.shape, order)
+    yield out, staged
+    copy_into(step, out.permuted(out.memory_order), staged.permuted(out.memory_order))
+
+
+def per_channel(step: Step, values: Tensor) -> Tensor:
+    """A scalar or a vector, so that it broadcasts along the output's channels."""
+    units = len(step.output_shapes[0]) - 2
+    return values.view((values.size, *[1] * units), (values.strides[0] if values.shape else 0, *[0] * units))
+
+
+def biased_finishing(call: Call) -> Finishing:
+    return finishing_of(call, call.dtype(0)).after_affine(call.dtype(2) if call.has(2) else None)
+
+
+def biased_epilogue(step: Step) -> Epilogue:
+    bias = per_channel(step, step.tensor(2)) if step.has(2) else None
+    return Epilogue.of(step, step.dtype(0)).after_affine(bias)
