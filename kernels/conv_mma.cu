@@ -17,37 +17,65 @@ struct FilledChunk {
   }
 };
 
+// The sums leave few registers, so all coordinates of a point share a word. One that is negative borrows from the
+// next, which does no harm, since the point is outside anyway.
+template <int RANK>
+struct CoordinateFields {
+  struct {
+    Size unit, mask, limit;
+  } axes[RANK];
+
+  struct Point {
+    u32 offset, coordinates;
+  };
+
+  template <class Unpacked>
+  DEVICE Point pack(const Unpacked& point) const {
+    u32 coordinates = point.at[0];
+#pragma unroll
+    for (int axis = 1; axis < RANK; ++axis) coordinates += point.at[axis] * u32(axes[axis].unit());
+    return {point.offset, coordinates};
+  }
+
+  DEVICE bool contains(u32 coordinates) const {
+    bool is_inside = coordinates < u32(axes[RANK - 1].limit());
+#pragma unroll
+    for (int axis = 0; axis < RANK - 1; ++axis) is_inside &= (coordinates & u32(axes[axis].mask())) < u32(axes[axis].limit());
+    return is_inside;
+  }
+};
+
 // A thread copies the same chunk of several windows, so it works out one tap for each slab.
 template <class T, int RANK, int LINES, int THREADS>
 struct WindowLoader {
   using Layout = Slab<T, LINES, THREADS, true>;
-  using Source = Input<T, RANK, i32>;
+  using Fields = CoordinateFields<RANK>;
 
-  const Source& input;
-  typename Source::Point corners[Layout::CHUNKS], tap;
+  const Input<T, RANK, i32>& input;
+  const Fields& fields;
+  typename Fields::Point corners[Layout::CHUNKS], tap;
   i32 depth, end;
   u32 padding;
 
   template <class Tile>
-  DEVICE WindowLoader(const Source& input, const TilePlace<Tile>& place, i32 first_line, i32 lines)
-      : input(input), depth(place.first_depth + Layout::column()), end(place.first_depth + place.depth) {
+  DEVICE WindowLoader(const Input<T, RANK, i32>& input, const Fields& fields, const TilePlace<Tile>& place, i32 first_line, i32 lines)
+      : input(input), fields(fields), depth(place.first_depth + Layout::column()), end(place.first_depth + place.depth) {
     // Lines past the end repeat the last, for results that nobody stores.
 #pragma unroll
     for (int n = 0; n < Layout::CHUNKS; ++n)
-      corners[n] = input.corner(place.matrix, first_line + min(Layout::row() + n * Layout::ROWS_APART, lines - 1));
-    tap = input.tap(depth);
+      corners[n] = fields.pack(input.corner(place.matrix, first_line + min(Layout::row() + n * Layout::ROWS_APART, lines - 1)));
+    tap = fields.pack(input.tap(depth));
     if constexpr (sizeof(T) == 1) padding = input.zero(0, 0) * 0x01010101u;
   }
 
   DEVICE auto chunk(int n) const {
-    u32 offset;
-    const bool is_inside = input.locate(corners[n], tap, offset) & (depth < end);
-    const Chunk found = {input.data() + offset, is_inside};
+    const bool is_inside = fields.contains(corners[n].coordinates + tap.coordinates) & (depth < end);
+    const Chunk found = {input.data() + (corners[n].offset + tap.offset), is_inside};
     if constexpr (sizeof(T) == 1) return FilledChunk{found, depth < end ? padding : 0};
     else return found;
   }
 
-  DEVICE void advance() { tap = input.tap(depth += Layout::DEPTH); }
+  DEVICE void advance() { tap = fields.pack(input.tap(depth += Layout::DEPTH)); }
 };
 
 template <int LINES, class W, class Tile>
@@ -60,17 +88,18 @@ DEVICE auto filter_loader(const Weights<W>& weights, const TilePlace<Tile>& plac
 template <class X, class W, int RANK, class Epilogue, bool WINDOWS_ARE_ROWS, class Tile>
 __global__ void __launch_bounds__(Tile::THREADS, Tile::RESIDENT_BLOCKS)
     conv_mma(const __grid_constant__ MmaTiling tiling, const __grid_constant__ Input<X, RANK, i32> input,
-             const __grid_constant__ Weights<W> weights, const __grid_constant__ Epilogue epilogue) {
+             const __grid_constant__ CoordinateFields<RANK> fields, const __grid_constant__ Weights<W> weights,
+             const __grid_constant__ Epilogue epilogue) {
   using A = Choose<WINDOWS_ARE_ROWS, X, W>;
   using B = Choose<WINDOWS_ARE_ROWS, W, X>;
   const TilePlace<Tile> place(tiling);
   Choose<sizeof(X) == 1, QuantisedTileSums<Tile, A, B>, TileSums<Tile, A, B>> sums;
   if constexpr (WINDOWS_ARE_ROWS)
-    accumulate<Tile>(sums, WindowLoader<X, RANK, Tile::ROWS, Tile::THREADS>(input, place, place.first_row, place.rows),
+    accumulate<Tile>(sums, WindowLoader<X, RANK, Tile::ROWS, Tile::THREADS>(input, fields, place, place.first_row, place.rows),
                      filter_loader<Tile::COLUMNS, W>(weights, place, place.first_column, place.columns), place.depth);
   else
     accumulate<Tile>(sums, filter_loader<Tile::ROWS, W>(weights, place, place.first_row, place.rows),
-                     WindowLoader<X, RANK, Tile::COLUMNS, Tile::THREADS>(input, place, place.first_column, place.columns), place.depth);
+                     WindowLoader<X, RANK, Tile::COLUMNS, Tile::THREADS>(input, fields, place, place.first_column, place.columns), place.depth);
 
   if constexpr (sizeof(X) == 1) {
     const i32 first_filter = WINDOWS_ARE_ROWS ? place.first_column : place.first_row;

@@ -89,18 +89,20 @@ def launch_windows(step: Step, source: Windows, weights: Operand, store: Store) 
         return
     sides = (filters, source.lines) if source.by_image else (source.lines, filters)
     work, target = Work(source.matrices, *sides, source.depth), step.target
+    fits_tensor_cores = (
+        path_of(step) is Path.TENSOR_CORES and index == "i32" and bool(source.coordinate_fields())
+    )
 
     def on_cuda_cores(step: Step) -> None:
         family = _tiles(dtype, len(source.axes), store.parameter, not source.by_image, index)
         operands = source.argument(), source.weights_argument(weights), store.argument
-        launch_tiles(step, family, "conv", work, *operands, _largest_tile(step, index))
+        launch_tiles(step, family, "conv", work, *operands, _largest_tile(fits_tensor_cores))
 
     def on_tensor_cores(plan: MmaPlan) -> Candidate:
         return Candidate(plan.name, functools.partial(_launch_mma, source, weights, store, plan))
 
     plain = Candidate("tiles", on_cuda_cores)
-    is_allowed = dtype != FLOAT32 or target.uses_tf32(work.multiply_adds)
-    if not (path_of(step) is Path.TENSOR_CORES and is_allowed and index == "i32"):
+    if not (fits_tensor_cores and (dtype != FLOAT32 or target.uses_tf32(work.multiply_adds))):
         plain.launch(step)
         return
 
@@ -137,12 +139,14 @@ def window_kernels(
         yield direct or _direct_kernel(dtype, rank, store)
         if depth <= _LONGEST_WALK:
             return
-    yield from tiled_kernels(_tiles(dtype, rank, store, windows_are_rows), "conv", _largest_tile(call))
+    yield from tiled_kernels(
+        _tiles(dtype, rank, store, windows_are_rows), "conv", _largest_tile(path is Path.TENSOR_CORES)
+    )
 
 
-def _largest_tile(call: Call, index: str = "i32") -> int:
+def _largest_tile(fits_tensor_cores: bool) -> int:
     """Tensor cores leave the CUDA cores only small products, which spares compiling their larger tiles."""
-    return SMALLEST_TILE if path_of(call) is Path.TENSOR_CORES and index == "i32" else LARGEST_TILE
+    return SMALLEST_TILE if fits_tensor_cores else LARGEST_TILE
 
 
 def _tiles(dtype: DType, rank: int, store: Generated, windows_are_rows: bool, index: str = "i32") -> Family:
@@ -158,7 +162,8 @@ def _mma_kernel(call: Call, rank: int, store: Generated, windows_are_rows: bool,
 def _launch_mma(source: Windows, weights: Operand, store: Store, plan: MmaPlan, step: Step) -> None:
     kernel = _mma_kernel(step, len(source.axes), store.parameter, not source.by_image, plan.tile)
     weights = Operand(aligned(step, weights.matrices), weights.zero_points)
-    plan.launch(step, kernel, source.argument(), source.weights_argument(weights), store.argument)
+    operands = source.argument(), source.coordinate_fields(), source.weights_argument(weights)
+    plan.launch(step, kernel, *operands, store.argument)
 
 
 def _direct_kernel(dtype: DType, rank: int, store: Generated, index: str = "i32") -> Kernel:

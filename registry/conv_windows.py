@@ -37,6 +37,13 @@ class Axis:
         return abs(self.origin) + self.positions * self.stride + self.taps * abs(self.dilation)
 
     @property
+    def coordinate_bits(self) -> int:
+        """Enough that no coordinate wraps round into the image."""
+        span = (self.taps - 1) * self.dilation
+        lowest, highest = self.origin + min(span, 0), self.origin + max(span, 0)
+        return max(self.size - min(lowest, 0), highest + (self.positions - 1) * self.stride).bit_length()
+
+    @property
     def is_unpadded(self) -> bool:
         last = (self.positions - 1) * self.stride + (self.taps - 1) * self.dilation
         return self.origin == 0 and 0 <= last < self.size and (self.dilation > 0 or self.taps == 1)
@@ -105,6 +112,15 @@ class Windows:
             channel_pitch,
             *((*axis.argument(), pitch) for axis, pitch in zip(self.axes[::-1], pitches[::-1], strict=True)),
         )
+
+    def coordinate_fields(self) -> tuple[Argument, ...]:
+        """A CoordinateFields, or nothing if the coordinates do not fit one."""
+        fields, unit = [], 1
+        for axis in reversed(self.axes):
+            following = unit << axis.coordinate_bits
+            fields.append((unit, following - unit, axis.size * unit))
+            unit = following
+        return tuple(fields) if unit <= 2**32 else ()
 
     def weights_argument(self, weights: Operand) -> Argument:
         """The Weights to multiply by, from [group, filter, depth] matrices."""

@@ -168,7 +168,11 @@ def test_bad_nodes(shapes, attributes, complaint):
 
 def sample(attributes, x, w, dtype="float32", **limits):
     return Sample(
-        f"y = Conv <{attributes}> (x, w, b)", {"x": x, "w": w, "b": w[:1]}, dtypes=(dtype,), **limits
+        f"y = Conv <{attributes}> (x, w, b)",
+        {"x": x, "w": w, "b": w[:1]},
+        dtypes=(dtype,),
+        precision="fp32",
+        **limits,
     )
 
 

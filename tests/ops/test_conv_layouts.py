@@ -166,8 +166,8 @@ def sample(attributes, x, w, dtype="float16", first="[0, 3, 1, 2]", **limits):
 
 # Halves, TF32, a stem, and depthwise.
 SAMPLES = [
-    sample("pads = [1, 1, 1, 1]", (1, 16, 16, 64), (64, 64, 3, 3)),
-    sample("pads = [1, 1, 1, 1]", (1, 16, 16, 32), (32, 32, 3, 3), "float32"),
-    sample("strides = [2, 2]", (1, 3, 32, 32), (32, 3, 4, 4), first="[0, 1, 2, 3]"),
+    sample("pads = [1, 1, 1, 1]", (1, 16, 16, 64), (64, 64, 3, 3), sectors=1.01),
+    sample("pads = [1, 1, 1, 1]", (1, 16, 16, 32), (32, 32, 3, 3), "float32", sectors=1.02),
+    sample("strides = [2, 2]", (1, 3, 32, 32), (32, 3, 4, 4), first="[0, 1, 2, 3]", sectors=1.01),
     sample("group = 64, pads = [1, 1, 1, 1]", (1, 16, 16, 64), (64, 1, 3, 3)),
 ]

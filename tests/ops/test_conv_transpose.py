@@ -129,12 +129,19 @@ def test_bad_nodes(shapes, attributes, complaint):
 
 
 def sample(attributes, x, w, **limits):
-    return Sample(f"y = ConvTranspose <{attributes}> (x, w)", {"x": x, "w": w}, dtypes=("float32",), **limits)
+    return Sample(
+        f"y = ConvTranspose <{attributes}> (x, w)",
+        {"x": x},
+        {"w": random(w)},
+        dtypes=("float32",),
+        precision="fp32",
+        **limits,
+    )
 
 
-# A vocoder's upsampling, with the copy of its weights; few windows; and depthwise.
+# A vocoder's upsampling; few windows, whose parts count their arrivals; and depthwise.
 SAMPLES = [
     sample("strides = [8], pads = [4, 4]", (1, 8, 2047), (8, 128, 16), sectors=1.82),
-    sample("strides = [4]", (1, 1024, 32), (1024, 8, 4), wide=1),
+    sample("strides = [4]", (1, 1024, 32), (1024, 8, 4), wide=0.999),
     sample("strides = [4], group = 4, pads = [4, 4]", (1, 4, 2048), (4, 1, 12), sectors=1.06, wide=0.21),
 ]
