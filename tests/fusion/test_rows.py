@@ -176,6 +176,28 @@ def test_integers_are_exact(check):
     check(model, feeds, [(x - x.max(-1, keepdims=True)).sum(-1, keepdims=True)])
 
 
+@pytest.mark.parametrize("dtype", dtypes(["bool", "int8", "uint8", "uint32", "float64"], ["bool"]))
+def test_extremes_of_any_type(check, dtype):
+    feeds = {"x": random((40, 32), dtype)}
+    feeds["x"][3] = 0
+    model = model_of("m = ReduceMax(x, last)  y = Equal(x, m)", feeds)
+    assert kernels(model, feeds) == ["fused_rows"]
+    check(model, feeds, [feeds["x"] == feeds["x"].max(-1, keepdims=True)])
+
+
+@pytest.mark.parametrize("dtype", dtypes(["int32", "int64"], ["int32"]))
+def test_an_integer_mean_fits_where_the_sum_does_not(check, dtype):
+    x = np.iinfo(dtype).max - np.arange(24, dtype=dtype).reshape(2, 12) * 2
+    check(model_of("m = ReduceMean(x, last)  y = Sub(x, m)", {"x": x}), {"x": x}, [x - (x[:, :1] - 11)])
+
+
+def test_offsets_beyond_32_bits():
+    feeds = norm_feeds((1, 1024))
+    model = model_of(RESIDUAL_NORM, feeds, shapes={name: ["rows", 1024] for name in "xz"})
+    (kernel,) = launches(model, feeds | dict.fromkeys("xz", np.broadcast_to(f32(0), (2**21, 1024))))
+    assert "i64" in kernel
+
+
 def test_halves_are_summed_in_float32(check_fused):
     feeds = {"x": np.full((2, 4096), 200, np.float16)}
     model = model_of("p = Mul(x, x)  m = ReduceMean(p, last)  y = Sqrt(m)", feeds)
