@@ -175,8 +175,11 @@ def exact_quotient(a: Size, b: Size) -> Size | None:
         remaining.subtract(divisor_atoms)
         if factor % divisor or any(count < 0 for count in remaining.values()):
             break
-        term = _collect([(tuple(remaining.elements()), factor // divisor)])
-        quotient, a = quotient + term, a - term * b
+        try:
+            term = _collect([(tuple(remaining.elements()), factor // divisor)])
+            quotient, a = quotient + term, a - term * b
+        except Undecided:  # the remainder grew too long
+            break
     return None
 
 

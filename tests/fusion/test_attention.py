@@ -88,6 +88,16 @@ def test_any_length_and_a_mask_whose_length_has_another_name(check):
     verify(check, model, FEEDS | {"query": FEEDS["query"][:, :1]}, 1)
 
 
+@pytest.mark.parametrize("empty", ["batch", "queries", "keys"])
+def test_empty_tensors(check, empty):
+    sizes = {"batch": BATCH, "queries": QUERIES, "keys": KEYS, empty: 0}
+    shapes = dict.fromkeys(("key", "value"), ("batch", "keys", HEADS, SIZE))
+    shapes["query"] = "batch", "queries", HEADS, SIZE
+    feeds = {name: random(tuple(sizes.get(size, size) for size in shape)) for name, shape in shapes.items()}
+    model = graph(HEADS_FIRST + SCORES + "m = Div(s, #4)" + WEIGHTING, feeds, "o", shapes=shapes)
+    check(model, feeds, [np.zeros((sizes["batch"], HEADS, sizes["queries"], SIZE), np.float32)])
+
+
 GROUPED = FEEDS | {name: FEEDS[name][:, :, :2].copy() for name in ("key", "value")}
 
 

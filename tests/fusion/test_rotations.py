@@ -52,6 +52,15 @@ def test_a_part_of_each_head(check):
     verify(check, graph(nodes + " z = Concat<axis=3>(y, rest)", feeds, "z"), feeds, 1)
 
 
+def test_halves_and_no_tokens(check):
+    feeds = {name: array.astype("float16") for name, array in FEEDS.items()}
+    shapes = {"x": (2, "tokens", 3, 16), "cos": (2, 1, "tokens", 16), "sin": (2, 1, "tokens", 16)}
+    model = graph(HEADS + SLICES + TURN + SUM, feeds, shapes=shapes)
+    verify(check, model, feeds, 1, tolerance=4e-3)
+    empty = {"x": feeds["x"][:, :0], "cos": feeds["cos"][:, :, :0], "sin": feeds["sin"][:, :, :0]}
+    verify(check, model, empty, 0)
+
+
 def test_into_a_cache(check):
     feeds = FEEDS | {"past": random((2, 3, 4, 16))}
     model = graph(HEADS + SLICES + TURN + SUM + " z = Concat<axis=2>(past, y)", feeds, "z")

@@ -6,13 +6,14 @@ A mask's own arithmetic stays outside, where all heads and layers share it.
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from ep_cuda.core.dtypes import FLOATS
-from ep_cuda.core.sizes import Shape, are_same, product, provable
+from ep_cuda.core.sizes import Shape, Undecided, are_same, product, provable
 from ep_cuda.graph.editor import Editor
 from ep_cuda.graph.facts import Task
 from ep_cuda.graph.passes.attention_inputs import unfolded_batch, unrepeated, unscaled, with_batch
@@ -36,8 +37,10 @@ class _Match(NamedTuple):
 
 def fuse_attention(editor: Editor) -> None:
     for task in editor:
-        if editor.is_op(task, "MatMul") and (match := _match(editor, task)):
-            _fuse(editor, match)
+        if editor.is_op(task, "MatMul"):
+            with suppress(Undecided):  # sizes too long to multiply
+                if match := _match(editor, task):
+                    _fuse(editor, match)
         elif editor.is_op(task, "Attention"):
             _share_heads(editor, task)
 

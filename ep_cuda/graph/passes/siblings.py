@@ -1,12 +1,13 @@
 """Linear layers on one source, such as Q, K and V, become one product whose slices are views."""
 
+import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from ep_cuda.core.sizes import are_same, product
 from ep_cuda.graph.editor import Editor
 from ep_cuda.graph.passes.epilogues import RESHAPES, product_behind
 from ep_cuda.graph.passes.linear import NEUTRAL, Linear, linear_of, with_tail
@@ -57,8 +58,8 @@ def _gains(editor: Editor, linear: Linear) -> bool:
 
 
 def _keeps_rows(editor: Editor, value: ir.Value, width: int) -> bool:
-    shape = editor.shape(value) or ()
-    return any(are_same((product(shape[axis:]),), (width,)) for axis in range(len(shape)))
+    fixed = itertools.takewhile(lambda size: isinstance(size, int), reversed(editor.shape(value) or ()))
+    return width in itertools.accumulate(fixed, operator.mul)
 
 
 def _merge(editor: Editor, layers: Sequence[Linear], merged: dict[Hashable, ir.Value]) -> None:
