@@ -89,6 +89,7 @@ def test_any_length_and_a_mask_whose_length_has_another_name(check):
 
 
 @pytest.mark.parametrize("empty", ["batch", "queries", "keys"])
+@pytest.mark.full
 def test_empty_tensors(check, empty):
     sizes = {"batch": BATCH, "queries": QUERIES, "keys": KEYS, empty: 0}
     shapes = dict.fromkeys(("key", "value"), ("batch", "keys", HEADS, SIZE))
@@ -147,6 +148,7 @@ def test_what_is_not_attention_alone_is_not_fused(nodes, outputs):
     assert not any("attend" in kernel for kernel in launches(attention(nodes, outputs=outputs), FEEDS))
 
 
+@pytest.mark.full
 def test_a_factor_of_zero_stays_where_it_is(check):
     feeds = FEEDS | {"query": FEEDS["query"] * 1e30, "key": FEEDS["key"] * 1e30}
     nodes = "a = Mul(q, #0) s = MatMul(a, kt) m = Add(s, bias)" + WEIGHTING

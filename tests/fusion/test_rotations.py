@@ -52,6 +52,7 @@ def test_a_part_of_each_head(check):
     verify(check, graph(nodes + " z = Concat<axis=3>(y, rest)", feeds, "z"), feeds, 1)
 
 
+@pytest.mark.full
 def test_halves_and_no_tokens(check):
     feeds = {name: array.astype("float16") for name, array in FEEDS.items()}
     shapes = {"x": (2, "tokens", 3, 16), "cos": (2, 1, "tokens", 16), "sin": (2, 1, "tokens", 16)}
