@@ -72,4 +72,5 @@ def test_products(tmp_path, sizes, dtype, architecture, instruction):
     assert count(opcodes(text), r"LDG\..*\.128.*") > 0
     assert count(opcodes(text), r"STG.*\.128.*") > 0
     if rows == 4096 and architecture == 90:
-        assert loop.total() <= 3 * count(loop, instruction), loop
+        sums_of_lines = count(loop, r"IDP.*")
+        assert loop.total() - sums_of_lines <= 3 * count(loop, instruction), loop

@@ -96,6 +96,7 @@ void prepare_worker(Worker& worker) {
   worker.regions = launch.regions;
   worker.quick_region_count = launch.check && !launch.sectors_seen ? launch.region_count : 0;
   worker.counts = {};
+  worker.copies.clear();
   worker.traces.clear();
   worker.live_traces.clear();
   worker.shared_spans.assign(launch.shared_spans, launch.shared_spans + launch.shared_span_count);
@@ -123,7 +124,7 @@ void run_block(Worker& worker) {
   worker.index[2] = row / worker.grid[1];
   worker.block_start = worker.epoch_start = ++worker.clock;
   worker.watched_since = -1;
-  worker.copies.clear();
+  for (AsyncCopies& copies : worker.copies) copies.pending.clear();  // their storage serves the next block
   if (worker.launch->check) begin_block_checks(worker);
 
   Thread* lanes[32];

@@ -119,7 +119,7 @@ struct Worker : Block {
   std::vector<u128> frames;
   jmp_buf abandon;
   f64 watched_since;                // negative until the watchdog first looks at this block
-  std::vector<AsyncCopies> copies;  // by thread; empty until the block issues one
+  std::vector<AsyncCopies> copies;  // by thread; empty until the launch issues one
 
   // The checker's clock advances at each new block, barrier, warp barrier and fence.
   u64 clock, block_start, epoch_start, warp_epoch_start;

@@ -9,29 +9,32 @@ namespace {
 constexpr int kSlotA = 0, kSlotB = 4, kSlotC = 6, kSlotIntegerFlags = 10;
 
 // D = A B + C, with A 16 by K and B K by 8. A word holds PerWord neighbours along K.
+// Most of an emulated network's time is spent here, so the loops are unrolled and work on half rows at once.
 template <class T, int K, int PerWord, class DecodeA, class DecodeB>
-void product(Thread* const* lanes, DecodeA decode_a, DecodeB decode_b, T (&sum)[16][8]) {
+[[gnu::flatten]] void product(Thread* const* lanes, DecodeA decode_a, DecodeB decode_b, T (&sum)[16][8]) {
+  typedef T Four __attribute__((vector_size(4 * sizeof(T)), aligned(sizeof(T))));
   T a[16][K], b[K][8];
-  for (int lane = 0; lane < 32; ++lane) {
-    const u32* posted = lanes[lane]->posted;
-    for (int step = 0; step < K / (4 * PerWord); ++step)
-      for (int element = 0; element < PerWord; ++element) {
-        const int k = (4 * step + lane % 4) * PerWord + element, shift = element * 32 / PerWord;
-        a[lane / 4][k] = decode_a(posted[kSlotA + 2 * step] >> shift);
-        a[lane / 4 + 8][k] = decode_a(posted[kSlotA + 2 * step + 1] >> shift);
-        b[k][lane / 4] = decode_b(posted[kSlotB + step] >> shift);
-      }
-  }
-  for (int row = 0; row < 16; ++row) {
-    T partial[8] = {};
+  for (int quad = 0; quad < 8; ++quad)
+#pragma GCC unroll 32
+    for (int k = 0; k < K; ++k) {
+      const u32* posted = lanes[4 * quad + k / PerWord % 4]->posted;
+      const int step = k / (4 * PerWord), shift = k % PerWord * 32 / PerWord;
+      a[quad][k] = decode_a(posted[kSlotA + 2 * step] >> shift);
+      a[quad + 8][k] = decode_a(posted[kSlotA + 2 * step + 1] >> shift);
+      b[k][quad] = decode_b(posted[kSlotB + step] >> shift);
+    }
+  for (int row = 0; row < 16; row += 4) {
+    Four partial[8] = {};
     for (int k = 0; k < K; ++k)
-      for (int column = 0; column < 8; ++column) partial[column] += a[row][k] * b[k][column];
-    for (int column = 0; column < 8; ++column) sum[row][column] = partial[column];
+#pragma GCC unroll 8
+      for (int n = 0; n < 8; ++n) partial[n] += a[row + n / 2][k] * *(const Four*)&b[k][n % 2 * 4];
+#pragma GCC unroll 8
+    for (int n = 0; n < 8; ++n) *(Four*)&sum[row + n / 2][n % 2 * 4] = partial[n];
   }
 }
 
 template <class T>
-T element_of(const T (&sum)[16][8], int lane, int index) {
+T element_of(const T (&sum)[16][8], u32 lane, u32 index) {
   return sum[lane / 4 + index / 2 * 8][lane % 4 * 2 + index % 2];
 }
 
@@ -43,6 +46,7 @@ void multiply_floats(Thread* const* lanes, Decode decode, bool half_sum = false)
   for (int lane = 0; lane < 32; ++lane) {
     const u32* c = lanes[lane]->posted + kSlotC;
     u32* d = lanes[lane]->received;
+#pragma GCC unroll 4
     for (int index = 0; index < 4; ++index) {
       const f64 value = element_of(sum, lane, index);
       if (!half_sum) {
@@ -73,7 +77,8 @@ void multiply_integers(Thread* const* lanes) {
 
 // Lane 8 m + r has posted row r of matrix m. Each lane gets two neighbours of a row, or of a column.
 void load_matrices(Thread* const* lanes, bool transposed) {
-  for (int lane = 0; lane < 32; ++lane)
+  for (u32 lane = 0; lane < 32; ++lane)
+#pragma GCC unroll 4
     for (int matrix = 0; matrix < 4; ++matrix) {
       Thread* const* rows = lanes + 8 * matrix;
       const int quad = lane / 4, pair = lane % 4;

@@ -95,9 +95,24 @@ bool waits_with(const Thread* thread, const Thread* leader) {
   return thread->mask == leader->mask;
 }
 
+// A warp that feeds the tensor cores meets all the time, and always as a whole.
+bool is_at_one_matrix_instruction(Thread* const* lanes, u32 count) {
+  const Thread* leader = lanes[0];
+  if (count < 32 || leader->wait < kLoadMatrix) return false;
+  u32 differences = 0;
+#pragma GCC unroll 32
+  for (int lane = 1; lane < 32; ++lane) differences |= (lanes[lane]->site ^ leader->site) | (lanes[lane]->wait ^ leader->wait);
+  return differences == 0;
+}
+
 }  // namespace
 
 bool serve_warp(Worker& worker, Thread* const* lanes, u32 count) {
+  if (is_at_one_matrix_instruction(lanes, count)) {
+    if (worker.launch->sectors_seen) count_traces(worker);
+    serve(worker, lanes, ~0u, lanes[0]);
+    return true;
+  }
   u32 alive = 0, waiting = 0;
   for (u32 lane = 0; lane < count; ++lane) {
     alive |= u32(lanes[lane]->wait != kExited) << lane;
