@@ -4,8 +4,17 @@ The names below and ep_cuda.backend are the whole public interface. Every other 
 """
 
 from ep_cuda.core.errors import Error, FallbackWarning, TuningWarning
+from ep_cuda.device.arrays import DeviceArray
 from ep_cuda.executor.report import Report
 from ep_cuda.session import InferenceSession, ValueInfo
 
 __version__ = "0.1.0"
-__all__ = ["Error", "FallbackWarning", "InferenceSession", "Report", "TuningWarning", "ValueInfo"]
+__all__ = [
+    "DeviceArray",
+    "Error",
+    "FallbackWarning",
+    "InferenceSession",
+    "Report",
+    "TuningWarning",
+    "ValueInfo",
+]

@@ -7,6 +7,10 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ep_cuda.core.dtypes import STORABLE
 from ep_cuda.core.errors import FallbackWarning, InputError, ModelError
 from ep_cuda.device.interface import Device
 from ep_cuda.executor.executor import Executor
@@ -92,19 +96,40 @@ class InferenceSession:
         input_feed: Mapping[str, Any],
         *,
         donate: Collection[str] = (),
+        on_device: bool | Collection[str] = False,
     ) -> list[Any]:
         """The named outputs, or all for None. A sequence is a list, and an empty optional is None.
 
-        The arrays returned are the caller's own. `donate` names inputs whose device memory the run may
-        overwrite; a host array is never written, donated or not.
+        A feed may be on the device: a DeviceArray, or any DLPack array such as CuPy's or PyTorch's.
+        `on_device` names the outputs that stay there as DeviceArrays, or is True for all.
+        `donate` names inputs whose device memory the run may overwrite; a host array is never written,
+        donated or not. A donated cache that the model returns with more rows grows in place, and stays on
+        the device. The arrays returned are the caller's own.
         """
-        _check_call(output_names, input_feed, donate)
-        return self._executor.run(output_names, input_feed, donate or ())
+        _check_call(output_names, input_feed, donate, on_device)
+        return self._executor.run(output_names, input_feed, donate or (), on_device or False)
 
-    def explain(self, input_feed: Mapping[str, Any], *, donate: Collection[str] = ()) -> Report:
-        """The program that `run` executes for such feeds. Nothing runs, unless a shape depends on data."""
-        _check_call(None, input_feed, donate)
-        return self._executor.explain(input_feed, donate or ())
+    def explain(
+        self,
+        input_feed: Mapping[str, Any],
+        *,
+        donate: Collection[str] = (),
+        on_device: bool | Collection[str] = False,
+    ) -> Report:
+        """The program that `run` executes for such feeds. Nothing runs, unless a shape depends on data.
+
+        Donated feeds count as being on the device, and are left as they are.
+        """
+        _check_call(None, input_feed, donate, on_device)
+        return self._executor.explain(input_feed, donate or (), on_device or False)
+
+    def to_device(self, array: ArrayLike) -> Any:
+        """A copy of a host array, as a DeviceArray. With provider="cpu" it is a NumPy array."""
+        host = np.asarray(array)
+        native = host.dtype if host.dtype.isnative else host.dtype.newbyteorder("=")
+        if native not in STORABLE:
+            raise InputError(f"The device cannot hold an array of dtype {host.dtype}.")
+        return self._executor.to_device(host.astype(native, copy=False))
 
     def tune(self, input_feed: Mapping[str, Any]) -> list[dict[str, Any]]:
         """Time the candidates for each product, convolution and attention that such feeds lead to.
@@ -125,7 +150,7 @@ class InferenceSession:
         if provider == "emulator":
             from ep_cuda.device.emulator import EmulatorDevice
 
-            return EmulatorDevice(check=os.environ.get("EP_CUDA_EMULATOR_CHECK") == "1")
+            return EmulatorDevice(check=os.environ.get("EP_CUDA_EMULATOR_CHECK") == "1", shares_memory=True)
         return None
 
 
@@ -142,7 +167,7 @@ def _check_options(provider: str, precision: str, device_id: int, memory_limit: 
         raise InputError(f"memory_limit must be a number of bytes or None, not {memory_limit!r}.")
 
 
-def _check_call(output_names: object, input_feed: object, donate: object) -> None:
+def _check_call(output_names: object, input_feed: object, donate: object, on_device: object = False) -> None:
     if type(input_feed) is not dict and not isinstance(input_feed, Mapping):
         raise InputError(
             f"The feeds must be a dict from input names to arrays, not {type(input_feed).__name__}."
@@ -153,6 +178,8 @@ def _check_call(output_names: object, input_feed: object, donate: object) -> Non
         raise InputError(f"output_names must be a list of names or None, not {output_names!r}.")
     if donate and (isinstance(donate, str) or not isinstance(donate, Collection)):
         raise InputError(f"donate must be a list of input names, not {donate!r}.")
+    if on_device and (isinstance(on_device, str) or not isinstance(on_device, bool | Collection)):
+        raise InputError(f"on_device must be True, False or a list of output names, not {on_device!r}.")
 
 
 def _info(port: Port) -> ValueInfo:

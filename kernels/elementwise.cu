@@ -54,6 +54,8 @@ __global__ void __launch_bounds__(THREADS) map_flat(Op op, Size count, Pointer<O
     return;
   }
 
+  if (start >= count()) return;  // the grid is for the longest cache
+
   // The last block: whole vectors while there are any, then one element a thread.
   const i64 whole = count() - count() % N;
 #pragma unroll 1

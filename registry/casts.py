@@ -94,7 +94,7 @@ def _lower_cast(step: Step) -> list[Tensor]:
     if source.dtype == target:
         return [source]
     # CastLike's second input keeps it from being folded, though only its type matters.
-    is_known = source.data is not None and source.size <= _MOST_ELEMENTS_CAST_ON_HOST
+    is_known = source.data is not None and not source.changes and source.size <= _MOST_ELEMENTS_CAST_ON_HOST
     if is_known and {source.dtype, target} <= _ORDINARY:
         with np.errstate(all="ignore"):
             return [Tensor.constant(step.output_names[0], _fold_cast(step, source.shape))]
@@ -116,6 +116,7 @@ def _casts(name: str, since: int) -> list[Op]:
             if _target(call) != call.dtype(0)
             else []
         ),
+        stretches=True,
         formula=lambda call: Formula.of(_functor(call), _target(call), call.dtype(0)),
         reads=Layout.STRIDED,
         writes=Layout.STRIDED,

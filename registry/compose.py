@@ -45,6 +45,7 @@ def apply(step: Step, op_type: str, *inputs: Tensor | Array | None, **attributes
         inputs=operands,
         output_names=(f"{op_type} in {step.label}",),
         destination=None,
+        extended=None,
     )
     op = find_entry("", part)
     if isinstance(op, str):

@@ -19,7 +19,8 @@ from ep_cuda.core.dtypes import (
     DType,
     ValueType,
 )
-from ep_cuda.core.sizes import Shape, Size, maximum
+from ep_cuda.core.sizes import Shape, Size, Undecided, maximum
+from ep_cuda.core.stretch import Stretch, most
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import write
 from ep_cuda.registry.call import Call
@@ -103,6 +104,16 @@ def _fold_range(call: Call, shape: Shape) -> Array:
 
 def _lower_range(step: Step) -> list[Tensor]:
     start, delta = scalar(step, 0).item(), scalar(step, 2).item()
+    count = step.output_shapes[0][0]
+    if Stretch in map(type, (start, delta, count)):
+        # It follows a cache's length, so it is a window on one table for all lengths.
+        if delta != 1 or step.dtype(0) in FLOATS:
+            raise Undecided
+        lowest = -most(-start)
+        table = Tensor.constant(
+            step.output_names[0], np.arange(lowest, most(start + count), dtype=step.dtype(0))
+        )
+        return [table.sliced(0, start - lowest, count)]
     if step.dtype(0) not in FLOATS:
         return generate(step, Functor("IntegerRange", (start, delta)))
     name = "FloatRange<double>" if _range_precision(step) == FLOAT64 else "FloatRange<float>"
@@ -133,6 +144,7 @@ OPS = [
         result=lambda call: ValueType(_fill_value(call).dtype),
         shape=_filled_shape,
         lower=_lower_fill,
+        stretches=True,
         fold=lambda call, shape: np.broadcast_to(_fill_value(call), tuple(map(operator.index, shape))),
         reads=Layout.STRIDED,
         host_inputs=(0,),
@@ -152,6 +164,7 @@ OPS = [
         dtypes=(FLOATS | {dtype for dtype in SIGNED if dtype.itemsize > 1},),
         shape=_range_shape,
         lower=_lower_range,
+        stretches=True,
         fold=_fold_range,
         reads=Layout.STRIDED,
         host_inputs=(0, 1, 2),

@@ -18,6 +18,7 @@ from ep_cuda.core.dtypes import (
     DType,
     bit_width,
 )
+from ep_cuda.core.stretch import Stretch, most
 from ep_cuda.core.tensor import Tensor, collapse
 from ep_cuda.device.kernel import Kernel, Source, bundled_source
 from ep_cuda.device.launch import Argument, Pointer
@@ -86,7 +87,7 @@ def vector_length(*dtypes: DType) -> int:
 
 
 def is_aligned(tensor: Tensor) -> bool:
-    return tensor.offset * tensor.dtype.itemsize % VECTOR_BYTES == 0
+    return not most(tensor.offset * tensor.dtype.itemsize % VECTOR_BYTES)
 
 
 def bits_of(dtype: DType) -> DType:
@@ -99,16 +100,21 @@ def index_for(largest: int) -> str:
 
 
 def index_type(*tensors: Tensor) -> str:
-    return index_for(max(max(tensor.size, tensor.extent[1] // tensor.dtype.itemsize) for tensor in tensors))
+    return index_for(max(max(most(t.size), most(t.extent[1]) // t.dtype.itemsize) for t in tensors))
 
 
 @functools.lru_cache(maxsize=1024)
 def divisor(size: int) -> Argument:
     """A Divisor: n // size == (umulhi(n, multiplier) + n) >> shift for n below 2**31."""
-    size = max(size, 1)
+    if isinstance(size, Stretch):
+        return size, size.mapped(_reciprocal)
+    return max(size, 1), _reciprocal(max(size, 1))
+
+
+def _reciprocal(size: int) -> int:
     shift = (size - 1).bit_length()
     multiplier = (((1 << shift) - size) << 32) // size + 1
-    return size, multiplier | shift << 32
+    return multiplier | shift << 32
 
 
 Axes = Sequence[tuple[int, ...]]  # (size, stride) each, outermost first

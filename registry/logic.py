@@ -88,6 +88,7 @@ OPS = [
         anticipate=lambda call: [
             flat_kernel(Functor("Where"), bits := bits_of(call.dtype(1)), BOOL, bits, bits)
         ],
+        stretches=True,
         formula=lambda call: Formula.of(Functor("Where"), call.dtype(1), *map(call.dtype, range(3))),
         reads=Layout.STRIDED,
         may_inplace=over_any_of(3),

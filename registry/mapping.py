@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ep_cuda.core.dtypes import DType
+from ep_cuda.core.stretch import most
 from ep_cuda.core.tensor import Tensor, collapse
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.device.launch import read, write
@@ -41,7 +42,7 @@ def map_into(step: Step, functor: Functor, out: Tensor, operands: Sequence[Tenso
     """out = functor(operands), broadcast."""
     operands = [operand.broadcast_to(out.shape) for operand in operands]
     dtypes = [tensor.dtype for tensor in (out, *operands)]
-    blocks = ceil_div(out.size, THREADS * VECTORS * vector_length(*dtypes))
+    blocks = ceil_div(most(out.size), THREADS * VECTORS * vector_length(*dtypes))
     if blocks:
         step.recording.maps[len(step.recording.launches)] = Map(functor, out, operands, blocks)
     if _is_flat(out) and all(_is_flat(operand) or _is_scalar(operand) for operand in operands):
@@ -63,7 +64,7 @@ def copy_into(step: Step, target: Tensor, source: Tensor) -> None:
     bits = bits_of(source.dtype)
     target, source = replace(target, dtype=bits), replace(source, dtype=bits)
     axes = collapse(target.shape, target.strides, source.strides)
-    crossing = _crossing_axes(axes)
+    crossing = None if target.is_stretched or source.is_stretched else _crossing_axes(axes)
     if crossing is None:
         if target.size and target.is_dense and source.is_dense:
             step.recording.plain_copies[len(step.recording.launches)] = target, source
@@ -94,9 +95,14 @@ def dense(step: Step, tensor: Tensor) -> Tensor:
         return tensor
     copies = step.recording.dense_copies
     if tensor not in copies:
-        copies[tensor] = Tensor.allocate(f"dense copy of {tensor.buffer.name}", tensor.dtype, tensor.shape)
-        copy_into(step, copies[tensor], tensor)
+        copies[tensor] = copied(step, tensor)
     return copies[tensor]
+
+
+def copied(step: Step, tensor: Tensor) -> Tensor:
+    copy = Tensor.allocate(f"dense copy of {tensor.buffer.name}", tensor.dtype, tensor.shape)
+    copy_into(step, copy, tensor)
+    return copy
 
 
 def coalescible(step: Step, tensor: Tensor) -> Tensor:
@@ -127,4 +133,4 @@ def _is_flat(tensor: Tensor) -> bool:
 
 
 def _is_scalar(tensor: Tensor) -> bool:
-    return tensor.extent[1] == tensor.dtype.itemsize
+    return most(tensor.extent[1]) == tensor.dtype.itemsize

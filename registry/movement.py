@@ -7,6 +7,7 @@ import numpy as np
 
 from ep_cuda.core.dtypes import INDICES, STORABLE, Array
 from ep_cuda.core.sizes import Shape
+from ep_cuda.core.stretch import most
 from ep_cuda.core.tensor import COLLECTED, Tensor
 from ep_cuda.device.launch import Argument, read, update
 from ep_cuda.registry.call import Call
@@ -52,14 +53,17 @@ def concatenated_shape(call: Call, shapes: Sequence[Shape], axis: int) -> Shape:
 def concatenate_into(step: Step, out: Tensor, parts: Sequence[Tensor], axis: int) -> None:
     """Parts whose rows are contiguous share launches, and any other is copied on its own."""
     axis = step.axis(axis, len(out.shape))
-    rows, may_join = math.prod(out.shape[:axis]), len(parts) >= _FEWEST_JOINT_PARTS and out.is_dense
+    rows, may_join = (
+        math.prod(out.shape[:axis]),
+        len(parts) >= _FEWEST_JOINT_PARTS and out.is_dense and not out.is_stretched,
+    )
     joint = []
     if out.buffer is not COLLECTED:
         step.recording.joined.add(out.buffer)
     for target, part in zip(split(out, axis, [part.shape[axis] for part in parts]), parts, strict=True):
         if part == target:  # its producer wrote it there
             continue
-        if may_join and (matrix := _as_rows(part, rows)):
+        if may_join and not part.is_stretched and (matrix := _as_rows(part, rows)):
             joint.append((matrix, target.offset - out.offset))
         else:
             copy_into(step, target, part)
@@ -97,7 +101,7 @@ def _concat_axis(call: Call) -> int:
 
 def _lower_concat(step: Step) -> list[Tensor]:
     """The output follows its largest part's order in memory, which keeps an image channels-last."""
-    parts, largest = step.inputs, max(step.inputs, key=lambda part: part.size)
+    parts, largest = step.inputs, max(step.inputs, key=lambda part: most(part.size))
     out = step.new_output(order=largest.memory_order if is_transposed(largest) else None)
     order = out.memory_order if is_transposed(out) else list(range(len(out.shape)))
     axis = order.index(step.axis(_concat_axis(step), len(order)))
@@ -128,7 +132,7 @@ def _fold_gather(call: Call, shape: Shape) -> Array:
 def _lower_gather(step: Step) -> list[Tensor]:
     data, indices, axis = step.tensor(0), step.tensor(1), _gather_axis(step)
     size = data.shape[axis]
-    if not indices.shape and (index := indices.data) is not None:
+    if not (indices.shape or indices.changes or data.changes) and (index := indices.data) is not None:
         return [data.selected(axis, int(resolved_indices(step, index, size)))]
     indices = dense(step, indices)
     members = read(indices), divisor(indices.size), size
@@ -171,6 +175,8 @@ OPS = [
             concatenated_shape(call, [call.shape(i) for i in range(len(call.inputs))], _concat_axis(call))
         ],
         lower=_lower_concat,
+        appends=lambda call: {0: (0, call.axis(_concat_axis(call), len(call.shape(0))))},
+        stretches=True,
         fold=lambda call, shape: np.concatenate(
             [call.symbolic_data(i) for i in range(len(call.inputs))], _concat_axis(call)
         ),
@@ -183,6 +189,7 @@ OPS = [
         dtypes=(STORABLE, INDICES),
         shape=_gather_shape,
         lower=_lower_gather,
+        stretches=True,
         fold=_fold_gather,
         anticipate=lambda call: [list_kernel(call.dtype(1))],
         reads=Layout.STRIDED,
@@ -193,6 +200,7 @@ OPS = [
         dtypes=(STORABLE, INDICES),
         shape=_gather_elements_shape,
         lower=lambda step: _gathered(step, len(step.shape(0)), by_element(step)),
+        stretches=True,
         fold=lambda call, shape: pick_elements(call, call.symbolic_data(0)),
         anticipate=lambda call: [rows_kernel("GATHER", locator_name("ByElement", call.dtype(1), max_rank()))],
         reads=Layout.STRIDED,
@@ -203,6 +211,7 @@ OPS = [
         dtypes=(STORABLE, INDICES),
         shape=lambda call: [tuple_rows_shape(call)],
         lower=_lower_gather_nd,
+        stretches=True,
         fold=lambda call, shape: pick_tuples(call, call.symbolic_data(0)),
         anticipate=lambda call: [rows_kernel("GATHER", locator_name("ByTuple", call.dtype(1), max_rank()))],
     ),

@@ -87,6 +87,12 @@ class Op:
     # By input: the order of axes in memory, outermost first, that a constant is given at load.
     weight_orders: Callable[[Call], Mapping[int, Sequence[int]]] | None = None
 
+    # By output: the (input, axis) that it repeats with more rows. If that input is a donated cache,
+    # `new_output` gives a longer view of it, and only the new rows need writing.
+    appends: Callable[[Call], Mapping[int, tuple[int, int]]] | None = None
+    # Whether `lower` takes sizes that are a Stretch: it launches for the `most`, and passes them on as Sizes.
+    stretches: bool = False
+
     reads: Layout = Layout.DENSE
     # STRIDED if output 0 may be a slice of a larger tensor.
     writes: Layout = Layout.DENSE

@@ -9,6 +9,7 @@ import numpy as np
 
 from ep_cuda.core.dtypes import INT64, Array, DType
 from ep_cuda.core.sizes import Shape
+from ep_cuda.core.stretch import common_factor, most
 from ep_cuda.core.tensor import Tensor, collapse, dense_strides
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.device.launch import Argument, read, update, write
@@ -57,7 +58,7 @@ def list_kernel(indices: DType = INT64) -> Kernel:
 
 def widest_word(dtype: DType, *element_counts: int) -> int:
     """The most bytes at a time in which runs of these lengths, at these offsets, can be moved."""
-    return math.gcd(VECTOR_BYTES, *(count * dtype.itemsize for count in element_counts))
+    return math.gcd(VECTOR_BYTES, *(common_factor(count) * dtype.itemsize for count in element_counts))
 
 
 def move_rows(
@@ -72,7 +73,7 @@ def move_rows(
     words = walked.nbytes // word
     step.launch(
         rows_kernel(direction, locator.name, index_type(out, source, locator.indices)),
-        ceil_div(words, THREADS * WORDS_PER_THREAD),
+        ceil_div(most(words), THREADS * WORDS_PER_THREAD),
         THREADS,
         write(out) if direction == "GATHER" else update(out),
         read(source),

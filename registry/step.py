@@ -75,6 +75,8 @@ class Step(Call):
     destination: Callable[[Sequence[int] | None], Tensor] | None = None
     choices: "Choices | None" = None  # without them, every heuristic has its way
     has_offered: bool = False  # set by a lowering whose own offers stand in for the entry's `may_inplace`
+    # By output: a donated input that has room for it. Its first rows are there already. See Op.appends.
+    extended: Mapping[int, Tensor] | None = None
 
     def tensor(self, index: int) -> Tensor:
         tensor: Tensor = self.inputs[index]
@@ -91,6 +93,8 @@ class Step(Call):
 
         The planner may later lay it over an input. An entry that writes any view may get a part of a Concat.
         """
+        if self.extended and index in self.extended:
+            return self.extended[index]
         if self.destination and index == 0:
             return self.destination(order)
         name, dtype, shape = self.output_names[index], self.output_dtypes[index], self.output_shapes[index]

@@ -81,6 +81,7 @@ def _variadic(name: str, dtypes: frozenset[DType], combine: str, fold: Fold | No
         fold=fold,
         anticipate=anticipate,
         formula=formula,
+        stretches=True,
         reads=Layout.STRIDED,
         may_inplace=over_any_of(_MOST_OPERANDS),
     )
@@ -145,6 +146,7 @@ OPS = [
         fold=_fold_clip,
         anticipate=lambda call: [flat_kernel(Functor("Clip"), *[call.dtype(0)] * 4)],
         formula=_clip_formula,
+        stretches=True,
         reads=Layout.STRIDED,
         writes=Layout.STRIDED,
         may_inplace=((0, 0),),

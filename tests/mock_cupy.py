@@ -65,6 +65,7 @@ class MockCuda:
         self.live = {}  # (kind, context, object) by handle
         self.architecture = 90
         self._emulator = EmulatorDevice(check=True)
+        self.default_stream = self._emulator.create_stream()
         self._handles = itertools.count(2**46)
         self._thread = threading.local()
 
@@ -171,6 +172,12 @@ class MockCuda:
             self._host(source if kind == 1 else target, nbytes)
         self._enqueue(handle, work[kind])
 
+    def memcpy2DAsync(self, target, target_pitch, source, source_pitch, nbytes, rows, kind, handle):
+        require(kind == 3 and nbytes <= min(target_pitch, source_pitch), INVALID_VALUE)
+        self._enqueue(
+            handle, lambda s: s.copy_rows((target, target_pitch), (source, source_pitch), nbytes, rows)
+        )
+
     def moduleLoadData(self, image):
         return self._add("module", self.cubins[image])
 
@@ -189,9 +196,14 @@ class MockCuda:
         addresses = (ctypes.c_void_p * len(function.signature)).from_address(table)
         for parameter, address in zip(function.signature, addresses, strict=True):
             packed = packed.ljust(parameter.offset, b"\0") + ctypes.string_at(address, parameter.nbytes)
-        memory = self._all("memory").values()
-        regions = tuple(Region("memory", m.address, m.nbytes, Access.UPDATE, None) for m in memory)
-        launch = BoundLaunch(function, (gx, gy, gz), (bx, by, bz), shared_bytes, packed, regions)
+
+        def regions():
+            return [
+                Region("memory", m.address, m.nbytes, Access.UPDATE, None)
+                for m in self._all("memory").values()
+            ]
+
+        launch = BoundLaunch(function, (gx, gy, gz), (bx, by, bz), shared_bytes, packed, (), (), regions)
         self._enqueue(stream, lambda stream: stream.launch(launch))
 
     def streamBeginCapture(self, handle, mode):
@@ -220,8 +232,16 @@ class MockCuda:
     def eventCreate(self):
         return self._add("event", [])
 
+    def eventCreateWithFlags(self, flags):
+        assert flags == 2  # cudaEventDisableTiming
+        return self.eventCreate()
+
+    def streamWaitEvent(self, handle, event):
+        awaited, _ = self._get("event", event)
+        self._enqueue(handle, lambda stream: stream.queue.append(awaited.synchronize))
+
     def eventRecord(self, event, handle):
-        stream = self._get("stream", handle)
+        stream = self.default_stream if handle == RUNTIME.streamLegacy else self._get("stream", handle)
         self._get("event", event)[:] = stream, len(stream.queue)
 
     def eventSynchronize(self, event):

@@ -5,12 +5,13 @@ import pytest
 
 import ep_cuda
 from ep_cuda.core.dtypes import FLOAT32
+from ep_cuda.core.stretch import stretch
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device import compiler
 from ep_cuda.device.emulator import EmulatorDevice
 from ep_cuda.device.gpu import open_gpu
 from ep_cuda.device.kernel import Kernel, Source
-from ep_cuda.device.launch import PARAMETER_BLOCK, BlockWord, Launch, bind, update
+from ep_cuda.device.launch import PARAMETER_BLOCK, Launch, bind, regions_of, update
 from ep_cuda.registry import launching
 from tests.models import build, i64, random
 
@@ -77,8 +78,13 @@ def test_one_captured_graph_follows_the_parameter_block(provider):
     device = open_gpu(0) if provider == "cuda" else EmulatorDevice(check=True)
     kernel, out = Kernel(FILL, "fill", reads_parameter_block=True), Tensor.allocate("out", FLOAT32, (8,))
     memory = {buffer: device.allocate(buffer.nbytes) for buffer in (PARAMETER_BLOCK, out.buffer)}
-    launch = Launch(kernel, (1, 1, 1), (8, 1, 1), (update(out), BlockWord(1), 7.0))
-    bound = bind(launch, device.load([kernel])[0], lambda buffer: memory[buffer].address)
+
+    def word_address(item):
+        return None if isinstance(item, Tensor) else memory[PARAMETER_BLOCK].address + 8
+
+    launch = Launch(kernel, (1, 1, 1), (8, 1, 1), (update(out), stretch(np.arange(9)), 7.0))
+    bound = bind(launch, device.load([kernel])[0], lambda buffer: memory[buffer].address, (), word_address)
+    bound.regions += tuple(regions_of(launch, bound.function, lambda buffer: memory[buffer].address))
     stream, words, values = device.create_stream(), device.allocate_pinned(16), device.allocate_pinned(32)
 
     def enqueue():

@@ -65,6 +65,7 @@ def test_explain_touches_no_device_and_no_elements():
         "arena_bytes",
         "live_bytes",
         "host_syncs",
+        "cache_lengths",
     ]
     assert [launch["nodes"] for launch in facts["launches"]] == [["a"], ["m"], ["y"]]
     assert "i64" in facts["launches"][1]["kernel"]

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Final, TypeAlias
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from ep_cuda.core.arrays import flattened
 from ep_cuda.core.dtypes import Array, DType
+from ep_cuda.core.stretch import Stretch, most, plain
 
 next_serial = itertools.count().__next__
 
@@ -30,8 +31,16 @@ class Buffer:
     )
     is_feed: Final[bool] = False
     is_weight: Final[bool] = False  # contents that stay on the device for as long as the session lives
+    device_index: Final[int | None] = None  # for a caller's device memory: its place among a run's values
+    is_donated: Final[bool] = False
     serial: Final[int] = field(default_factory=next_serial)  # higher for a buffer that was made later
     inspections: int = 0  # how often the host has looked at the contents, and may have acted on them
+
+    @property
+    def holds_stretches(self) -> bool:
+        """Whether the contents are sizes that change between runs."""
+        contents = self.contents
+        return contents is not None and contents.dtype == object and Stretch in map(type, contents)
 
 
 # Stands for the whole slot that loops append to. Each tensor in it is a view, with a place of its own.
@@ -52,7 +61,7 @@ class Tensor:
     def allocate(
         name: str, dtype: DType, shape: Sequence[int], host_index: int | None = None, is_feed: bool = False
     ) -> "Tensor":
-        buffer = Buffer(name, math.prod(shape) * dtype.itemsize, None, host_index, is_feed)
+        buffer = Buffer(name, most(math.prod(shape)) * dtype.itemsize, None, host_index, is_feed)
         return Tensor(buffer, dtype, tuple(shape), dense_strides(shape))
 
     @staticmethod
@@ -81,7 +90,7 @@ class Tensor:
     def data(self) -> Array | None:
         """The elements, if they are known without running anything."""
         buffer = self.buffer
-        if buffer.contents is None:
+        if buffer.contents is None or self.is_stretched or (buffer.holds_stretches and not self.is_dense):
             return None
         buffer.inspections += 1
         buffer.contents = contents = flattened(buffer.contents)
@@ -93,6 +102,16 @@ class Tensor:
         return np.ndarray(self.shape, self.dtype, contents.view(np.uint8), self.offset * itemsize, strides)
 
     @property
+    def is_stretched(self) -> bool:
+        """Whether the view changes between the runs of its program."""
+        return Stretch in map(type, (self.offset, *self.shape, *self.strides))
+
+    @property
+    def changes(self) -> bool:
+        """Whether the view, or the sizes that it holds, do."""
+        return self.is_stretched or self.buffer.holds_stretches
+
+    @property
     def is_dense(self) -> bool:
         """Row-major with no gaps, wherever in its buffer it starts."""
         return _is_dense(self.shape, self.strides)
@@ -100,7 +119,7 @@ class Tensor:
     @property
     def memory_order(self) -> list[int]:
         """The axes from the longest stride to the shortest."""
-        return sorted(range(len(self.shape)), key=lambda axis: -abs(self.strides[axis]))
+        return sorted(range(len(self.shape)), key=lambda axis: -most(abs(self.strides[axis])))
 
     @property
     def is_packed(self) -> bool:
@@ -238,6 +257,12 @@ def tensors_in(value: Value) -> tuple[Tensor, ...]:
     return value.items if isinstance(value, TensorSequence) else ()
 
 
+def each_tensor(value: Value, change: Callable[[Tensor], Tensor]) -> Value:
+    if isinstance(value, TensorSequence):
+        return TensorSequence(value.dtype, tuple(map(change, value.items)))
+    return change(value) if isinstance(value, Tensor) else value
+
+
 def inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
@@ -261,7 +286,7 @@ def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     strides, stride = [], 1
     for size in reversed(shape):
         strides.append(stride)
-        stride *= int(size)
+        stride *= plain(size)
     return tuple(strides[::-1])
 
 
@@ -274,7 +299,7 @@ def _is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
 @_remembered
 def _reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int]:
     """How many elements lie before the view's first, and from its lowest to its highest."""
-    reaches = [int((size - 1) * stride) for size, stride in zip(shape, strides, strict=True)]
+    reaches = [plain((size - 1) * stride) for size, stride in zip(shape, strides, strict=True)]
     return -sum(reach for reach in reaches if reach < 0), sum(map(abs, reaches)) + 1
 
 
@@ -286,5 +311,5 @@ def _collapse(shape: tuple[int, ...], *strides: tuple[int, ...]) -> tuple[tuple[
             continue
         if axes and all(outer == size * inner for outer, inner in zip(axes[-1][1:], steps, strict=True)):
             size *= axes.pop()[0]
-        axes.append(tuple(map(int, (size, *steps))))
+        axes.append(tuple(map(plain, (size, *steps))))
     return tuple(axes)

@@ -9,21 +9,23 @@ import ctypes
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ep_cuda.core.errors import CompileError, DeviceError, OutOfMemoryError
+from ep_cuda.device import dlpack
 from ep_cuda.device.compiler import compile_kernels, import_cupy, nvrtc_version
 from ep_cuda.device.cublaslt import CublasLt, CublasLtFunction, open_cublaslt
-from ep_cuda.device.interface import BoundLaunch, Bytes, Device, Function, Graph, Memory, Stream
+from ep_cuda.device.interface import BoundLaunch, Bytes, Device, Function, Graph, Lent, Memory, Stream
 from ep_cuda.device.kernel import CompiledKernel, Kernel, read_signature
 from ep_cuda.device.library import LibraryCall
 
 OLDEST_ARCHITECTURE = 75
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation and CUDA_ERROR_OUT_OF_MEMORY
 _MAX_DYNAMIC_SHARED_SIZE = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_LONGEST_PITCH = 2**31 - 1
 _WITHOUT_A_GPU = 'To run the same kernels without a GPU, slowly, pass provider="emulator".'
 
 
@@ -159,6 +161,30 @@ class _GpuStream(Stream):
     def copy(self, target: int, source: int, nbytes: int) -> None:
         self._copy(target, source, nbytes, self._runtime.memcpyDeviceToDevice)
 
+    def copy_rows(self, target: tuple[int, int], source: tuple[int, int], nbytes: int, rows: int) -> None:
+        if rows == 1 or max(target[1], source[1]) > _LONGEST_PITCH:
+            super().copy_rows(target, source, nbytes, rows)
+        elif nbytes and rows:
+            with self.calls.to(f"copy {rows} rows of {nbytes} bytes"):
+                kind = self._runtime.memcpyDeviceToDevice
+                self._runtime.memcpy2DAsync(*target, *source, nbytes, rows, kind, self.handle)
+
+    def borrow(self, array: Any) -> dlpack.Borrowed:
+        with self.calls.to("take an array through DLPack"):
+            return dlpack.borrow(array, self.handle)
+
+    def follow(self, consumers: Collection[int | None]) -> None:
+        if dlpack.DEFAULT_STREAMS.isdisjoint(consumers):
+            return
+        runtime = self._runtime
+        with self.calls.to("wait for the default stream"):
+            event = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
+            try:
+                runtime.eventRecord(event, dlpack.LEGACY_DEFAULT_STREAM)
+                runtime.streamWaitEvent(self.handle, event)
+            finally:
+                runtime.eventDestroy(event)
+
     def _copy(self, target: int, source: int, nbytes: int, kind: int) -> None:
         if nbytes:
             with self.calls.to(f"copy {nbytes} bytes"):
@@ -222,6 +248,7 @@ class _GpuStream(Stream):
 class GpuDevice(Device):
     def __init__(self, device_id: int) -> None:
         self._calls = calls = _Calls(device_id)
+        self.dlpack_device = dlpack.CUDA, device_id
         self._functions: dict[Kernel, Function] = {}
         self._lock = threading.Lock()
         with calls.to("describe itself"):
@@ -266,6 +293,15 @@ class GpuDevice(Device):
         owner = (ctypes.c_uint8 * nbytes).from_address(address)
         calls.release_with(owner, calls.runtime.freeHost, address)
         return np.frombuffer(memoryview(owner), np.uint8)
+
+    def export(self, array: Lent, options: Mapping[str, Any]) -> Any:
+        cupy = import_cupy()
+        with self._calls.to("lend an array through DLPack"):
+            memory = cupy.cuda.UnownedMemory(array.address, array.nbytes, array.owner, self.dlpack_device[1])
+            first = cupy.cuda.MemoryPointer(memory, array.offset)
+            return cupy.ndarray(array.shape, array.dtype, first, array.strides).__dlpack__(
+                stream=-1, **options
+            )
 
     def create_stream(self) -> Stream:
         return _GpuStream(self._calls)

@@ -2,13 +2,16 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ep_cuda.core.dtypes import DType
+from ep_cuda.device.dlpack import CPU, Borrowed
 from ep_cuda.device.kernel import Kernel, Parameter
 from ep_cuda.device.library import Library
 
@@ -66,6 +69,20 @@ class BoundLaunch:
     regions: tuple[Region, ...]
     # (start, nbytes) of buffers that begin life at this launch: what an earlier tenant left there is junk.
     undefined: tuple[tuple[int, int], ...] = ()
+    # Where pointers or sizes change between runs: the regions of the run under way.
+    more_regions: Callable[[], Sequence[Region]] | None = None
+
+
+class Lent(NamedTuple):
+    """An array in device memory that `owner` keeps alive. The offset and strides count bytes."""
+
+    owner: object
+    address: int
+    nbytes: int
+    offset: int
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
 
 
 class Memory:
@@ -106,6 +123,18 @@ class Stream(ABC):
     @abstractmethod
     def copy(self, target: int, source: int, nbytes: int) -> None: ...
 
+    def copy_rows(self, target: tuple[int, int], source: tuple[int, int], nbytes: int, rows: int) -> None:
+        """Each side is an address, and the bytes from one row to the next."""
+        for row in range(rows):
+            self.copy(target[0] + row * target[1], source[0] + row * source[1], nbytes)
+
+    def borrow(self, array: Any) -> Borrowed:
+        """Another library's array on this device. Later work waits for what that library has queued."""
+        raise BufferError("this device shares no memory with other libraries")
+
+    def follow(self, consumers: Collection[int | None]) -> None:  # noqa: B027
+        """Make later work wait for the default stream, if DLPack consumers named it."""
+
     @abstractmethod
     def launch(self, launch: BoundLaunch) -> None: ...
 
@@ -132,6 +161,16 @@ class Device(ABC):
     name: str
     architecture: int  # compute capability, as 90 for sm_90
     multiprocessors: int
+    dlpack_device = (CPU, 0)
+
+    @property
+    def memory_space(self) -> object:
+        """The same for devices that can read each other's arrays."""
+        return self
+
+    def export(self, array: Lent, options: Mapping[str, Any]) -> Any:
+        """A DLPack capsule. `options` are those of `__dlpack__`, without the stream."""
+        raise BufferError(f"The {self.name} holds no data.")
 
     @abstractmethod
     def load(self, kernels: Sequence[Kernel]) -> list[Function]:

@@ -8,6 +8,7 @@ from typing import Final, NamedTuple, TypeAlias
 import numpy as np
 
 from ep_cuda.core.errors import DeviceError
+from ep_cuda.core.stretch import Stretch
 from ep_cuda.core.tensor import Buffer, Tensor
 from ep_cuda.device.argument_layout import (
     BLOCK_WORD,
@@ -21,6 +22,7 @@ from ep_cuda.device.argument_layout import (
 )
 from ep_cuda.device.interface import DEFAULT_SHARED_LIMIT, Access, BoundLaunch, Dim3, Function, Region
 from ep_cuda.device.kernel import Kernel, Parameter
+from ep_cuda.device.library import LibraryCall
 
 # The parameter block: 64-bit words in device memory, refreshed before each run. Word 0 is the error word.
 PARAMETER_BLOCK = Buffer("parameter block", 256)
@@ -38,15 +40,8 @@ class Pointer:
     access: Final[Access]
 
 
-@dataclass(frozen=True, slots=True)
-class BlockWord:
-    """A Size or Pointer<T> argument that the kernel reads from the parameter block when it runs."""
-
-    index: int
-
-
 # Inside a struct, which is a tuple, an int is 64 bits wide and a NumPy scalar keeps its width.
-Argument: TypeAlias = "int | float | np.generic | Pointer | BlockWord | tuple[Argument, ...]"
+Argument: TypeAlias = "int | float | np.generic | Pointer | Stretch | tuple[Argument, ...]"
 
 
 def read(tensor: Tensor) -> Pointer:
@@ -67,13 +62,13 @@ class _Packed(NamedTuple):
 
     blank: bytes  # with zeros in place of the addresses
     pointers: list[tuple[int, int]]
-    block_words: list[tuple[int, int]]
+    stretches: Sequence[int]
 
 
 class _Arguments:
     """An argument list, flattened. Launches that differ only in their buffers share it and its packing."""
 
-    __slots__ = ("_form", "_given", "_packed", "_values", "block_words", "pointers")
+    __slots__ = ("_form", "_given", "_packed", "_values", "pointers", "stretches")
 
     def __init__(self, given: tuple[Argument, ...]) -> None:
         self._given = given
@@ -81,7 +76,7 @@ class _Arguments:
         self._values: list[int | float | bytes] = []
         self._packed: _Packed | None = None
         self.pointers: list[Pointer] = []
-        self.block_words: list[BlockWord] = []
+        self.stretches: list[Stretch] = []
         self._add(given)
 
     def _add(self, arguments: tuple[Argument, ...]) -> None:
@@ -100,12 +95,16 @@ class _Arguments:
             elif isinstance(argument, float):
                 form.append(REAL)
                 values.append(argument)
-            elif isinstance(argument, BlockWord):
+            elif isinstance(argument, Stretch):
                 form.append(BLOCK_WORD)
-                self.block_words.append(argument)
+                self.stretches.append(argument)
             else:
                 form.append(argument.itemsize)
                 values.append(argument.tobytes())
+
+    @property
+    def has_marked_number(self) -> bool:
+        return any(type(value) is int and value >> 62 == 1 for value in self._values)
 
     def packed(self, function: Function) -> _Packed:
         if self._packed is None:
@@ -116,7 +115,7 @@ class _Arguments:
             self._packed = _Packed(
                 layout.format.pack(*self._values),
                 list(zip(layout.pointers_at, shifts, strict=True)),
-                [(at, 8 * self.block_words[n].index) for n, at in enumerate(layout.block_words_at)],
+                layout.block_words_at,
             )
         return self._packed
 
@@ -140,6 +139,14 @@ class Launch:
         self._arguments = _Arguments(arguments)
         self.buffers = [pointer.tensor.buffer for pointer in self._arguments.pointers]  # one for each pointer
 
+    def stretches(self) -> Sequence[Stretch]:
+        return self._arguments.stretches
+
+    @property
+    def can_read_words(self) -> bool:
+        """A library cannot, and nor can a kernel that would take one of its numbers for a word's address."""
+        return not (isinstance(self.kernel, LibraryCall) or self._arguments.has_marked_number)
+
     def moved(self, buffers: Mapping[Buffer, Buffer]) -> "Launch":
         """The same launch, with some buffers standing in for others."""
         twin = Launch.__new__(Launch)
@@ -162,26 +169,49 @@ def bind(
     function: Function,
     address_of: Callable[[Buffer], int],
     undefined: Sequence[Buffer] = (),
+    word_address: Callable[[Tensor | Stretch], int | None] | None = None,
 ) -> BoundLaunch:
-    """Pack the arguments as the compiled signature declares them."""
-    blank, pointers, block_words = launch._arguments.packed(function)
-    packed = bytearray(blank)
-    for index, buffer in enumerate(launch.buffers):
-        at, shift = pointers[index]
-        _store_word(packed, at, address_of(buffer) + shift)
-    regions: tuple[Region, ...] = ()
-    for at, shift in block_words:
-        if not launch.kernel.reads_parameter_block:
-            raise DeviceError(f"{launch.kernel.expression} is not compiled to read the parameter block.")
-        address = address_of(PARAMETER_BLOCK) + shift
-        _store_word(packed, at, address | _IN_BLOCK)
-        regions += (Region(PARAMETER_BLOCK.name, address, 8, Access.READ, at),)
+    """Pack the arguments as the compiled signature declares them.
+
+    `word_address` says where the kernel finds each size or pointer that changes between runs. With it, the
+    regions of the tensors are left for the caller to supply on each run.
+    """
+    blank, pointers, stretches = launch._arguments.packed(function)
+    packed, regions = bytearray(blank), []
+    if word_address is None:
+        assert not stretches
+        for index, buffer in enumerate(launch.buffers):
+            at, shift = pointers[index]
+            _store_word(packed, at, address_of(buffer) + shift)
+    else:
+        words = [(at, word_address(size)) for at, size in zip(stretches, launch.stretches(), strict=True)]
+        for (at, shift), pointer in zip(pointers, launch.pointers(), strict=True):
+            words.append((at, address := word_address(pointer.tensor)))
+            if address is None:
+                _store_word(packed, at, address_of(pointer.tensor.buffer) + shift)
+        for at, address in words:
+            if address is not None:
+                _store_word(packed, at, address | _IN_BLOCK)
+                regions.append(Region(PARAMETER_BLOCK.name, address, 8, Access.READ, None))
     junk: tuple[tuple[int, int], ...] = ()
     if function.needs_regions:
-        for pointer, (at, _) in zip(launch.pointers(), pointers, strict=True):
-            buffer, (first, nbytes) = pointer.tensor.buffer, pointer.tensor.extent
-            regions += (Region(buffer.name, address_of(buffer) + first, nbytes, pointer.access, at),)
+        regions += () if word_address else regions_of(launch, function, address_of)
         junk = tuple((address_of(buffer), buffer.nbytes) for buffer in undefined)
     if launch.shared_bytes > DEFAULT_SHARED_LIMIT:
         function.allow_shared(launch.shared_bytes)
-    return BoundLaunch(function, launch.grid, launch.block, launch.shared_bytes, bytes(packed), regions, junk)
+    return BoundLaunch(
+        function, launch.grid, launch.block, launch.shared_bytes, bytes(packed), tuple(regions), junk
+    )
+
+
+def regions_of(
+    launch: Launch,
+    function: Function,
+    address_of: Callable[[Buffer], int],
+    current: Callable[[Tensor], Tensor] = lambda tensor: tensor,
+) -> list[Region]:
+    regions = []
+    for pointer, (at, _) in zip(launch.pointers(), launch._arguments.packed(function).pointers, strict=True):
+        buffer, (first, nbytes) = pointer.tensor.buffer, current(pointer.tensor).extent
+        regions.append(Region(buffer.name, address_of(buffer) + first, nbytes, pointer.access, at))
+    return regions

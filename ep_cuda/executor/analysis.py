@@ -10,6 +10,7 @@ from ep_cuda.core.dtypes import FLOATS, STRING
 from ep_cuda.core.sizes import Shape, Undecided, product, provable
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.kernel import Kernel
+from ep_cuda.executor.caches import find_caches
 from ep_cuda.executor.examine import MOST_SYMBOLIC_ELEMENTS, Examiner
 from ep_cuda.executor.weights import Weights
 from ep_cuda.graph.editor import Editor
@@ -68,6 +69,7 @@ class Analysis:
         # For inputs that break a guard. Each task confirms its own, and then may run its rules again.
         self.unfused_tasks = self._schedule(tasks, model.returned)
         self.tasks = self._optimise(examiner, tasks, model.returned)
+        self.caches = find_caches(self.ports, [*self.tasks, *self.unfused_tasks], model.returned, self.facts)
         self.weights = dict.fromkeys(tensor.buffer for tensor in self._weights())
 
     def constant(self, value: ir.Value) -> Tensor | None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ep_cuda.core.tensor import Buffer, Value, tensors_in
+from ep_cuda.core.tensor import Buffer, Tensor, Value, tensors_in
 from ep_cuda.executor.program import Segment
 from ep_cuda.graph.model import Node
 from ep_cuda.memory.planner import Place, plan_memory
@@ -37,6 +37,7 @@ class Assembler:
         results: tuple[Value, ...],
         kept: Mapping[Buffer, str],
         inplace: bool,
+        left_on_device: Mapping[Tensor, tuple[int, int] | None],
     ) -> Segment:
         """`kept` says why a buffer must outlive the launches. The segment has no pause yet."""
         recording = self.recording
@@ -56,12 +57,18 @@ class Assembler:
             inherited=self._inherited,
             uploaded=uploads,
             kept=kept,
+            departing=dict.fromkeys(t.buffer for t in left_on_device if t.buffer.device_index is None),
             collected=range(self._collected_before, recording.most_collected),
             inplace=inplace,
         )
         idle = {time for time, copy in recording.plain_copies.items() if memory.coincide(*copy)}
         needed = [time for time in range(len(launches)) if time not in idle]
-        fetched = (tensor for result in results for tensor in tensors_in(result) if tensor.size)
+        fetched = (
+            tensor
+            for result in results
+            for tensor in tensors_in(result)
+            if tensor not in left_on_device and tensor.size
+        )
         downloads = (t for t in fetched if t.buffer.contents is None and t.buffer.host_index is None)
         return Segment(
             tuple(launches[time] for time in needed),
@@ -75,7 +82,7 @@ class Assembler:
             results,
             tuple(dict.fromkeys(downloads)),
             tuple([(node, offer.positions, offer.index) for offer, node in offers.values()]),
-            None,
+            left_on_device,
         )
 
     def _merge_maps(self) -> None:

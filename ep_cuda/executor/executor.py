@@ -1,10 +1,11 @@
 """Finds or builds the program for a call, and walks it."""
 
+import collections
 import contextlib
 import copy
 import itertools
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -12,13 +13,19 @@ import onnx_ir as ir
 from ep_cuda.core.dtypes import Array
 from ep_cuda.core.errors import InputError, OutOfMemoryError
 from ep_cuda.core.sizes import Undecided
+from ep_cuda.core.tensor import Value
+from ep_cuda.device.arrays import DeviceArray
 from ep_cuda.executor import results
 from ep_cuda.executor.analysis import Analysis
 from ep_cuda.executor.context import Context, ContextPool
-from ep_cuda.executor.feeds import admit, bind_sizes, check_names, convert_feed, describe, stand_in
+from ep_cuda.executor.device_feeds import arrays_in, spend
+from ep_cuda.executor.feeds import admit, check_names, describe, stand_in
 from ep_cuda.executor.program import Frontier, Pause, Route, Segment, SegmentCache
+from ep_cuda.executor.reception import Stakes, receive
 from ep_cuda.executor.report import Report
-from ep_cuda.executor.specialise import Specialiser
+from ep_cuda.executor.request import Request
+from ep_cuda.executor.run import Run
+from ep_cuda.executor.specialise import specialise
 from ep_cuda.executor.storage import Allocator, Constants
 from ep_cuda.executor.tuning.entries import Scout
 from ep_cuda.executor.tuning.record import Record
@@ -31,6 +38,7 @@ from ep_cuda.providers.interface import DeviceProvider, HostProvider
 # The size of each open dimension in the dry run at load that finds the kernels to compile.
 _TRIAL_SIZE = 8
 _CACHED_ROUTES = 64
+_REMEMBERED_REFUSALS = 32
 
 
 class Executor:
@@ -60,6 +68,7 @@ class Executor:
         self._routes: dict[tuple[Any, ...], Route] = {}
         self._reported_fallbacks: set[object] = set()
         self._programs = SegmentCache()
+        self._unstretchable: collections.deque[Hashable] = collections.deque(maxlen=_REMEMBERED_REFUSALS)
         self._lock = threading.Lock()
         self._pool: ContextPool | None = None
         if device_provider:
@@ -70,21 +79,48 @@ class Executor:
         self._compile_ahead(self._route(None, {}))
 
     def run(
-        self, names: Sequence[str] | None, feeds: Mapping[str, Any], donate: Collection[str]
+        self,
+        names: Sequence[str] | None,
+        feeds: Mapping[str, Any],
+        donate: Collection[str] = (),
+        on_device: bool | Collection[str] = False,
     ) -> list[Any]:
-        return self._walk(*self._start(names, feeds, donate))
+        route = self._route(names, feeds)
+        with self._lease() as context:
+            request = self._request(route, feeds, donate, on_device, context)
+            try:
+                outputs = self._walk(self._program(request), request.run, context)
+            except BaseException:
+                # What no launch has overwritten is still good, such as the rows that a cache had.
+                lost = {id(request.run.values[index]) for index in request.run.overwritten}
+                spend(array for array in _donated(feeds, donate) if id(array) in lost)
+                raise
+            if donate and context:
+                spend(_donated(feeds, donate))
+            return outputs
 
-    def explain(self, feeds: Mapping[str, Any], donate: Collection[str]) -> Report:
-        first, host = self._start(None, feeds, donate)
-        try:
-            path = list(self._foresee(first, list(host)))
-        except Undecided:
-            path = []
-            self._walk(first, host, path)
+    def explain(
+        self,
+        feeds: Mapping[str, Any],
+        donate: Collection[str] = (),
+        on_device: bool | Collection[str] = False,
+    ) -> Report:
+        route = self._route(None, feeds)
+        with self._lease() as context:
+            request = self._request(route, feeds, donate, on_device, context, Stakes.PLAN)
+            try:
+                path = list(self._foresee(self._program(request), request.run.values))
+            except Undecided:
+                request, path = self._request(route, feeds, donate, on_device, context, Stakes.COPIES), []
+                self._walk(self._program(request), request.run, context, path)
         return Report(path, self.device_name)
 
+    def to_device(self, array: Array) -> Array | DeviceArray:
+        with self._lease() as context:
+            return context.arrays.upload(array, context.stream) if context else array.copy()
+
     def tune(self, feeds: Mapping[str, Any]) -> list[dict[str, Any]]:
-        self._start(None, feeds, ())
+        self.explain(feeds)
         provider = self._device_provider
         if provider is None or self._pool is None:
             return []
@@ -101,42 +137,64 @@ class Executor:
 
     def time_on_device(self, feeds: Mapping[str, Any], repeats: int, launches: int | None) -> list[float]:
         """For benchmarks: milliseconds for each replay of the first `launches`, without host transfers."""
-        segment, host = self._start(None, feeds, ())
-        if segment.pause or self._pool is None:
-            raise InputError("Only a program that runs wholly on the device can be timed there.")
-        with self._pool.lease() as context:
-            return context.time_launches(segment, host, repeats, launches)
+        route = self._route(None, feeds)
+        with self._lease() as context:
+            request = self._request(route, feeds, (), False, context)
+            segment = self._program(request)
+            if segment.pause or context is None:
+                raise InputError("Only a program that runs wholly on the device can be timed there.")
+            return context.time_launches(segment, request.run, repeats, launches)
 
-    def _start(
-        self, names: Sequence[str] | None, feeds: Mapping[str, Any], donate: Collection[str]
-    ) -> tuple[Segment, list[Any]]:
-        route = self._route(names, feeds)
-        if donate:
-            check_names(donate, self.model.inputs, "input")
-        values = [convert_feed(port, feeds) for port in route.analysis.ports]
-        host: list[Any] = []
-        described = [
-            describe(value, keyed, host)
-            for value, keyed in zip(values, route.analysis.keyed_inputs, strict=True)
-        ]
-        key = route, frozenset(donate), *described
-        return self._programs.get(key, lambda: self._specialise_first(route, values)), host
+    def _lease(self) -> contextlib.AbstractContextManager[Context | None]:
+        return self._pool.lease() if self._pool else contextlib.nullcontext()
 
-    def _walk(self, segment: Segment, host: list[Any], path: list[Segment] | None = None) -> list[Any]:
-        context: Context | None
-        with self._pool.lease() if self._pool else contextlib.nullcontext() as context:
-            while True:
-                if path is not None:
-                    path.append(segment)
-                if context and segment.uses_device:
-                    fetched = context.execute(segment, host)
-                else:
-                    fetched = [read(host) for read in results.readers(segment, {})]
-                if segment.pause is None:
-                    return fetched
-                segment = self._successor(
-                    segment.pause, segment.pause.resume(fetched, _compute_on_host), host
-                )
+    def _request(
+        self,
+        route: Route,
+        feeds: Mapping[str, Any],
+        donate: Collection[str],
+        on_device: bool | Collection[str],
+        context: Context | None,
+        stakes: Stakes = Stakes.REAL,
+    ) -> Request:
+        staying: frozenset[ir.Value] = frozenset(route.outputs if on_device is True else ())
+        if not isinstance(on_device, bool):
+            check_names(on_device, self.model.outputs, "output")
+            staying = frozenset(self.model.outputs[name].value for name in on_device)
+        check_names(donate, self.model.inputs, "input")
+        donated = frozenset(donate)
+        values, growth = receive(route.analysis, feeds, donated, context, stakes)
+        return Request(route, values, donated, staying if context else frozenset(), growth)
+
+    def _program(self, request: Request) -> Segment:
+        """One for many lengths of the donated caches if the model allows, and else one for these sizes."""
+        growth = request.growth
+        if growth and growth.length in growth.lengths and len(growth.lengths) > 1:
+            key: Hashable = request.key, growth.lengths
+            if key not in self._unstretchable:
+                request.run.position = growth.length - growth.lengths.start
+                try:
+                    return self._programs.get(key, lambda: self._specialise(*request.frontier(True)))
+                except (Undecided, InputError):  # the latter is raised again, with plain sizes
+                    self._unstretchable.append(key)
+        key = request.key, growth and growth.length
+        return self._programs.get(key, lambda: self._specialise(*request.frontier(False)))
+
+    def _walk(
+        self, segment: Segment, run: Run, context: Context | None, path: list[Segment] | None = None
+    ) -> list[Any]:
+        while True:
+            if path is not None:
+                path.append(segment)
+            if context and segment.uses_device:
+                fetched = context.execute(segment, run)
+            else:
+                fetched = [read(run) for read in results.readers(segment, {})]
+            if segment.pause is None:
+                return fetched
+            segment = self._successor(
+                segment.pause, segment.pause.resume(fetched, _compute_on_host), run.values
+            )
 
     def _foresee(self, segment: Segment, host: list[Any]) -> Iterator[Segment]:
         """The segments that a run would take. Raises Undecided where that depends on data."""
@@ -151,15 +209,8 @@ class Executor:
             segment = self._successor(pause, yields, host)
             yield segment
 
-    def _specialise_first(self, route: Route, values: Sequence[Any]) -> Segment:
-        counter, ports = itertools.count(), route.analysis.ports
-        sizes = bind_sizes(route.analysis, values)
-        frontier = Frontier(route.fitted(sizes), 0, (), {}, sizes, True, {}, 0, 0)
-        arrivals = {
-            port.value: admit(port.name, value, port.type, keyed, True, counter)
-            for port, value, keyed in zip(ports, values, route.analysis.keyed_inputs, strict=True)
-        }
-        return Specialiser(frontier, arrivals, self._device_provider, self._inplace).build()
+    def _specialise(self, frontier: Frontier, arrivals: Mapping[ir.Value, Value]) -> Segment:
+        return specialise(frontier, arrivals, self._device_provider, self._inplace)
 
     def _successor(self, pause: Pause, yields: Sequence[Any], host: list[Any]) -> Segment:
         facts, counter = pause.frontier.route.analysis.facts, itertools.count(len(host))
@@ -170,7 +221,7 @@ class Executor:
                 value: admit(value.name or "", found, facts[value].type, keyed, False, counter)
                 for value, found, keyed in zip(pause.yields, yields, pause.keyed, strict=True)
             }
-            return Specialiser(pause.frontier, arrivals, self._device_provider, self._inplace).build()
+            return self._specialise(pause.frontier, arrivals)
 
         return self._programs.get((pause, key), build) if pause.frontier.is_worth_caching else build()
 
@@ -248,14 +299,16 @@ class Executor:
         values = [stand_in(port, _TRIAL_SIZE) for port in route.analysis.ports]
         # The model may refuse the made-up inputs. Whatever is missed is compiled by the first run to need it.
         with contextlib.suppress(InputError, Undecided):
-            host: list[Any] = []
-            for value, keyed in zip(values, route.analysis.keyed_inputs, strict=True):
-                describe(value, keyed, host)
-            for segment in self._foresee(self._specialise_first(route, values), host):
+            request = Request(route, values)
+            for segment in self._foresee(self._specialise(*request.frontier(False)), request.run.values):
                 kernels += [launch.kernel for launch in segment.launches]
                 if segment.pause and segment.pause.frontier.callers:
                     break  # a loop could go on for long
         self._device_provider.device.load(list(dict.fromkeys(kernels)))
+
+
+def _donated(feeds: Mapping[str, Any], donate: Collection[str]) -> list[DeviceArray]:
+    return [array for name in donate for array in arrays_in(feeds.get(name))]
 
 
 def _compute_on_host(task: Task, values: Mapping[ir.Value, Any]) -> list[Any]:

@@ -1,17 +1,24 @@
 """Host values on their way into a program: conversion, validation, and their part of its key."""
 
 import difflib
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 
 from ep_cuda.core.dtypes import FLOAT32, STRING, Array, DType, ValueType
 from ep_cuda.core.errors import InputError, printable
-from ep_cuda.core.sizes import Bindings, Expr
-from ep_cuda.core.tensor import HostObject, Tensor, TensorSequence, Value
+from ep_cuda.core.sizes import Bindings, Expr, Undecided
+from ep_cuda.core.stretch import most
+from ep_cuda.core.tensor import Buffer, HostObject, Tensor, TensorSequence, Value, dense_strides
+from ep_cuda.device.arrays import DeviceArray
 from ep_cuda.executor.analysis import Analysis
+from ep_cuda.executor.device_feeds import is_on_a_device
 from ep_cuda.graph.model import Port
+
+# Takes a named feed that is on a device. It may answer with a copy on the host.
+Adopt = Callable[[str, Any], Array | DeviceArray]
 
 
 def check_names(given: Iterable[Any], known: Collection[str], kind: str) -> None:
@@ -22,8 +29,8 @@ def check_names(given: Iterable[Any], known: Collection[str], kind: str) -> None
             raise InputError(f"The model has no {kind} named {name!r}. {hint}Its {kind}s are {list(known)}.")
 
 
-def convert_feed(port: Port, feeds: Mapping[str, Any]) -> Any:
-    """The feed as an array, a list of arrays or None, of the declared dtype."""
+def convert_feed(port: Port, feeds: Mapping[str, Any], adopt: Adopt) -> Any:
+    """The feed as an array on the host or the device, a list of those or None, of the declared dtype."""
     fed, declared = feeds.get(port.name), port.type
     if fed is None:
         if declared.optional:
@@ -32,17 +39,24 @@ def convert_feed(port: Port, feeds: Mapping[str, Any]) -> Any:
     if declared.dtype is None:
         return fed
     if not declared.sequence:
-        return _array(port.name, fed, declared.dtype)
+        return _array(port.name, fed, declared.dtype, adopt)
     if not isinstance(fed, list | tuple):
         raise InputError(
             f"Input {port.name!r} is a {declared}. Pass a list of arrays, not {type(fed).__name__}."
         )
-    return [_array(port.name, item, declared.dtype) for item in fed]
+    return [_array(port.name, item, declared.dtype, adopt) for item in fed]
 
 
-def _array(name: str, fed: Any, dtype: DType) -> Array:
+def _array(name: str, fed: Any, dtype: DType, adopt: Adopt) -> Array | DeviceArray:
     if type(fed) is np.ndarray and fed.dtype == dtype:
         return fed
+    if is_on_a_device(fed):
+        adopted = adopt(name, fed)
+        if adopted.dtype != dtype:
+            raise InputError(
+                f"Input {name!r} must have dtype {dtype}, but has {adopted.dtype}. Convert it first."
+            )
+        return adopted
     try:
         array = np.asarray(fed)
     # A ragged list, or another library's array that is not in host memory.
@@ -74,7 +88,7 @@ def bind_sizes(analysis: Analysis, values: Sequence[Any]) -> Bindings:
         if shape is None:
             continue
         declared = list(port.shape or ())
-        fits = len(shape) == array.ndim and all(
+        fits = len(shape) == len(array.shape) and all(
             isinstance(size, Expr) or size == actual for size, actual in zip(shape, array.shape, strict=True)
         )
         if not fits:
@@ -93,11 +107,14 @@ def bind_sizes(analysis: Analysis, values: Sequence[Any]) -> Bindings:
     return bindings
 
 
-def describe(value: Any, is_keyed: bool, host: list[Any]) -> Hashable:
+def describe(value: Any, is_keyed: bool, host: list[Any]) -> Any:
     """What a program assumes of a host value. Its parts are appended to the run's `host` values.
 
-    Strides and alignment are not in the key because every upload is dense and aligned.
+    An upload is dense and aligned, so only an array on the device has its strides and alignment in the key.
     """
+    if type(value) is DeviceArray:
+        host.append(value)
+        return value._form, value._shape
     if isinstance(value, np.ndarray):
         host.append(value)
         if not is_keyed:
@@ -112,16 +129,38 @@ def describe(value: Any, is_keyed: bool, host: list[Any]) -> Hashable:
 
 
 def admit(
-    name: str, value: Any, declared: ValueType, is_keyed: bool, is_feed: bool, counter: Iterator[int]
+    name: str,
+    value: Any,
+    declared: ValueType,
+    is_keyed: bool,
+    is_feed: bool,
+    counter: Iterator[int],
+    is_donated: bool = False,
+    stretched: tuple[int, ...] | None = None,
 ) -> Value:
-    """The program's view of a host value. `counter` runs through the host values as `describe` does."""
+    """The program's view of a host value. `counter` runs through the host values as `describe` does.
+
+    `stretched` stands in for a shape that follows the caches' length.
+    """
+    if type(value) is DeviceArray:
+        dtype, strides, offset, nbytes, room = value._form
+        if stretched and room is None:
+            if strides != dense_strides(value.shape):
+                raise Undecided
+            strides, nbytes = dense_strides(stretched), most(offset + math.prod(stretched)) * dtype.itemsize
+        buffer = Buffer(name, nbytes, device_index=next(counter), is_donated=is_donated)
+        return Tensor(buffer, dtype, stretched or value.shape, strides, offset)
     if isinstance(value, np.ndarray):
         index = next(counter)
+        if is_keyed and stretched:
+            raise Undecided
         if is_keyed:
             return Tensor.constant(name, value.copy())
-        return Tensor.allocate(name, value.dtype, value.shape, index, is_feed)
+        return Tensor.allocate(name, value.dtype, stretched or value.shape, index, is_feed)
     if _is_sequence(value):
-        items = (Tensor.allocate(name, item.dtype, item.shape, next(counter), is_feed) for item in value)
+        items = (
+            cast(Tensor, admit(name, item, declared, False, is_feed, counter, is_donated)) for item in value
+        )
         return TensorSequence(FLOAT32 if declared.dtype is None else declared.dtype, tuple(items))
     return None if value is None else HostObject(next(counter))
 
@@ -136,4 +175,4 @@ def stand_in(port: Port, size: int) -> Any:
 
 
 def _is_sequence(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, np.ndarray) for item in value)
+    return isinstance(value, list) and all(isinstance(item, np.ndarray | DeviceArray) for item in value)

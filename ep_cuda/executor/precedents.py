@@ -20,7 +20,12 @@ def situation(member: Member, operands: Sequence[Tensor]) -> tuple[Hashable, lis
         buffer = tensor.buffer
         given.append(buffer)
         traits += tensor.shape, tensor.strides, tensor.offset, given.index(buffer), buffer.nbytes
-        traits += buffer.contents is None, buffer.host_index is None, buffer.is_weight
+        traits += (
+            buffer.contents is None,
+            buffer.host_index is None,
+            buffer.device_index is None,
+            buffer.is_weight,
+        )
     given += member.weights
     return tuple(traits), given
 

@@ -9,7 +9,7 @@ import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import onnx_ir as ir
@@ -109,15 +109,19 @@ class Frontier:
     """Where specialising stopped, with all that it needs to go on."""
 
     route: Route
-    position: int
-    callers: tuple[Caller, ...]
-    values: Mapping[ir.Value, Value]
     sizes: Bindings
+    on_device: frozenset[ir.Value]  # the outputs that stay there
+    # The results that are donated caches with more rows, each with its axis and capacity.
+    extended: Mapping[ir.Value, tuple[Tensor, tuple[int, int]]]
+    lengths: range | None  # of the caches, if the program serves several
+    position: int = 0
+    callers: tuple[Caller, ...] = ()
+    values: Mapping[ir.Value, Value] = field(default_factory=dict)
     # False once a guard has failed: the symbolic shapes from there on do not describe these inputs.
-    trusts_symbols: bool
-    places: Mapping[Buffer, Place]
-    collected_bytes: int
-    cost: int  # of the segments that lead here
+    trusts_symbols: bool = True
+    places: Mapping[Buffer, Place] = field(default_factory=dict)
+    collected_bytes: int = 0
+    cost: int = 0  # of the segments that lead here
 
     @property
     def is_worth_caching(self) -> bool:
@@ -187,14 +191,21 @@ class Segment:
     uploads: tuple[Buffer, ...]
     weights: tuple[Buffer, ...]
     constants: tuple[Buffer, ...]  # those that only this segment has
-    results: tuple[Value, ...]  # the outputs, or the pause's reads; their tensors are dense
+    results: tuple[Value, ...]  # the outputs, or the pause's reads; those for the host are dense
     downloads: tuple[Tensor, ...]  # those of the results that only the device has
     declarations: tuple[Declaration, ...]  # one for each of the memory plan's verdicts
-    pause: Pause | None
+    left_on_device: Mapping[Tensor, tuple[int, int] | None]  # among the results, each with a cache's room
+    pause: Pause | None = None
+    lengths: range | None = None  # of the caches, if it serves several
 
     @property
     def uses_device(self) -> bool:
-        return bool(self.launches or self.downloads)
+        return bool(self.launches or self.downloads or self.left_on_device)
+
+    @property
+    def has_words(self) -> bool:
+        """Whether any size or address changes between its runs."""
+        return self.lengths is not None or self.memory.reaches_outside
 
     @property
     def cost(self) -> int:

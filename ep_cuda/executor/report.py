@@ -31,6 +31,7 @@ class Report:
             "arena_bytes": max(segment.memory.arena_bytes for segment in segments),
             "live_bytes": max(segment.memory.live_bytes for segment in segments),
             "host_syncs": sum(segment.uses_device for segment in segments[:-1]),
+            "cache_lengths": [lengths[0], lengths[-1]] if (lengths := segments[0].lengths) else None,
         }
 
     def __str__(self) -> str:
@@ -40,6 +41,11 @@ class Report:
             f"Device: {self._device}",
             f"Arena: {facts['arena_bytes']:,} bytes ({facts['live_bytes']:,} live at the peak)",
             f"Waits for the device before the end: {facts['host_syncs']}",
+            *(
+                ["Serves caches of {} to {} rows".format(*served)]
+                if (served := facts["cache_lengths"])
+                else []
+            ),
             f"Launches: {len(facts['launches'])}",
             *(f"  {count:4} x {kernel}" for kernel, count in kernels.most_common()),
             f"Nodes on the CPU: {len(facts['fallback_nodes'])}",

@@ -1,15 +1,19 @@
-"""Turns a segment's results into host values that the receiver owns."""
+"""Turns a segment's results into values that the receiver owns."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ep_cuda.core.dtypes import Array
+from ep_cuda.core.stretch import Stretch
 from ep_cuda.core.tensor import HostObject, Tensor, TensorSequence, Value
+from ep_cuda.device.arrays import DeviceArray, Form
 from ep_cuda.executor.program import Segment
+from ep_cuda.executor.run import Run
+from ep_cuda.memory.planner import Place, Slot
 
-Reader = Callable[[Sequence[Any]], Any]  # from a run's host values
+Reader = Callable[[Run], Any]
 
 
 def readers(segment: Segment, staged: Mapping[Tensor, Array]) -> list[Reader]:
@@ -18,24 +22,37 @@ def readers(segment: Segment, staged: Mapping[Tensor, Array]) -> list[Reader]:
 
     def reader(value: Value) -> Reader:
         if value is None:
-            return lambda host: None
+            return lambda run: None
         if isinstance(value, HostObject):
-            return lambda host: host[value.host_index]
+            return lambda run: run.values[value.host_index]
         if isinstance(value, TensorSequence):
             items = [reader(item) for item in value.items]
-            return lambda host: [item(host) for item in items]
+            return lambda run: [item(run) for item in items]
+        if value in segment.left_on_device:
+            return _on_device(value, segment.memory.places[value.buffer], segment.left_on_device[value])
         if not value.size:
-            return lambda host: np.empty(value.shape, value.dtype)
+            return lambda run: np.empty(value.shape, value.dtype)
         if (index := value.buffer.host_index) is not None:
             part = slice(value.offset, value.offset + value.size)
-            return lambda host: host[index].reshape(-1)[part].reshape(value.shape).copy()
+            return lambda run: run.values[index].reshape(-1)[part].reshape(value.shape).copy()
         known = value.data
         if known is not None and not is_for_caller:
-            return lambda host: known  # a weight is read-only, so the CPU provider can borrow it
+            return lambda run: known  # a weight is read-only, so the CPU provider can borrow it
         source = staged[value] if known is None else known
-        return lambda host: source.copy()
+        return lambda run: source.copy()
 
     return [reader(value) for value in segment.results]
+
+
+def _on_device(tensor: Tensor, place: Place, room: tuple[int, int] | None) -> Reader:
+    (slot, index), shape = place, tensor.shape
+    form = Form(tensor.dtype, tensor.strides, tensor.offset, tensor.buffer.nbytes, room)
+    if slot is Slot.RESULTS:
+        return lambda run: DeviceArray(run.results[index], form, shape)
+    if room is None or not isinstance(length := shape[room[0]], Stretch):
+        return lambda run: DeviceArray(run.values[index]._holding, form, shape)
+    before, least, after = shape[: room[0]], int(length.values[0]), shape[room[0] + 1 :]
+    return lambda run: DeviceArray(run.values[index]._holding, form, (*before, least + run.position, *after))
 
 
 def stand_in(value: Value) -> Any:

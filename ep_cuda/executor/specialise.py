@@ -4,23 +4,27 @@ Control flow is followed here: a branch that is taken is inlined and a loop is u
 reuses buffers across iterations as it does across nodes.
 """
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+import functools
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
 import onnx_ir as ir
 
-from ep_cuda.core.dtypes import Array, DType
+from ep_cuda.core.dtypes import INT64, Array, DType
 from ep_cuda.core.errors import InputError
 from ep_cuda.core.sizes import Undecided, evaluate
-from ep_cuda.core.tensor import Buffer, Tensor, TensorSequence, Value, tensors_in
+from ep_cuda.core.stretch import Stretch
+from ep_cuda.core.tensor import Buffer, Tensor, TensorSequence, Value, dense_strides, each_tensor, tensors_in
 from ep_cuda.executor.assemble import Assembler
+from ep_cuda.executor.departures import Departures
 from ep_cuda.executor.families import Member
 from ep_cuda.executor.precedents import Mark, Precedent, situation
 from ep_cuda.executor.program import Caller, Frontier, Pause, Segment
 from ep_cuda.executor.wholes import Wholes
 from ep_cuda.graph.facts import Role, Task, blaming, check_shapes, fold, is_worth_folding
+from ep_cuda.memory.planner import OUTSIDE, Place, Slot
 from ep_cuda.providers.interface import DeviceProvider
 from ep_cuda.registry.op import Visit
 from ep_cuda.registry.step import Step
@@ -31,14 +35,42 @@ _Shapes = tuple[tuple[int, ...], ...]
 _LONGEST_UNROLLING = 2048
 
 
-class Specialiser:
+def specialise(
+    frontier: Frontier, arrivals: Mapping[ir.Value, Value], provider: DeviceProvider | None, inplace: bool
+) -> Segment:
+    """Raises Undecided if the frontier has several lengths, and one program cannot serve them all."""
+    shunned: set[Place] = set()
+    while True:
+        segment = _Specialiser(frontier, arrivals, provider, inplace, shunned).build()
+        if not segment.has_words:
+            return segment
+        rigid = [launch for launch in segment.launches if not launch.can_read_words]
+        tensors = [pointer.tensor for launch in rigid for pointer in launch.pointers()]
+        if any(launch.stretches() for launch in rigid) or any(tensor.is_stretched for tensor in tensors):
+            raise Undecided
+        places = (segment.memory.places.get(tensor.buffer) for tensor in tensors)
+        if not (clashing := {place for place in places if place and place[0] in OUTSIDE}):
+            return segment
+        assert not clashing <= shunned
+        shunned |= clashing
+
+
+class _Specialiser:
     def __init__(
         self,
         frontier: Frontier,
         arrivals: Mapping[ir.Value, Value],
         provider: DeviceProvider | None,
         inplace: bool,
+        shunned: Collection[Place],
     ) -> None:
+        """Launches reach the `shunned` places, among those that runs bring, only through copies."""
+        kept = {
+            value: found
+            for value, found in frontier.extended.items()
+            if (Slot.CALLER, found[0].buffer.device_index) not in shunned
+        }
+        self._start, self._shunned = replace(frontier, extended=kept) if shunned else frontier, shunned
         self._route, self._position, self._callers = frontier.route, frontier.position, list(frontier.callers)
         self._analysis, self._provider, self._inplace = frontier.route.analysis, provider, inplace
         self._values = {**frontier.values, **arrivals}
@@ -49,14 +81,20 @@ class Specialiser:
         self._recording = self._assembler.recording
         self._producers: dict[ir.Value, Task] = {}
         self._precedents: dict[Hashable, Precedent | None] = {}
-        self._wholes = Wholes(self._sizes)
-        self._visits, self._cost_so_far = 0, frontier.cost
+        self._extended = {value: tensor for value, (tensor, _) in kept.items()}
+        self._recording.joined.update(tensor.buffer for tensor in self._extended.values())
+        self._wholes = Wholes(self._sizes, self._extended)
+        self._visits = 0
 
     def build(self) -> Segment:
+        for value, found in self._values.items() if self._shunned else ():
+            self._values[value] = each_tensor(found, functools.partial(self._unless_shunned, value))
         while True:
             if self._position < len(self._route.tasks):
                 task = self._route.tasks[self._position]
                 member = self._route.members.get(task)
+                if member and self._extended and self._appends(member):
+                    member = None
                 segment = self._take_member(member) if member else self._take_task(task)
             elif self._callers:
                 segment = self._leave_body()
@@ -66,6 +104,8 @@ class Specialiser:
                 return segment
 
     def _take_task(self, task: Task) -> Segment | None:
+        if self._start.lengths and not self._route.is_optimised:
+            raise Undecided
         if task.role is Role.FALLBACK:
             return self._pause_for_fallbacks()
         if unknown := self._unknown(task.host_inputs):
@@ -81,6 +121,9 @@ class Specialiser:
         with blaming(task.node.label, InputError):
             self._complete(task, self._compute(task))
         return None
+
+    def _appends(self, member: Member) -> bool:
+        return any(value in self._extended for task in member.tasks for value in task.node.outputs)
 
     def _take_member(self, member: Member) -> Segment | None:
         key, given = situation(member, cast("list[Tensor]", [self._value(v) for v in member.operands]))
@@ -123,6 +166,8 @@ class Specialiser:
     def _steer(self, task: Task, state: Any, results: Sequence[Value]) -> None:
         """Enter the body that a control op wants next, or take its outputs."""
         assert task.op and task.op.control
+        if self._start.lengths and task.node.op_type != "If":
+            raise Undecided
         with blaming(task.node.label, InputError):
             outcome = task.op.control.advance(self._step(task), state, results)
         self._assembler.attribute(task.node)
@@ -158,8 +203,7 @@ class Specialiser:
                 fact = self._analysis.facts[value]
                 assert fact.data is not None
                 sizes = [evaluate(size, self._sizes) for size in fact.data.flat]
-                array = np.array(sizes).astype(fact.dtype).reshape(fact.data.shape)
-                tensor = Tensor.constant(value.name or "", array)
+                tensor = _sizes_tensor(value.name or "", sizes, cast(DType, fact.dtype), fact.data.shape)
             self._values[value] = tensor
         return self._values[value]
 
@@ -191,6 +235,7 @@ class Specialiser:
 
     def _compute(self, task: Task) -> Sequence[Value]:
         node, op = task.node, task.op
+        is_stretched = self._start.lengths is not None and self._is_stretched(task)
         if task.on_host is not None:
             results = task.on_host({value: _data(self._value(value)) for value in node.reads})
             return [
@@ -208,10 +253,14 @@ class Specialiser:
         check_shapes(shapes)
         if op.measure:
             step.measured = [tensor for value in node.captured for tensor in tensors_in(self._value(value))]
-        if task.role is not Role.DEVICE or (op.fold and shapes and self._folds(task, step)):
+        if task.role is not Role.DEVICE or (
+            op.fold and shapes and not is_stretched and self._folds(task, step)
+        ):
             return [Tensor.constant(step.output_names[0], fold(op, step, shapes[0], step.output_dtypes[0]))]
         if task.placement:
             step.destination = self._wholes.destination(task.placement, step)
+        if self._extended:
+            step.extended = {n: self._extended[v] for n, v in enumerate(node.outputs) if v in self._extended}
         outputs = self._provider.lower(op, step)
         if task.placement:
             self._wholes.close(node.outputs[0])
@@ -220,6 +269,18 @@ class Specialiser:
                 step.offer(output, [i for i, o in op.may_inplace if o == index and step.has(i)], index)
         self._assembler.attribute(node)
         return outputs
+
+    def _is_stretched(self, task: Task) -> bool:
+        """Whether it meets sizes that change between runs. Raises Undecided if it cannot take them."""
+        tensors = [tensor for value in task.node.reads for tensor in tensors_in(self._value(value))]
+        sizes = [evaluate(size, self._sizes) for shape in task.shapes or () for size in shape]
+        if Stretch not in map(type, sizes) and not any(tensor.changes for tensor in tensors):
+            return False
+        # A shape rule would compare them too loosely.
+        has_shapes = task.shapes is not None or task.node.op_type == "Identity"
+        if not (task.role is Role.DEVICE and task.op and task.op.stretches and has_shapes):
+            raise Undecided
+        return True
 
     def _folds(self, task: Task, step: Step) -> bool:
         """A value that depends only on what the program fixes is computed once, here."""
@@ -240,49 +301,50 @@ class Specialiser:
         yields = [value for value in computed if route.last_use.get(value, -1) >= self._position]
         return self._finish(list(reads), tasks, yields)
 
-    def _for_host(self, wanted: ir.Value) -> Value:
-        """The value with each of its tensors dense, so that one copy fetches it."""
-        value, task = self._value(wanted), self._producers.get(wanted)
+    def _unless_shunned(self, value: ir.Value, tensor: Tensor) -> Tensor:
+        place = self._start.places.get(tensor.buffer, (Slot.CALLER, tensor.buffer.device_index))
+        return self._copy(value, tensor) if place in self._shunned else tensor
+
+    def _copy(self, value: ir.Value, tensor: Tensor) -> Tensor:
+        assert self._provider is not None
+        task = self._producers.get(value)
         name, label = (
-            (task.node.name, task.node.label) if task else (wanted.name or "", f"the copy of {wanted.name!r}")
+            (task.node.name, task.node.label) if task else (value.name or "", f"the copy of {value.name!r}")
         )
-
-        def dense(tensor: Tensor) -> Tensor:
-            if tensor.is_dense or tensor.buffer.contents is not None:
-                return tensor
-            assert self._provider is not None
-            with blaming(label, InputError):
-                copy = self._provider.dense(
-                    Step("", 0, {}, (), (), self._target, recording=self._recording, label=label), tensor
-                )
-            self._assembler.attribute_launches(label, name)
-            return copy
-
-        if isinstance(value, TensorSequence):
-            return TensorSequence(value.dtype, tuple(map(dense, value.items)))
-        return dense(value) if isinstance(value, Tensor) else value
+        with blaming(label, InputError):
+            step = Step("", 0, {}, (), (), self._target, recording=self._recording, label=label)
+            copy = self._provider.copy(step, tensor)
+        self._assembler.attribute_launches(label, name)
+        return copy
 
     def _finish(
         self, reads: Sequence[ir.Value], tasks: Sequence[Task], yields: Sequence[ir.Value] | None
     ) -> Segment:
-        results = tuple(map(self._for_host, reads))
+        start = self._start
+        if start.lengths and yields is not None:
+            raise Undecided
+        may_keep = not any(slot is Slot.RESULTS for slot, _ in self._shunned)
+        departures = Departures(start, self._copy, may_keep)
+        results = departures.prepare(reads, self._value, start.on_device if yields is None else frozenset())
         why = "its buffer is returned" if yields is None else "its buffer is read later by the host"
         kept = {tensor.buffer: why for result in results for tensor in tensors_in(result)}
         if yields is None:
-            return self._assembler.assemble(results, kept, self._inplace)
+            segment = self._assembler.assemble(results, kept, self._inplace, departures.left_on_device)
+            return replace(segment, lengths=start.lengths) if start.lengths else segment
 
         carried, needed_later = self._still_needed()
-        segment = self._assembler.assemble(results, kept | needed_later, self._inplace)
-        frontier = Frontier(
-            self._route,
-            self._position,
-            tuple(self._callers),
-            carried,
-            self._sizes,
-            self._trusts_symbols,
-            {buffer: place for buffer in needed_later if (place := segment.memory.places.get(buffer))},
-            self._recording.collected_bytes,
-            self._cost_so_far + segment.cost,
+        segment = self._assembler.assemble(results, kept | needed_later, self._inplace, {})
+        frontier = replace(
+            start,
+            route=self._route,
+            sizes=self._sizes,
+            position=self._position,
+            callers=tuple(self._callers),
+            values=carried,
+            trusts_symbols=self._trusts_symbols,
+            places={buffer: place for buffer in needed_later if (place := segment.memory.places.get(buffer))},
+            collected_bytes=self._recording.collected_bytes,
+            cost=start.cost + segment.cost,
         )
         keyed = tuple(not tasks or value in self._analysis.wanted_on_host for value in yields)
         pause = Pause(tuple(reads), tuple(tasks), _releases(tasks, yields), tuple(yields), keyed, frontier)
@@ -302,6 +364,16 @@ class Specialiser:
                     tensors = value.loose if isinstance(value, TensorSequence) else tensors_in(value)
                     reasons |= {tensor.buffer: f"its buffer is {why}" for tensor in tensors}
         return carried, reasons
+
+
+def _sizes_tensor(name: str, sizes: list[int], dtype: DType, shape: tuple[int, ...]) -> Tensor:
+    if Stretch not in map(type, sizes):
+        return Tensor.constant(name, np.array(sizes).astype(dtype).reshape(shape))
+    # A kernel finds these among the 64-bit words that each run uploads.
+    if dtype != INT64 and len(sizes) > 1:
+        raise Undecided
+    buffer = Buffer(name, len(sizes) * dtype.itemsize, np.fromiter(sizes, object))
+    return Tensor(buffer, dtype, shape, dense_strides(shape))
 
 
 def _data(value: Value) -> Array | None:

@@ -1,6 +1,6 @@
 """The outputs of the Concats that their inputs' producers are filling."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -11,9 +11,9 @@ from ep_cuda.registry.step import Step
 
 
 class Wholes:
-    def __init__(self, sizes: Bindings) -> None:
+    def __init__(self, sizes: Bindings, known: Mapping[ir.Value, Tensor]) -> None:
         self._sizes = sizes
-        self._tensors: dict[ir.Value, Tensor] = {}
+        self._tensors: dict[ir.Value, Tensor] = dict(known)
 
     def destination(self, placement: Placement, step: Step) -> Callable[[Sequence[int] | None], Tensor]:
         """The first part to be written decides the order of the axes."""

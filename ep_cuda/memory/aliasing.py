@@ -22,6 +22,8 @@ def refusal(
     time = lifetimes[output.buffer].first
     if buffer.contents is not None:
         return "it is a weight or a constant"
+    if buffer.device_index is not None and not buffer.is_donated:
+        return "it is the caller's, and was not donated"
     if buffer is COLLECTED:
         return "a loop collected it"
     if buffer.nbytes != output.buffer.nbytes:

@@ -1,6 +1,6 @@
 """A place for every buffer of one straight run of launches."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -16,8 +16,12 @@ class Slot(StrEnum):
     INPUTS = "inputs"  # the parameter block and then the feeds, back to back, so that one copy uploads them
     ARENA = "arena"
     COLLECTED = "values that loops collect"
+    # Memory that each run brings. Its places are positions, among the run's values and among its results.
+    CALLER = "the caller's"
+    RESULTS = "outputs that stay on the device"
 
 
+OUTSIDE = (Slot.CALLER, Slot.RESULTS)
 Place = tuple[Slot, int]
 _FIXED_PLACES = {PARAMETER_BLOCK: (Slot.INPUTS, 0), COLLECTED: (Slot.COLLECTED, 0)}
 
@@ -36,6 +40,9 @@ class MemoryPlan:
     live_bytes: int
     verdicts: list[Verdict]  # for each offer
     births: list[tuple[Buffer, ...]]  # for each launch, the buffers that start life in it over junk
+    results: list[int]  # the bytes of each place in Slot.RESULTS
+    overwritten: list[int]  # the places in Slot.CALLER that outputs took
+    reaches_outside: bool
 
     @property
     def arena_bytes(self) -> int:
@@ -53,14 +60,21 @@ def plan_memory(
     inherited: Mapping[Buffer, Place],
     uploaded: Sequence[Buffer],
     kept: Mapping[Buffer, str],
+    departing: Collection[Buffer],
     collected: range,
     inplace: bool,
 ) -> MemoryPlan:
     """`labels` name the launches. `kept` says why a buffer must outlive them all.
 
+    `departing` buffers stay on the device after the run, in a donated input's memory or else in their own.
     `collected` runs from the bytes in use in COLLECTED before the launches to the most in use during them.
     """
     lives = lifetimes(launches, [*inherited, *uploaded], kept)
+    brought = {b: (Slot.CALLER, b.device_index) for b in (*lives, *kept) if b.device_index is not None}
+    places = {**inherited, **_FIXED_PLACES, **brought}
+
+    def is_brought(buffer: Buffer) -> bool:
+        return buffer in places and places[buffer][0] is Slot.CALLER
 
     def later_use(buffer: Buffer) -> str:
         return kept.get(buffer) or f"its buffer is read later by {labels[lives[buffer].last]}"
@@ -76,6 +90,12 @@ def plan_memory(
             reason = refusal(source, offer, launches, lives, later_use) if inplace else "inplace=False"
             if reason is None and source.buffer in overwritten:
                 reason = "another output took its buffer"
+            if (
+                reason is None
+                and offer.output.buffer in departing
+                and not is_brought(first_tenant[source.buffer])
+            ):
+                reason = "the output stays on the device, and this buffer is not a donated one"
             if reason is None:
                 taken = index
                 overwritten.add(source.buffer)
@@ -84,7 +104,8 @@ def plan_memory(
             refusals.append(reason)
         verdicts.append(Verdict(taken, tuple(refusals)))
 
-    places = {**inherited, **_FIXED_PLACES}
+    fresh = [buffer for buffer in departing if first_tenant.get(buffer, buffer) is buffer]
+    places |= {buffer: (Slot.RESULTS, position) for position, buffer in enumerate(fresh)}
     inputs_end = max(
         offset + buffer.nbytes for buffer, (slot, offset) in places.items() if slot is Slot.INPUTS
     )
@@ -97,7 +118,7 @@ def plan_memory(
     births: list[tuple[Buffer, ...]] = [()] * len(launches)
     for buffer, first in first_tenant.items():
         life = lives[buffer]
-        if buffer is first and life.first >= 0:
+        if buffer is first and life.first >= 0 and buffer not in places:
             births[life.first] += (buffer,)
         if block := blocks.get(first):
             block.last = max(block.last, life.last)
@@ -112,10 +133,18 @@ def plan_memory(
 
     arena_end = max((offset + block.nbytes for block, offset in offsets.items()), default=0)
     extents = {Slot.INPUTS: inputs_end, Slot.ARENA: arena_end}
-    preserved = [(*place, buffer.nbytes) for buffer, place in inherited.items() if buffer.nbytes]
+    preserved = [
+        (*place, buffer.nbytes)
+        for buffer, place in inherited.items()
+        if buffer.nbytes and place[0] not in OUTSIDE
+    ]
     if collected.stop:
         extents[Slot.COLLECTED] = collected.stop
     if collected.start:
         preserved.append((Slot.COLLECTED, 0, collected.start))
     live_bytes = peak_bytes(list(blocks.values())) + collected.stop
-    return MemoryPlan(places, extents, preserved, live_bytes, verdicts, births)
+    is_open = bool(brought or fresh) or any(slot in OUTSIDE for slot, _ in inherited.values())
+    spent = [places[buffer][1] for buffer in overwritten if is_brought(buffer)]
+    return MemoryPlan(
+        places, extents, preserved, live_bytes, verdicts, births, [b.nbytes for b in fresh], spent, is_open
+    )

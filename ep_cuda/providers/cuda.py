@@ -8,7 +8,7 @@ from ep_cuda.graph.model import Node
 from ep_cuda.providers.interface import DeviceProvider
 from ep_cuda.registry.call import Call
 from ep_cuda.registry.compose import lower
-from ep_cuda.registry.mapping import dense
+from ep_cuda.registry.mapping import copied
 from ep_cuda.registry.op import Op
 from ep_cuda.registry.step import Step
 from ep_cuda.registry.table import find_entry
@@ -27,5 +27,5 @@ class CudaProvider(DeviceProvider):
         step.choices = self.choices
         return lower(op, step)
 
-    def dense(self, step: Step, tensor: Tensor) -> Tensor:
-        return dense(step, tensor)
+    def copy(self, step: Step, tensor: Tensor) -> Tensor:
+        return copied(step, tensor)

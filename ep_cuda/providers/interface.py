@@ -33,8 +33,8 @@ class DeviceProvider(ABC):
         """Record the node's launches in the step, and return its outputs."""
 
     @abstractmethod
-    def dense(self, step: Step, tensor: Tensor) -> Tensor:
-        """The tensor without gaps, copied if need be."""
+    def copy(self, step: Step, tensor: Tensor) -> Tensor:
+        """A dense tensor in a buffer of its own."""
 
 
 class HostProvider(ABC):

@@ -1,7 +1,12 @@
 """The emulator behind the Device interface."""
 
+import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from ep_cuda.device.compiler import compile_kernel, in_parallel
 from ep_cuda.device.emulator.builder import load_kernel, load_runtime
@@ -12,7 +17,7 @@ from ep_cuda.device.emulator.pinned import allocate_pinned
 from ep_cuda.device.emulator.profile import LaunchProfile
 from ep_cuda.device.emulator.stream import EmulatedStream, Work, refuse_during_capture
 from ep_cuda.device.emulator.toolchain import Toolchain
-from ep_cuda.device.interface import BoundLaunch, Bytes, Device, Function, Memory, Stream
+from ep_cuda.device.interface import BoundLaunch, Bytes, Device, Function, Lent, Memory, Stream
 from ep_cuda.device.kernel import CompiledKernel, Kernel, read_signature
 
 
@@ -21,21 +26,27 @@ class EmulatorDevice(Device):
 
     With `check`, what is undefined on a GPU raises KernelFault. With `profile`, each launch that runs adds
     its memory traffic to `profiles`. A block that takes more than `block_seconds` of processor time is
-    taken to loop for ever.
+    taken to loop for ever. With `shares_memory` devices read each other's arrays, as on one GPU.
     """
 
     name = "emulator"
     multiprocessors = 132  # an H100's, so that kernels get the grids they would get there
 
     def __init__(
-        self, *, architecture: int = 90, check: bool = False, profile: bool = False, block_seconds: float = 60
+        self,
+        *,
+        architecture: int = 90,
+        check: bool = False,
+        profile: bool = False,
+        block_seconds: float = 60,
+        shares_memory: bool = False,
     ) -> None:
         self.architecture = architecture
         self.profiles: list[LaunchProfile] = []
         self._settings = Settings(bool(check), self.profiles if profile else None, block_seconds)
         self._instrumented = bool(check or profile)
         self._toolchain = Toolchain()
-        self._heap = Heap(shadowed=check)
+        self._heap = _common_heap(bool(check)) if shares_memory else Heap(shadowed=check)
         self._functions: dict[Kernel, Function] = {}
 
     def load(self, kernels: Sequence[Kernel]) -> list[Function]:
@@ -66,8 +77,28 @@ class EmulatorDevice(Device):
         refuse_during_capture("allocate")
         return allocate_pinned(nbytes)
 
+    @property
+    def memory_space(self) -> object:
+        return self._heap
+
+    def export(self, array: Lent, options: Mapping[str, Any]) -> Any:
+        first = self._heap.view(array.address, array.nbytes).ctypes.data
+        memory: Any = (ctypes.c_uint8 * array.nbytes).from_address(first)
+        memory.owner = array.owner
+        view: Any = np.ndarray(array.shape, array.dtype, memory, array.offset, array.strides)
+        return view.__dlpack__(**options)
+
     def create_stream(self) -> Stream:
         return EmulatedStream(self._heap, self._prepare)
 
     def _prepare(self, launch: BoundLaunch) -> Work:
+        if more := launch.more_regions:
+            return lambda: self._prepare(
+                replace(launch, regions=(*launch.regions, *more()), more_regions=None)
+            )()
         return PreparedLaunch(launch, self._heap, self._settings, load_runtime(self._toolchain)).run
+
+
+@functools.cache
+def _common_heap(shadowed: bool) -> Heap:
+    return Heap(shadowed=shadowed)

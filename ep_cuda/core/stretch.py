@@ -1,0 +1,114 @@
+"""Integers that differ between the runs of one program, because a cache has grown.
+
+A Stretch lists its value for each length of the cache that the program serves, so arithmetic on it is exact.
+It stands in for an int in shapes, strides, offsets and launch arguments. Whatever would treat some of those
+lengths differently from others raises Undecided, and each length then gets a program of its own.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ep_cuda.core.sizes import Undecided
+
+_Values = NDArray[np.int64]
+
+
+def stretch(values: _Values) -> int:
+    """A plain int if the values are all the same."""
+    return int(values[0]) if (values == values[0]).all() else cast(int, Stretch(values))
+
+
+def most(size: int) -> int:
+    return int(size.values.max()) if isinstance(size, Stretch) else size
+
+
+def common_factor(size: int) -> int:
+    return int(np.gcd.reduce(size.values)) if isinstance(size, Stretch) else size
+
+
+def plain(size: int) -> int:
+    """Without NumPy's type."""
+    return size if isinstance(size, Stretch) else int(size)
+
+
+def at(size: int, position: int) -> int:
+    """The value in one run."""
+    return int(size.values[position]) if isinstance(size, Stretch) else size
+
+
+def _arithmetic(function: Callable[[Any, Any], _Values], reflected: bool = False) -> Callable[..., int]:
+    def method(self: "Stretch", other: Any) -> int:
+        a, b = self.values, _values(other)
+        with np.errstate(divide="raise"):
+            try:
+                return stretch(function(b, a) if reflected else function(a, b))
+            except (FloatingPointError, OverflowError):
+                raise Undecided from None
+
+    return method
+
+
+def _comparison(relation: Callable[[Any, Any], Any]) -> Callable[..., bool]:
+    return lambda self, other: self.decide(relation, other)
+
+
+class Stretch:
+    __slots__ = ("_bytes", "values")
+
+    def __init__(self, values: _Values) -> None:
+        self.values, self._bytes = values, values.tobytes()
+
+    def __repr__(self) -> str:
+        return f"{self.values[0]} to {self.values[-1]}"
+
+    __add__, __radd__ = _arithmetic(operator.add), _arithmetic(operator.add)
+    __mul__, __rmul__ = _arithmetic(operator.mul), _arithmetic(operator.mul)
+    __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, reflected=True)
+    __floordiv__, __rfloordiv__ = (
+        _arithmetic(operator.floordiv),
+        _arithmetic(operator.floordiv, reflected=True),
+    )
+    __mod__, __rmod__ = _arithmetic(operator.mod), _arithmetic(operator.mod, reflected=True)
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, (operator.lt, operator.le, operator.gt, operator.ge))
+
+    def __neg__(self) -> int:
+        return stretch(-self.values)
+
+    def __abs__(self) -> int:
+        return stretch(abs(self.values))
+
+    def __eq__(self, other: object) -> bool:
+        """Equal in every run, which is what a shortcut needs. But sizes of 0 and 1 have a meaning."""
+        if isinstance(other, Stretch):
+            return self._bytes == other._bytes
+        return other in (0, 1) and self.decide(operator.eq, other)
+
+    def __hash__(self) -> int:
+        return hash(self._bytes)
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def __index__(self) -> int:
+        raise Undecided
+
+    def decide(self, relation: Callable[[Any, Any], Any], other: Any) -> bool:
+        answers = relation(self.values, _values(other))
+        if answers.any() != answers.all():
+            raise Undecided
+        return bool(answers[0])
+
+    def mapped(self, function: Callable[[int], int]) -> int:
+        return stretch(np.array(list(map(function, self.values.tolist())), np.int64))
+
+
+def _values(size: Any) -> _Values | int:
+    if isinstance(size, Stretch):
+        return size.values
+    if not isinstance(size, int | np.integer):
+        raise Undecided
+    return int(size)

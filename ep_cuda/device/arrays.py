@@ -1,0 +1,93 @@
+"""Tensors that stay in device memory between runs."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ep_cuda.core.dtypes import Array, DType
+from ep_cuda.core.errors import InputError
+from ep_cuda.core.tensor import Buffer, Tensor
+from ep_cuda.device.interface import Device, Lent
+
+
+class Form(NamedTuple):
+    """How an array lies in its memory. The strides and the offset count elements."""
+
+    dtype: DType
+    strides: tuple[int, ...]
+    offset: int
+    nbytes: int  # of the memory
+    room: tuple[int, int] | None = None  # for a cache: the axis that it may grow along, and how far
+
+
+class Holding:
+    """Keeps the device memory at `address` alive."""
+
+    __slots__ = ("__weakref__", "address", "consumers", "device", "is_read_only", "owner")
+
+    def __init__(self, device: Device, address: int, owner: object, is_read_only: bool = False) -> None:
+        self.device, self.address, self.owner, self.is_read_only = device, address, owner, is_read_only
+        self.consumers: set[int | None] = set()  # the streams that it was lent to, as DLPack names them
+
+
+class DeviceArray:
+    """A tensor on the device, from InferenceSession.to_device or from a run. Its contents are complete.
+
+    Feed it to any session on the same device, hand it to CuPy or PyTorch with their `from_dlpack`, or copy it
+    to the host with `numpy()`. Once it is donated to a run it can no longer be used.
+    """
+
+    __slots__ = ("_form", "_holding", "_shape")
+
+    def __init__(self, holding: Holding, form: Form, shape: tuple[int, ...]) -> None:
+        """Private."""
+        self._holding: Holding | None = holding
+        self._form, self._shape = form, shape
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._form.dtype
+
+    def __repr__(self) -> str:
+        place = self._holding.device.name if self._holding else "donated"
+        return f"DeviceArray(shape={self._shape}, dtype={self.dtype}, {place})"
+
+    def numpy(self) -> Array:
+        """A copy on the host."""
+        holding, (dtype, strides, offset, _, _) = self._held(), self._form
+        if 0 in self._shape:
+            return np.empty(self._shape, dtype)
+        first, nbytes = Tensor(Buffer("", 0), dtype, self._shape, strides, offset).extent
+        fetched, stream = np.empty(nbytes, np.uint8), holding.device.create_stream()
+        stream.follow(holding.consumers)
+        stream.download(fetched, holding.address + first)
+        stream.synchronize()
+        steps = [stride * dtype.itemsize for stride in strides]
+        return np.asarray(
+            np.ndarray(self._shape, dtype, fetched, offset * dtype.itemsize - first, steps), order="C"
+        )
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("A DeviceArray cannot become a NumPy array without a copy.")
+        return np.asarray(self.numpy(), dtype)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._held().device.dlpack_device
+
+    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
+        """A run returns only once its work is done, so the consumer's stream need not wait."""
+        holding, (dtype, strides, offset, nbytes, _) = self._held(), self._form
+        holding.consumers.add(stream)
+        steps = tuple(stride * dtype.itemsize for stride in strides)
+        lent = Lent(holding, holding.address, nbytes, offset * dtype.itemsize, dtype, self._shape, steps)
+        return holding.device.export(lent, options)
+
+    def _held(self) -> Holding:
+        if self._holding is None:
+            raise InputError("This array was donated to a run. Use the outputs of that run instead.")
+        return self._holding

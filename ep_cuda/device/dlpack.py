@@ -1,0 +1,92 @@
+"""Reads another library's device array through DLPack. The structs are those of dlpack.h, version 1."""
+
+import ctypes
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ep_cuda.core.dtypes import BFLOAT16, BOOL, FLOATS, INTEGERS, DType
+from ep_cuda.core.tensor import dense_strides
+
+CPU, CUDA, CUDA_MANAGED = 1, 2, 13
+HOST_DEVICES = (CPU, 3)  # the second is pinned memory
+LEGACY_DEFAULT_STREAM = 1
+# Its spellings. The protocol forbids 0, but PyTorch has used it.
+DEFAULT_STREAMS = frozenset({None, 0, LEGACY_DEFAULT_STREAM})
+_READ_ONLY = 1
+_FLOAT8_CODES = {10: "e4m3fn", 11: "e4m3fnuz", 12: "e5m2", 13: "e5m2fnuz", 14: "e8m0fnu"}
+_DTYPES: dict[tuple[int, int], DType] = {
+    **{("iuf".index(dtype.kind), 8 * dtype.itemsize): dtype for dtype in (INTEGERS | FLOATS) - {BFLOAT16}},
+    **{(code, 8): np.dtype(f"float8_{form}") for code, form in _FLOAT8_CODES.items()},
+    (4, 16): BFLOAT16,
+    (6, 8): BOOL,
+}
+
+
+class DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _Versioned(ctypes.Structure):
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", DLTensor),
+    )
+
+
+_name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class Borrowed(NamedTuple):
+    # It is left unconsumed, so it keeps the memory alive and releases it when it is collected.
+    capsule: object
+    address: int  # of the first element
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    is_read_only: bool
+
+
+def borrow(array: Any, stream: int) -> Borrowed:
+    """The producer makes `stream` wait for its own work on the array. Raises BufferError if it cannot."""
+    try:
+        capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
+    except TypeError:  # as the protocol prescribes for producers from before version 1
+        capsule = array.__dlpack__(stream=stream)
+    tensor, flags = contents(capsule)
+    dtype = _DTYPES.get((tensor.code, tensor.bits))
+    if dtype is None or tensor.lanes != 1:
+        raise BufferError(f"its DLPack type, code {tensor.code} with {tensor.bits} bits, is not supported")
+    shape = tuple(tensor.shape[: tensor.ndim])
+    strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else dense_strides(shape)
+    address = (tensor.data or 0) + tensor.byte_offset
+    return Borrowed(capsule, address, dtype, shape, strides, bool(flags & _READ_ONLY))
+
+
+def contents(capsule: object) -> tuple[DLTensor, int]:
+    """The tensor and its flags."""
+    name = _name_of(capsule)
+    if name == b"dltensor":
+        return DLTensor.from_address(_pointer_in(capsule, name)), 0
+    managed = _Versioned.from_address(_pointer_in(capsule, b"dltensor_versioned"))
+    if managed.major != 1:
+        raise BufferError(f"it speaks version {managed.major} of DLPack")
+    return managed.tensor, managed.flags

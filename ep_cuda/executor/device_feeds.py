@@ -1,0 +1,92 @@
+"""Feeds that are already on the device: admitting them, and the rules of donation."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ep_cuda.core.errors import InputError, printable
+from ep_cuda.core.tensor import Buffer, Tensor, dense_strides
+from ep_cuda.device import dlpack
+from ep_cuda.device.arrays import DeviceArray, Form, Holding
+from ep_cuda.device.interface import Device, Stream
+from ep_cuda.graph.model import Port
+
+# The widest access of a kernel. An array's distance from such a boundary is its offset.
+_ALIGNMENT = 16
+
+
+def is_on_a_device(fed: Any) -> bool:
+    if type(fed) is DeviceArray:
+        return True
+    return hasattr(fed, "__dlpack_device__") and fed.__dlpack_device__()[0] not in dlpack.HOST_DEVICES
+
+
+def adopt(name: str, fed: Any, device: Device | None, stream: Stream | None) -> DeviceArray:
+    """The feed as an array that `stream` may use from now on. Nothing is copied."""
+    if type(fed) is DeviceArray:
+        holding = fed._holding
+        if holding is None:
+            raise InputError(f"Input {name!r} was donated to an earlier run. Feed that run's output instead.")
+        if device and holding.device.memory_space is not device.memory_space:
+            raise _elsewhere(name, f"on another device ({holding.device.name})")
+        if holding.consumers and stream:
+            stream.follow(holding.consumers)
+        return fed
+    kind, number = fed.__dlpack_device__()
+    is_cuda = kind in (dlpack.CUDA, dlpack.CUDA_MANAGED)
+    if device is None or stream is None or not is_cuda or (dlpack.CUDA, number) != device.dlpack_device:
+        raise _elsewhere(name, f"on GPU {number}" if is_cuda else f"on a device of DLPack type {int(kind)}")
+    try:
+        borrowed = stream.borrow(fed)
+    except (BufferError, RuntimeError, ValueError, TypeError) as error:
+        raise InputError(f"Input {name!r} cannot be read through DLPack: {printable(str(error))}") from error
+    dtype, shape = borrowed.dtype, borrowed.shape
+    strides = dense_strides(shape)
+    view = Tensor(Buffer(name, 0), dtype, shape, borrowed.strides)
+    if borrowed.address % dtype.itemsize:
+        raise InputError(f"Input {name!r} starts at an address that does not suit {dtype}. Copy it first.")
+    first, nbytes = view.extent
+    base = (borrowed.address + first) // _ALIGNMENT * _ALIGNMENT
+    before = borrowed.address - base
+    form = Form(
+        dtype, strides if view.is_dense else view.strides, before // dtype.itemsize, before + first + nbytes
+    )
+    return DeviceArray(Holding(device, base, borrowed.capsule, borrowed.is_read_only), form, shape)
+
+
+def _elsewhere(name: str, place: str) -> InputError:
+    return InputError(
+        f"Input {name!r} is {place}, which this session does not use. Move it, or feed a NumPy array."
+    )
+
+
+def check_donations(ports: Sequence[Port], values: Sequence[Any], donated: frozenset[str]) -> None:
+    """What may be overwritten must be writeable, and must not be fed twice."""
+    spans = []
+    for port, value in zip(ports, values, strict=True):
+        is_donated = port.name in donated
+        for array in arrays_in(value):
+            holding, form = array._holding, array._form
+            assert holding is not None
+            if is_donated and holding.is_read_only:
+                raise InputError(f"Input {port.name!r} is read-only, so it cannot be donated.")
+            start = holding.address + (form.offset * form.dtype.itemsize) % _ALIGNMENT
+            if holding.address + form.nbytes > start:
+                spans.append((start, holding.address + form.nbytes, is_donated, port.name))
+    spans.sort()
+    if all(earlier[1] <= later[0] for earlier, later in itertools.pairwise(spans)):
+        return
+    for (_, end, is_donated, name), (start, _, is_too, other) in itertools.combinations(spans, 2):
+        if start < end and (is_donated or is_too):
+            raise InputError(f"Inputs {name!r} and {other!r} share memory, so neither can be donated.")
+
+
+def spend(arrays: Iterable[DeviceArray]) -> None:
+    for array in arrays:
+        array._holding = None
+
+
+def arrays_in(value: Any) -> Sequence[DeviceArray]:
+    if type(value) is DeviceArray:
+        return (value,)
+    return [item for item in value if type(item) is DeviceArray] if isinstance(value, list | tuple) else ()

@@ -1,0 +1,81 @@
+"""Turns a call's feeds into the values that its program is given."""
+
+from collections.abc import Mapping
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+from ep_cuda.core.dtypes import STORABLE, Array
+from ep_cuda.core.tensor import dense_strides
+from ep_cuda.device.arrays import DeviceArray, Form, Holding
+from ep_cuda.executor.analysis import Analysis
+from ep_cuda.executor.context import Context
+from ep_cuda.executor.device_feeds import adopt, check_donations
+from ep_cuda.executor.feeds import convert_feed
+from ep_cuda.executor.growth import Growth, copy_rows, grow
+
+
+class Stakes(Enum):
+    """What becomes of the donated feeds."""
+
+    REAL = "those on the device are given up"
+    PLAN = "nothing runs, and all count as being on the device"
+    COPIES = "copies on the device stand in for them"
+
+
+def receive(
+    analysis: Analysis,
+    feeds: Mapping[str, Any],
+    donated: frozenset[str],
+    context: Context | None,
+    stakes: Stakes,
+) -> tuple[list[Any], Growth | None]:
+    """A value for each port, with room in the donated caches for what the run appends."""
+    ports, adopted = analysis.ports, []
+
+    def take(name: str, fed: Any) -> Array | DeviceArray:
+        if context is None:
+            return adopt(name, fed, None, None).numpy()
+        adopted.append(array := adopt(name, fed, context.device, context.stream))
+        return array
+
+    values = [convert_feed(port, feeds, take) for port in ports]
+    if context is None or not (adopted or (donated and stakes is not Stakes.REAL)):
+        return values, None
+    if donated:
+        check_donations(ports, values, donated)
+    for number, keyed in enumerate(analysis.keyed_inputs):
+        if keyed and type(values[number]) is DeviceArray:
+            context.stream.synchronize()  # it may be waiting for the array's producer
+            values[number] = values[number].numpy()
+        elif stakes is not Stakes.REAL and not keyed and ports[number].name in donated:
+            values[number] = _stand_in(values[number], context, stakes)
+    if not (donated and analysis.caches.appends):
+        return values, None
+
+    outgrown: list[DeviceArray] = []
+
+    def enlarge(array: DeviceArray, form: Form) -> DeviceArray:
+        if stakes is Stakes.PLAN:
+            return DeviceArray(array._held(), form, array.shape)
+        outgrown.append(array)
+        return copy_rows(array, form, context.arrays.take(form.nbytes, context.stream), context.stream)
+
+    try:
+        return values, grow(analysis.caches, ports, values, donated, enlarge)
+    finally:
+        if outgrown:
+            context.stream.synchronize()  # before their memory can go
+
+
+def _stand_in(value: Any, context: Context, stakes: Stakes) -> Any:
+    if not isinstance(value, np.ndarray | DeviceArray) or value.dtype not in STORABLE:
+        return [_stand_in(item, context, stakes) for item in value] if isinstance(value, list) else value
+    if stakes is Stakes.COPIES:
+        context.stream.synchronize()
+        return context.arrays.upload(np.asarray(value), context.stream)
+    if isinstance(value, DeviceArray):
+        return value
+    form = Form(value.dtype, dense_strides(value.shape), 0, value.nbytes)
+    return DeviceArray(Holding(context.device, 0, None), form, value.shape)

@@ -1,0 +1,73 @@
+"""One call's feeds, made ready for a program: converted, described for its key, and given to it."""
+
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from ep_cuda.core.sizes import Bindings
+from ep_cuda.core.tensor import Tensor, Value, dense_strides
+from ep_cuda.device.arrays import DeviceArray, Form
+from ep_cuda.executor.feeds import admit, bind_sizes, describe
+from ep_cuda.executor.growth import Growth
+from ep_cuda.executor.program import Frontier, Route
+from ep_cuda.executor.run import Run
+
+
+class Request:
+    __slots__ = ("_donated", "_on_device", "_route", "_values", "growth", "key", "run")
+
+    def __init__(
+        self,
+        route: Route,
+        values: list[Any],
+        donated: frozenset[str] = frozenset(),
+        on_device: frozenset[ir.Value] = frozenset(),
+        growth: Growth | None = None,
+    ) -> None:
+        """`values` has one entry for each port. With `growth`, the key leaves out the caches' length."""
+        self._route, self._values, self._donated, self._on_device = route, values, donated, on_device
+        self.growth, self.run = growth, Run()
+        met = self.run.values
+        described = [
+            describe(v, keyed, met) for v, keyed in zip(values, route.analysis.keyed_inputs, strict=True)
+        ]
+        if growth:
+            for port in growth.growing:
+                kind, shape, *elements = described[port]
+                if type(kind) is Form and kind.room is None and kind.strides == dense_strides(shape):
+                    kind = kind.dtype, kind.offset  # the rest follows from the shape
+                described[port] = kind, growth.describe(port, shape), *elements
+        self.key: Hashable = route, donated, on_device, *described
+
+    def frontier(self, stretched: bool) -> tuple[Frontier, Mapping[ir.Value, Value]]:
+        """The start of a program, and its inputs. If `stretched`, it is for all of the growth's lengths."""
+        analysis, counter = self._route.analysis, itertools.count()
+        sizes, arrivals = bind_sizes(analysis, self._values), {}
+        growth = self.growth if stretched else None
+        for number, (port, value) in enumerate(zip(analysis.ports, self._values, strict=True)):
+            shape = None
+            if growth and number in growth.growing:
+                shape = growth.stretched(number, value.shape)
+                self._stretch_symbols(sizes, port.value, growth.growing[number], shape)
+            keyed, is_donated = analysis.keyed_inputs[number], port.name in self._donated
+            arrivals[port.value] = admit(port.name, value, port.type, keyed, True, counter, is_donated, shape)
+
+        extended: dict[ir.Value, tuple[Tensor, tuple[int, int]]] = {}
+        on_device = set(self._on_device)
+        for append, rows in zip(self.growth.appends, self.growth.rows, strict=True) if self.growth else ():
+            past, array = arrivals[analysis.ports[append.port].value], self._values[append.port]
+            assert isinstance(past, Tensor) and isinstance(array, DeviceArray) and array._form.room
+            longer = [size + rows * (axis == append.axis) for axis, size in enumerate(past.shape)]
+            extended |= dict.fromkeys(append.extended, (past.view(longer, past.strides), array._form.room))
+            on_device.add(append.output)
+        route = self._route.fitted(sizes)
+        lengths = growth.lengths if growth else None
+        return Frontier(route, sizes, frozenset(on_device), extended, lengths), arrivals
+
+    def _stretch_symbols(
+        self, sizes: Bindings, value: ir.Value, axes: Sequence[int], shape: tuple[int, ...]
+    ) -> None:
+        declared = self._route.analysis.facts[value].shape or ()
+        sizes |= {repr(declared[axis]): shape[axis] for axis in axes}
