@@ -114,9 +114,11 @@ def _convolve(
 
 
 def _as_one_row(source: Windows) -> Windows:
-    """So the image of a pointwise convolution holds whole vectors more often."""
+    """So the row-major image of a pointwise convolution holds whole vectors more often."""
     x, rank = source.tensor, len(source.axes)
-    if not all(axis.is_pointwise and axis.positions == axis.size for axis in source.axes):
+    if source.taps_first or not all(
+        axis.is_pointwise and axis.positions == axis.size for axis in source.axes
+    ):
         return source
     pixels = math.prod(x.shape[2:])
     row = x.reshaped((*x.shape[:2], *[1] * (rank - 1), pixels))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ep_cuda.core.dtypes import FLOAT32, DType
 from ep_cuda.core.tensor import Tensor
@@ -10,7 +10,7 @@ from ep_cuda.device.kernel import Kernel
 from ep_cuda.registry.call import Call
 from ep_cuda.registry.candidates import Candidate, Contest, launch_best
 from ep_cuda.registry.channels_last import in_vectors
-from ep_cuda.registry.conv_paths import WEIGHTS, Path, is_narrow, path_of
+from ep_cuda.registry.conv_paths import WEIGHTS, Path, is_narrow, path_of, takes_taps_first, weights_shape
 from ep_cuda.registry.conv_results import Store
 from ep_cuda.registry.conv_windows import Windows
 from ep_cuda.registry.launching import (
@@ -23,6 +23,7 @@ from ep_cuda.registry.launching import (
     index_type,
     instance,
     is_aligned,
+    vector_length,
 )
 from ep_cuda.registry.mapping import copy_into, dense
 from ep_cuda.registry.mma_tiles import MmaPlan, MmaTile, best_plan, rival_plans, usual_tiles
@@ -58,11 +59,11 @@ def index_of(source: Windows, weights: Operand, store: Store) -> str:
 
 
 def laid_out(step: Step, image: Tensor, zero_point: Tensor | None = None) -> Tensor:
-    """As the node's path can read it. For the tensor cores it may gain channels."""
+    """As the node's path can read it. It gains the channels that the tensor cores need."""
     path = path_of(step)
-    if path is Path.TENSOR_CORES:
+    if path is Path.TENSOR_CORES and image.shape[1] % vector_length(image.dtype):
         return in_vectors(step, image, zero_point)
-    is_tiled = path in (Path.VECTOR_TILES, Path.SCALAR_TILES)
+    is_tiled = path not in (Path.DIRECT, Path.DEPTHWISE)
     return image if is_tiled and min(image.strides) >= 0 else dense(step, image)
 
 
@@ -128,14 +129,14 @@ def window_kernels(
     direct: Kernel | None = None,
 ) -> Iterator[Kernel]:
     """All that `launch_windows` may choose. The caller launches `direct` in place of the direct kernel."""
-    dtype, rank, path = call.dtype(0), len(call.shape(0)) - 2, path_of(call)
+    dtype, rank, path = call.dtype(0), len(weights_shape(call)) - 2, path_of(call)
     if path is Path.TENSOR_CORES:
         columns = filters if windows_are_rows else None
         for tile in usual_tiles(call.target, dtype, columns, depth):
             yield _mma_kernel(call, rank, store, windows_are_rows, tile)
         if dtype != FLOAT32 or call.target.uses_tf32(filters * depth):
             return
-    elif is_narrow(filters, depth):
+    elif is_narrow(filters, depth) and not takes_taps_first(call):
         yield direct or _direct_kernel(dtype, rank, store)
         if depth <= _LONGEST_WALK:
             return
@@ -161,6 +162,7 @@ def _mma_kernel(call: Call, rank: int, store: Generated, windows_are_rows: bool,
 
 def _launch_mma(source: Windows, weights: Operand, store: Store, plan: MmaPlan, step: Step) -> None:
     kernel = _mma_kernel(step, len(source.axes), store.parameter, not source.by_image, plan.tile)
+    source = replace(source, tensor=in_vectors(step, source.tensor))
     weights = Operand(aligned(step, weights.matrices), weights.zero_points)
     operands = source.argument(), source.coordinate_fields(), source.weights_argument(weights)
     plan.launch(step, kernel, *operands, store.argument)

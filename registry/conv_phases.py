@@ -75,6 +75,8 @@ def reaches_every_output(call: Call) -> bool:
 
 def packed_weights(call: Call, weights: Array) -> tuple[Array, dict[str, object]]:
     """What spares `phase_matrices` its copies, and the notes that say so."""
+    if not weights.size or len(weights) % group_count(call):
+        return weights, {}
     whole = Tensor.constant("weights", weights)
     parts = [np.ravel(cast(Array, _chosen(call, whole, tap_set).data)) for tap_set in tap_sets(call)]
     return np.concatenate(parts).reshape(weights.shape), {_PACKED: True}

@@ -51,6 +51,7 @@ def launch_plain_product(
 
 
 def plain_product_kernels(call: Call, finishing: Finishing) -> Iterator[Kernel]:
-    (images, depth, *sizes), w = call.shape(0), call.inputs[WEIGHTS[call.op_type]]
-    matrices = replace(call.inputs[0], shape=(images * product(sizes), depth)), replace(w, shape=w.shape[:2])
+    x, w = call.inputs[0], call.inputs[WEIGHTS[call.op_type]]
+    rows = x.shape and (x.shape[0] * product(x.shape[2:]), x.shape[1])
+    matrices = replace(x, shape=rows), replace(w, shape=w.shape[:2])
     return product_kernels(replace(call, inputs=matrices), finishing, is_b_transposed=True)

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
+from ep_cuda.device.emulator import EmulatorDevice
 from ep_cuda.device.recording import RecordingDevice
 from tests.harness import launches, session_on
-from tests.models import build, f32, i64, random
+from tests.models import build, declare, f32, i64, random
 from tests.ops.product_cases import run_onnxruntime
 
 SAME = "pads = [1, 1, 1, 1]"
@@ -81,6 +82,19 @@ def test_a_transpose_after_the_convolutions_is_free():
                y = Transpose <perm = [0, 2, 1]> (d)"""
     model, feeds = network(nodes, (1, 80, 300), v=(64, 80, 3), w=(64, 64, 3))
     assert (copies(model, feeds), len(launches(model, feeds))) == (1, 3)
+
+
+@pytest.mark.full
+def test_layouts_are_chosen_where_sizes_depend_on_data(check):
+    nodes = """k = Compress <axis = 2> (x, kept)  a = Conv <pads = [1, 1]> (k, w)  b = LeakyRelu(a)
+               c = ConvTranspose <strides = [2]> (b, up)  d = Tanh(c)  e = Conv(d, w)
+               y = Transpose <perm = [0, 2, 1]> (e)"""
+    model, feeds = network(nodes, (1, 16, 9), w=(16, 16, 3), up=(16, 16, 4))
+    feeds["kept"] = np.arange(9) % 4 > 0
+    model.graph.input.append(declare("kept", feeds["kept"]))
+    report = session_on(EmulatorDevice(), model).explain(feeds).to_dict()
+    assert [launch["kernel"][:5] for launch in report["launches"][-3:]] == ["conv<"] * 3
+    agrees(check, model, feeds)
 
 
 def test_what_is_read_row_major_is_written_so():

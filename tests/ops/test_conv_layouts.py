@@ -65,7 +65,7 @@ def test_tensor_cores(check, dtype, x, w, is_last, attributes):
 
 
 @pytest.mark.parametrize("is_last", [True, pytest.param(False, marks=FULL)])
-@pytest.mark.parametrize("number", [pytest.param(n, marks=() if n == 1 else FULL) for n in range(5)])
+@pytest.mark.parametrize("number", [pytest.param(n, marks=() if n == 2 else FULL) for n in range(6)])
 def test_each_tile(check, monkeypatch, number, is_last):
     def plan(target, dtype, work):
         tiles = mma_tiles.every_tile(target, dtype)

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from ep_cuda.core.sizes import Undecided, product, provable
 from ep_cuda.graph.editor import Editor
 from ep_cuda.graph.facts import Task
-from ep_cuda.registry.call import Call
+from ep_cuda.registry.call import Call, RuleError
 from ep_cuda.registry.channels_last import EXPECTS_CHANNELS_LAST, WRITES_CHANNELS_LAST, channels_last
 from ep_cuda.registry.conv_paths import WEIGHTS, Path, can_write_channels_last, padded_weights, path_of
 from ep_cuda.registry.conv_phases import packed_weights
@@ -51,7 +51,8 @@ def choose_image_layouts(editor: Editor) -> None:
             wish = _NEEDS if _is_one_pixel(editor, node.outputs[0]) else wishes[node.outputs[0]]
             writes_last = _writes_last(editor.call(task), path, reads_last, wish)
             _note(task, {EXPECTS_CHANNELS_LAST: reads_last, WRITES_CHANNELS_LAST: writes_last})
-            _prepare_weights(editor, task)
+            with suppress(RuleError):
+                _prepare_weights(editor, task)
         else:
             if reads_last and editor.is_op(task, *_POOLS, *_GLOBAL_POOLS, *_REDUCTIONS):
                 _note(task, {EXPECTS_CHANNELS_LAST: True})
@@ -61,8 +62,8 @@ def choose_image_layouts(editor: Editor) -> None:
 
 
 def _path(editor: Editor, task: Task) -> Path | None:
-    if editor.is_op(task, *WEIGHTS) and task.shapes is not None:
-        with suppress(Undecided):
+    if editor.is_op(task, *WEIGHTS):
+        with suppress(Undecided, RuleError):  # a run that reaches the node will complain
             return path_of(editor.call(task))
     return None
 
@@ -80,7 +81,7 @@ def _vote(
     if path is Path.DEPTHWISE or _keeps_layout(editor, reader):
         later = [wishes[output] for output in reader.node.outputs]
         return max(*later, 0) + min(*later, 0)
-    if _permutation(editor, reader) == channels_last(len(editor.shape(value) or ())):
+    if (order := _permutation(editor, reader)) == channels_last(len(order)):
         return _NEEDS
     return _INDIFFERENT if _reduces_space(editor, reader) else -_NEEDS
 
@@ -132,12 +133,12 @@ def _keeps_layout(editor: Editor, task: Task) -> bool:
     return bool(task.op and task.op.formula) or editor.is_op(task, "Concat", "Slice", "Split")
 
 
-def _permutation(editor: Editor, task: Task) -> list[int] | None:
-    return list(task.node.attributes.get("perm") or ()) if editor.is_op(task, "Transpose") else None
+def _permutation(editor: Editor, task: Task) -> list[int]:
+    return list(task.node.attributes.get("perm") or ()) if editor.is_op(task, "Transpose") else []
 
 
 def _moves_channels_first(editor: Editor, task: Task) -> bool:
-    order = _permutation(editor, task) or []
+    order = _permutation(editor, task)
     return len(order) > 2 and order == [0, len(order) - 1, *range(1, len(order) - 1)]
 
 
