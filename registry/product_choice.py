@@ -16,12 +16,15 @@ from ep_cuda.registry.mma_tiles import MmaPlan, best_plan, has_mma, rival_plans,
 from ep_cuda.registry.product_launches import THIN_LINES, family_of, launch_thin, launch_tiled
 from ep_cuda.registry.product_mma import aligning_kernel, fits_mma, is_in_chunks, launch_mma, mma_kernel
 from ep_cuda.registry.product_operands import Product, as_lines, swapped
+from ep_cuda.registry.product_parts import Work
 from ep_cuda.registry.product_tiles import LARGEST_TILE, SMALLEST_TILE, Operand, tiled_kernels
 from ep_cuda.registry.step import Step
 from ep_cuda.registry.target import Target
 
 # The CUDA cores take a few microseconds for this many, as does a launch that aligns an operand.
 _MULTIPLY_ADDS_WORTH_A_COPY = 2**26
+# A shallower product only waits for memory, and may well turn positions into angles, which need every digit.
+_LEAST_TF32_DEPTH = 8
 
 
 def multiply(
@@ -53,9 +56,13 @@ def depth_last(call: Call, b: int) -> dict[int, list[int]]:
     return {b: [*range(rank - 2), rank - 1, rank - 2]} if rank > 1 else {}
 
 
+def _uses_tf32(target: Target, work: Work) -> bool:
+    return work.depth >= _LEAST_TF32_DEPTH and target.uses_tf32(work.multiply_adds)
+
+
 def _may_use_mma(target: Target, product: Product) -> bool:
     dtype = product.a.matrices.dtype
-    is_allowed = has_mma(target, dtype) and (dtype != FLOAT32 or target.uses_tf32(product.work.multiply_adds))
+    is_allowed = has_mma(target, dtype) and (dtype != FLOAT32 or _uses_tf32(target, product.work))
     return is_allowed and fits_mma(product)
 
 
@@ -89,7 +96,7 @@ def _contest(target: Target, product: Product) -> Contest:
     dtype = a.matrices.dtype
     plans = rival_plans(target, dtype, work) if _may_use_mma(target, product) else []
     sizes, finish = "x".join(map(str, work[:4])), epilogue.finishing.formula.functor.name
-    tf32 = dtype == FLOAT32 and target.uses_tf32(work.multiply_adds)
+    tf32 = dtype == FLOAT32 and _uses_tf32(target, work)
     return Contest(
         f"MatMul {sizes}, {_describe(a)}, {_describe(b)}, {finish}",
         _on_cuda_cores(target, product),

@@ -202,6 +202,14 @@ def test_sensitive_parts_match(provider, name):
     run_both_ways(provider, *between_products(CHOICES[name][0]), limit=2e-2)
 
 
+@pytest.mark.parametrize("precision", ["tf32", "fp16"])
+def test_many_positions_keep_their_digits(provider, precision):
+    feeds, rates = {"n": np.arange(2**15)[None]}, random((32, 1))
+    model = build("f = Cast<to=1>(n) y = MatMul(rates, f)", feeds, constants={"rates": rates})
+    (actual,) = ep_cuda.InferenceSession(model, provider, precision=precision).run(None, feeds)
+    assert_same(actual, rates * feeds["n"].astype(np.float32))
+
+
 def test_a_loop_sums_in_float32(provider):
     """In float16 a sum that starts at 4096 would never grow."""
     nodes = """p = MatMul(x, w) y = Loop<body = l (i, go, h) => (more, t) {
