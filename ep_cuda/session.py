@@ -1,5 +1,6 @@
 """InferenceSession, the public way to run a model."""
 
+import gc
 import os
 import warnings
 from collections.abc import Collection, Mapping, Sequence
@@ -24,6 +25,7 @@ from ep_cuda.providers.cuda import CudaProvider
 _PROVIDERS = ("cuda", "emulator", "cpu")
 _PRECISIONS = ("tf32", "fp32", "fp16")
 _MOST_NODES_NAMED = 20
+_FEWEST_NODES_TO_COLLECT = 256
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,9 @@ class InferenceSession:
             half=precision == "fp16",
             on_fallback=_warn_of_fallback if cpu_fallback else _refuse_fallback,
         )
+        # Loading makes enough objects for a full collection, which would stall one of the first runs.
+        if len(loaded.nodes) >= _FEWEST_NODES_TO_COLLECT and gc.isenabled():
+            gc.collect()
 
     @property
     def device_name(self) -> str:

@@ -1,8 +1,9 @@
 """The host side of the structs in kernels/views.cuh, and the naming of kernel instances."""
 
 import functools
+import struct
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -118,7 +119,7 @@ def _reciprocal(size: int) -> int:
 
 
 Axes = Sequence[tuple[int, ...]]  # (size, stride) each, outermost first
-_UNUSED_AXIS = (divisor(1), 0)
+_UNUSED_AXIS = (1, 0)
 
 
 def axes_of(tensor: Tensor) -> Axes:
@@ -131,5 +132,14 @@ def max_rank(*layouts: Axes) -> int:
 
 def view(pointer: Pointer, axes: Axes, rank: int) -> Argument:
     """A View<T, rank> that walks `axes` from the pointer."""
-    packed = [(divisor(size), stride) for size, stride in reversed(axes)] or [_UNUSED_AXIS]
-    return pointer, len(packed), *packed, *[_UNUSED_AXIS] * (rank - len(packed))
+    return pointer, _layout(tuple(axes), rank)
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(axes: tuple[tuple[int, ...], ...], rank: int) -> Argument:
+    used = axes[::-1] or (_UNUSED_AXIS,)
+    padded = *used, *[_UNUSED_AXIS] * (rank - len(used))
+    words = [len(used)]
+    for size, stride in padded:
+        words += *cast(tuple[int, int], divisor(size)), stride
+    return tuple(words) if Stretch in map(type, words) else struct.pack(f"<{len(words)}q", *words)

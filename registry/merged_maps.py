@@ -31,10 +31,12 @@ def mergeable_runs(recording: Recording) -> Iterator[range]:
     """The positions of the launches that can be one."""
     start, run = 0, _Run(recording.joined)
     for position, job in recording.maps.items():
-        if position != start + len(run.jobs) or not run.admits(job):
-            if len(run.jobs) > 1:
-                yield range(start, start + len(run.jobs))
-            start, run = position, _Run(recording.joined)
+        if position == start + len(run.jobs) and run.admits(job):
+            run.add(job)
+            continue
+        if len(run.jobs) > 1:
+            yield range(start, start + len(run.jobs))
+        start, run = position, _Run(recording.joined)
         if run.admits(job):
             run.add(job)
     if len(run.jobs) > 1:
@@ -72,17 +74,19 @@ class _Run:
     def __init__(self, joined: set[Buffer]) -> None:
         self.jobs: list[Map] = []
         self._joined = joined
+        self._tensors, self._kinds = 0, set[Generated]()
 
     def admits(self, job: Map) -> bool:
-        jobs = [*self.jobs, job]
-        if sum(1 + len(each.operands) for each in jobs) > _MOST_TENSORS or _could_work_in_place(job):
+        if self._tensors + 1 + len(job.operands) > _MOST_TENSORS or _could_work_in_place(job):
             return False
-        if self.jobs and (len(set(map(_kind, jobs))) > _MOST_KINDS or not all(map(_is_usual, jobs))):
+        if len(self._kinds | {_kind(job)}) > _MOST_KINDS or not _is_usual(job):
             return False
         return not any(self._conflict(job, other) or self._conflict(other, job) for other in self.jobs)
 
     def add(self, job: Map) -> None:
         self.jobs.append(job)
+        self._tensors += 1 + len(job.operands)
+        self._kinds.add(_kind(job))
 
     def _conflict(self, writer: Map, other: Map) -> bool:
         """The parts of a Concat are known not to overlap."""

@@ -9,7 +9,7 @@ from ep_cuda.core.errors import DeviceError
 from ep_cuda.device.kernel import Parameter
 
 OPEN, CLOSE, INTEGER, REAL, POINTER, BLOCK_WORD = "{", "}", "integer", "real", "pointer", "block word"
-# An argument list without its values is a row of the words above, and of the widths of NumPy scalars.
+# An argument list without its values is a row of the words above, and of the widths of its other members.
 Token: TypeAlias = str | int
 
 _CODES: dict[Token, str] = {INTEGER: "Q", REAL: "d", POINTER: "8x", BLOCK_WORD: "8x"}
@@ -70,7 +70,7 @@ def _members(form: Iterator[Token]) -> Iterator[_Placed]:
 
 def _leaf(token: Token) -> _Placed:
     nbytes = token if isinstance(token, int) else _WORD_BYTES
-    return _Placed([(0, token)], nbytes, nbytes, token in (INTEGER, REAL))
+    return _Placed([(0, token)], nbytes, min(nbytes, _WORD_BYTES), token in (INTEGER, REAL))
 
 
 def _struct(members: list[_Placed]) -> _Placed:

@@ -41,7 +41,8 @@ class Pointer:
 
 
 # Inside a struct, which is a tuple, an int is 64 bits wide and a NumPy scalar keeps its width.
-Argument: TypeAlias = "int | float | np.generic | Pointer | Stretch | tuple[Argument, ...]"
+# Bytes are 64-bit words that were packed beforehand.
+Argument: TypeAlias = "int | float | bytes | np.generic | Pointer | Stretch | tuple[Argument, ...]"
 
 
 def read(tensor: Tensor) -> Pointer:
@@ -92,6 +93,9 @@ class _Arguments:
             elif isinstance(argument, Pointer):
                 form.append(POINTER)
                 self.pointers.append(argument)
+            elif isinstance(argument, bytes):
+                form.append(len(argument))
+                values.append(argument)
             elif isinstance(argument, float):
                 form.append(REAL)
                 values.append(argument)
@@ -125,7 +129,7 @@ def _number(number: Argument, parameter: Parameter, function: Function) -> bytes
     if parameter.type.startswith("f"):
         return np.array(number, f"float{bits}").tobytes()
     if not isinstance(number, int) or not -(1 << bits - 1) <= number < 1 << bits:
-        raise DeviceError(f"{function.name} takes a {bits}-bit integer, but got {number}.")
+        raise DeviceError(f"{function.name} takes a {bits}-bit integer, but got {number!r}.")
     return number.to_bytes(parameter.nbytes, "little", signed=number < 0)
 
 
