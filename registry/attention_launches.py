@@ -56,8 +56,9 @@ class Kernels(NamedTuple):
 
     def tilings(self, target: Target, size: Size, value_size: Size) -> Tilings | None:
         is_uniform = self.query == self.value and self.computed == FLOAT32
-        is_known = isinstance(size, int) and isinstance(value_size, int)
-        return tilings(target, self.query, size, value_size) if is_uniform and is_known else None
+        if not (is_uniform and isinstance(size, int) and isinstance(value_size, int)):
+            return None
+        return tilings(target, self.query, size, value_size, len(self.rule.formula.operands) > 1)
 
     def for_any_length(self, target: Target, size: Size, value_size: Size) -> list[Kernel]:
         found = self.tilings(target, size, value_size)
@@ -102,7 +103,11 @@ def attend(
         problem, depth = _problem(attention, kernels.rule), max(k.shape[2:])
         return Contest(problem, Candidate("plain", plain), rivals, output=y, depth=depth, tf32=is_tf32)
 
-    launch_best(step, candidate(found.favourite(attention, target.multiprocessors)), contest)
+    favourite = candidate(found.favourite(attention, target.multiprocessors))
+    if attention.unpadded_lengths:  # the work depends on their values, so a timing would tell nothing
+        favourite.launch(step)
+    else:
+        launch_best(step, favourite, contest)
     return None
 
 

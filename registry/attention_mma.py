@@ -15,8 +15,7 @@ _WARPS = 4
 THREADS = 32 * _WARPS
 _FIRST_ARCHITECTURES = {FLOAT16: 75, BFLOAT16: 80}
 _SMALLEST_HEAD, _LARGEST_HEAD = 16, 256
-# A thread's registers hold the sums of this many elements for 16 rows.
-_MOST_SUMS = 256
+_FIRST_WITH_ASYNC_COPIES = 80
 # Larger stages would leave room for too few blocks on a multiprocessor.
 _USUAL_STAGE_BYTES = 24 * 1024
 # With fewer keys a block's start and end weigh more than its loop, and smaller blocks overlap them better.
@@ -88,7 +87,7 @@ class Tilings:
 
 
 @functools.cache
-def tilings(target: Target, dtype: DType, size: int, value_size: int) -> Tilings | None:
+def tilings(target: Target, dtype: DType, size: int, value_size: int, has_operands: bool) -> Tilings | None:
     """None if the tensor cores cannot take such heads."""
     first = _FIRST_ARCHITECTURES.get(dtype)
     if not (target.architecture >= first if first else dtype == FLOAT32 and target.has_tf32):
@@ -101,9 +100,7 @@ def tilings(target: Target, dtype: DType, size: int, value_size: int) -> Tilings
     widest = Tiling(dtype, ceil_div(size, 16) * 16, ceil_div(value_size, 32) * 32, 1, 64)
 
     def fits(tiling: Tiling) -> bool:
-        return (
-            tiling.tiles * tiling.value_size <= _MOST_SUMS and tiling.shared_bytes(2) <= target.shared_bytes
-        )
+        return tiling.shared_bytes(2) <= target.shared_bytes
 
     def fitted(tiling: Tiling) -> Tiling | None:
         return next(filter(fits, (tiling, replace(tiling, keys=tiling.keys // 2))), None)
@@ -113,11 +110,16 @@ def tilings(target: Target, dtype: DType, size: int, value_size: int) -> Tilings
     if usual is None:
         return None
     short = fitted(replace(widest, keys=32, shares_rows=True))
-    tall = fitted(replace(usual, tiles=2, keys=usual.keys if usual.value_size <= 64 else 32))
-    others = (
-        [replace(widest, keys=32) if is_small else widest] if widest.value_size <= _MOST_SUMS // 2 else []
+    # Masks, and copies that pass through the registers, leave fewer of them for the sums.
+    widest_tall = 96 if has_operands or target.architecture < _FIRST_WITH_ASYNC_COPIES else 128
+    tall = replace(usual, tiles=2, keys=usual.keys if usual.value_size <= 64 else 32)
+    other = replace(widest, keys=32) if is_small else widest
+    return Tilings(
+        usual,
+        short,
+        fitted(tall) if tall.value_size <= widest_tall else None,
+        [other] if other.value_size <= 128 and fits(other) and other != usual else [],
     )
-    return Tilings(usual, short, tall, [other for other in others if fits(other) and other != usual])
 
 
 def has_whole_chunks(tensor: Tensor) -> bool:

@@ -183,14 +183,14 @@ def test_bad_nodes(provider, changes, attributes, complaint):
     assert_refused(provider, attention(feeds, **attributes), feeds, complaint)
 
 
-def sample(heads, queries, keys, nodes="y = Attention(q, k, v)", outputs="y", size=64, **limits):
-    inputs = {"q": (1, heads, queries, size), "k": (1, heads, keys, size), "v": (1, heads, keys, size)}
+def sample(heads, queries, keys, nodes="y = Attention(q, k, v)", outputs="y", **limits):
+    inputs = {"q": (1, heads, queries, 64), "k": (1, heads, keys, 64), "v": (1, heads, keys, 64)}
     return Sample(nodes, inputs, outputs=outputs, dtypes=("float32",), opset=23, **limits)
 
 
 # Large tiles; small ones with split keys; and the scores.
 SAMPLES = [
-    sample(66, 48, 16, size=8),
+    sample(66, 48, 16, precision="fp32"),
     sample(2, 1, 512),
     sample(1, 32, 64, "y, , , s = Attention(q, k, v)", "y s"),
 ]

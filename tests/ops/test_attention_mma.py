@@ -140,10 +140,31 @@ def test_a_new_length_compiles_nothing():
     assert set(device.functions) == at_load
 
 
+def test_a_causal_mask_skips_whole_tiles():
+    feeds = operands("float16", 1, 1, 1, 512, 512, 40, 24)
+
+    def bytes_read(**attributes):
+        device = EmulatorDevice(check=True, profile=True)
+        device.multiprocessors = 8
+        session_on(device, attention(feeds, **attributes)).run(None, feeds)
+        return device.profiles[0].bytes_read
+
+    assert bytes_read(is_causal=1) < 0.65 * bytes_read()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("dtype", CLOSE)
+def test_tuning_rejects_no_tiling(dtype):
+    feeds = operands_for("usual", dtype) | {"mask": random((45, 150))}
+    (summary,) = session_on(small_device(), attention(feeds)).tune(feeds)
+    assert not summary["rejected"]
+    assert len(summary["milliseconds"]) == 5
+
+
 def sample(heads, queries, keys, size, mask=None, **limits):
     inputs = {"q": (1, heads, queries, size), "k": (1, heads, keys, size), "v": (1, heads, keys, size)}
     inputs |= {"m": random((queries, keys), mask)} if mask else {}
-    return Sample(f"y = Attention({', '.join(inputs)})", inputs, dtypes=("float16",), opset=23, **limits)
+    return Sample(f"y = Attention({', '.join(inputs)})", inputs, opset=23, **limits)
 
 
 # Warps that share their rows, and warps that do not. A run of booleans is 8 bytes.

@@ -15,7 +15,7 @@ def lay_out_attention(editor: Editor) -> None:
         if rank not in (3, 4):
             continue
         order = list(range(rank))
-        while reader := editor.only_reader(value, "Transpose"):
+        while (reader := editor.only_reader(value, "Transpose")) and reader.shapes:
             order = [order[axis] for axis in reader.node.attributes.get("perm", range(rank)[::-1])]
             value = reader.node.outputs[0]
         if order[-1] == rank - 1:  # the kernels write contiguous rows
