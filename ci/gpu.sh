@@ -50,7 +50,7 @@ run_stage() {
     smoke) command=("$PYTHON" -m ci.gpu.smoke) ;;
     tests) command=(ci/gpu/tests.sh) ;;
     sanitizer) command=(ci/gpu/sanitizer.sh) ;;
-    bench) command=("$PYTHON" -m bench --out "$out") ;;
+    bench) command=("$PYTHON" -m bench --missing --out "$out") ;;
     esac
     timeout --kill-after=5 "$2" "${command[@]}" </dev/null 2>&1 | tee "$out/$1.log"
 }
