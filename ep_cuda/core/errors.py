@@ -35,4 +35,4 @@ class TuningWarning(UserWarning):
 
 def printable(text: str) -> str:
     """Escape control characters, so that a name from a model cannot drive a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -49,6 +49,7 @@ class CompiledKernel:
     log: str = ""  # the compiler's remarks, with ptxas's registers and spills for a cubin
 
 
+_ENTRY = re.compile(r"\.entry\s+([^\s(]+)\s*\(([^)]*)\)")
 _PARAMETER = re.compile(
     r"\.param\s+(?:\.align\s+(?P<align>\d+)\s+)?\.(?P<type>[a-z](?P<bits>\d+))\s[^,\[]*(?:\[(?P<count>\d+)\])?"
 )
@@ -56,12 +57,12 @@ _PARAMETER = re.compile(
 
 def read_signature(compiled: CompiledKernel) -> tuple[Parameter, ...]:
     """Lay the entry's parameters out one after another, each at its own alignment."""
-    entry = re.search(rf"\.entry\s+{re.escape(compiled.symbol)}\s*\(([^)]*)\)", compiled.ptx)
+    entry = next((match for match in _ENTRY.finditer(compiled.ptx) if match[1] == compiled.symbol), None)
     if entry is None:
         raise CompileError(f"The PTX of {compiled.name} has no entry named {compiled.symbol}.")
     parameters = []
     end = 0
-    for match in _PARAMETER.finditer(entry[1]):
+    for match in _PARAMETER.finditer(entry[2]):
         width = int(match["bits"]) // 8
         offset = end + -end % int(match["align"] or width)
         nbytes = width * int(match["count"] or 1)
