@@ -19,7 +19,7 @@ from ep_cuda.registry.launching import (
     view,
 )
 from ep_cuda.registry.mapping import VECTORS
-from ep_cuda.registry.step import Map, Recording
+from ep_cuda.registry.step import Map, Offer, Recording
 
 # Their layouts nearly fill the 4 KB that a launch's arguments may take.
 _MOST_TENSORS = 20
@@ -30,7 +30,11 @@ _MOST_KINDS = 3
 def mergeable_runs(recording: Recording) -> Iterator[range]:
     """The positions of the launches that can be one."""
     start, run = 0, _Run(recording.joined)
+    # Another map's threads might still need what one of these overwrites.
+    alone = {offer.output.buffer for offer in recording.offers if _could_work_in_place(offer)}
     for position, job in recording.maps.items():
+        if job.out.buffer in alone:
+            continue
         if position == start + len(run.jobs) and run.admits(job):
             run.add(job)
             continue
@@ -77,7 +81,7 @@ class _Run:
         self._tensors, self._kinds = 0, set[Generated]()
 
     def admits(self, job: Map) -> bool:
-        if self._tensors + 1 + len(job.operands) > _MOST_TENSORS or _could_work_in_place(job):
+        if self._tensors + 1 + len(job.operands) > _MOST_TENSORS:
             return False
         if len(self._kinds | {_kind(job)}) > _MOST_KINDS or not _is_usual(job):
             return False
@@ -95,10 +99,9 @@ class _Run:
         return is_overwritten or any(operand.buffer is buffer for operand in other.operands)
 
 
-def _could_work_in_place(job: Map) -> bool:
-    """Another map's threads might then still need what it overwrites."""
-    nbytes = job.out.buffer.nbytes
-    return any(tensor.buffer.nbytes == nbytes and tensor.buffer.contents is None for tensor in job.operands)
+def _could_work_in_place(offer: Offer) -> bool:
+    nbytes = offer.output.buffer.nbytes
+    return any(source.buffer.nbytes == nbytes and source.buffer.contents is None for source in offer.sources)
 
 
 def _is_usual(job: Map) -> bool:
