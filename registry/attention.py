@@ -158,6 +158,10 @@ def _present(step: Step, index: int, past_index: int, output: int) -> Tensor:
     return present
 
 
+def _appends(call: Call) -> dict[int, tuple[int, int]]:
+    return {_PRESENT_KEY: (_PAST_KEY, 2), _PRESENT_VALUE: (_PAST_VALUE, 2)} if call.has(_PAST_KEY) else {}
+
+
 def _mask_length(step: Step, keys: int) -> int:
     is_padded = step.has(_MASK) and step.version >= _FIRST_TO_PAD_MASKS and step.tensor(_MASK).shape
     return step.tensor(_MASK).shape[-1] if is_padded else keys
@@ -196,6 +200,8 @@ OPS = [
         shape=_shapes,
         lower=_lower,
         anticipate=_anticipate,
+        appends=_appends,
+        stretches=True,
         reads=Layout.STRIDED,
         alias=((_K, _PRESENT_KEY), (_V, _PRESENT_VALUE)),
     )

@@ -80,7 +80,7 @@ def attend(
     if 0 in y.shape[:3]:
         return None
     step.require(
-        max(attention.rows, *k.shape[2:], y.shape[3]) < _LONGEST_AXIS,
+        max(attention.rows, attention.most_keys, k.shape[3], y.shape[3]) < _LONGEST_AXIS,
         f"sequences and heads must be shorter than {_LONGEST_AXIS:,}",
     )
     target, is_tf32 = step.target, q.dtype == FLOAT32
@@ -104,7 +104,8 @@ def attend(
         return Contest(problem, Candidate("plain", plain), rivals, output=y, depth=depth, tf32=is_tf32)
 
     favourite = candidate(found.favourite(attention, target.multiprocessors))
-    if attention.unpadded_lengths:  # the work depends on their values, so a timing would tell nothing
+    if attention.unpadded_lengths or any(t.is_stretched for t in (q, k, v, *attention.operands)):
+        # The work differs between runs, so a timing would tell nothing.
         favourite.launch(step)
     else:
         launch_best(step, favourite, contest)
@@ -156,7 +157,7 @@ class _Outputs(NamedTuple):
 
 
 def _on_tensor_cores(step: Step, kernels: Kernels, attention: Attention, tiling: Tiling) -> None:
-    blocks, keys = attention.row_blocks(tiling.block_rows), attention.k.shape[2]
+    blocks, keys = attention.row_blocks(tiling.block_rows), attention.most_keys
     worthwhile = min(keys // _FEWEST_KEYS_IN_A_SPLIT, _MOST_SPLITS) if tiling.shares_rows else 1
     splits = max(min(step.target.multiprocessors // blocks, worthwhile), 1)
     outputs = _Outputs.of(step, attention.y, FLOAT32, splits)
@@ -176,7 +177,7 @@ def _on_tensor_cores(step: Step, kernels: Kernels, attention: Attention, tiling:
 def _on_cuda_cores(
     step: Step, kernels: Kernels, attention: Attention, team_rows: int = 0, keeps_statistics: bool = False
 ) -> Tensor | None:
-    multiprocessors, keys = step.target.multiprocessors, attention.k.shape[2]
+    multiprocessors, keys = step.target.multiprocessors, attention.most_keys
     if not team_rows:
         fills_large_tiles = 2 * attention.row_blocks(_TEAM * _MANY_ROWS) >= multiprocessors
         team_rows = kernels.team_rows()[-1] if fills_large_tiles and attention.rows > 2 * _TEAM else _ONE_ROW
@@ -202,7 +203,7 @@ def _on_cuda_cores(
 def write_scores(
     step: Step, kernels: Kernels, attention: Attention, scores: Tensor, statistics: Tensor | None, stage: int
 ) -> None:
-    key_tiles, block_rows = ceil_div(attention.k.shape[2], kernels.side), _TEAM * _MANY_ROWS
+    key_tiles, block_rows = ceil_div(attention.most_keys, kernels.side), _TEAM * _MANY_ROWS
     step.launch(
         kernels.write_scores(),
         attention.row_blocks(block_rows) * key_tiles,

@@ -1,10 +1,12 @@
 """The tilings of kernels/attention_mma.cu: which there are, and which suits a problem."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ep_cuda.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from ep_cuda.core.stretch import common_factor
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.registry.attention_scores import Attention, ScoreRule
@@ -79,7 +81,7 @@ class Tilings:
             return self.short
         if (
             self.tall
-            and min(rows, attention.k.shape[2]) >= _FEWEST_KEYS_FOR_TALL_TILES
+            and min(rows, attention.most_keys) >= _FEWEST_KEYS_FOR_TALL_TILES
             and attention.row_blocks(self.tall.block_rows) >= 2 * multiprocessors
         ):
             return self.tall
@@ -124,7 +126,5 @@ def tilings(target: Target, dtype: DType, size: int, value_size: int, has_operan
 
 def has_whole_chunks(tensor: Tensor) -> bool:
     """Whether each row starts at a multiple of 16 bytes."""
-    batch, head, position, _ = tensor.strides
-    batches, heads, positions, _ = tensor.shape
-    steps = tensor.offset | batch * (batches > 1) | head * (heads > 1) | position * (positions > 1)
-    return steps * tensor.dtype.itemsize % VECTOR_BYTES == 0
+    steps = (stride for size, stride in zip(tensor.shape[:3], tensor.strides, strict=False) if size != 1)
+    return math.gcd(*map(common_factor, (tensor.offset, *steps))) * tensor.dtype.itemsize % VECTOR_BYTES == 0

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from ep_cuda.core.sizes import Undecided
+from ep_cuda.core.stretch import Stretch, most
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import Argument, read
 from ep_cuda.registry.formula import Formula
@@ -61,22 +63,31 @@ class Attention:
     left: int = -1
     right: int = -1
 
+    def __post_init__(self) -> None:
+        if Stretch in map(type, (*self.y.shape, self.q.shape[3])):  # only the keys may grow
+            raise Undecided
+
     @property
     def rows(self) -> int:
         """The queries that share a key head."""
         return self.q.shape[1] // self.k.shape[1] * self.q.shape[2]
 
     @property
+    def most_keys(self) -> int:
+        """In any run of the program."""
+        return most(self.k.shape[2])
+
+    @property
     def multiply_adds(self) -> int:
         batch, heads, queries, size = self.q.shape
-        return batch * heads * queries * self.k.shape[2] * (size + self.v.shape[3])
+        return batch * heads * queries * self.most_keys * (size + self.v.shape[3])
 
     def row_blocks(self, block_rows: int) -> int:
         return self.k.shape[0] * self.k.shape[1] * ceil_div(self.rows, block_rows)
 
     def scoring(self, step: Step, rule: ScoreRule, block_rows: int) -> Argument:
         (_, heads, queries, size), (_, key_heads, keys, _) = self.q.shape, self.k.shape
-        farthest, lengths = queries + keys, self.unpadded_lengths
+        farthest, lengths = queries + self.most_keys, self.unpadded_lengths
         operands = self.operands[: len(rule.formula.operands) - 1]
         planes: list[Argument] = [
             (read(operand), *operand.strides[:3], operand.shape[3] - 1) for operand in operands

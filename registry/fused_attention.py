@@ -63,6 +63,7 @@ def fused_attention(scores: Formula, zeroes_nan: bool = False, grouped: bool = F
         shape=lambda call: [_shape(call, grouped)],
         lower=lower,
         anticipate=anticipate,
+        stretches=True,
         reads=Layout.STRIDED,
     )
 

@@ -4,6 +4,7 @@ import math
 
 from ep_cuda.core.dtypes import FLOAT64, FLOATS, INT64
 from ep_cuda.core.sizes import Shape
+from ep_cuda.core.stretch import most
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import Argument, read, write
 from ep_cuda.registry.call import Call
@@ -69,7 +70,7 @@ def _lower(step: Step) -> list[Tensor]:
     tasks = math.prod(target.shape[:3]) * row_tasks
     step.launch(
         instance("rotary.cu", "rotate_pairs", x.dtype, THREADS, index_type(out)),
-        ceil_div(tasks, THREADS),
+        ceil_div(most(tasks), THREADS),
         THREADS,
         strided_rows(write, target, 3),
         strided_rows(read, source, 3),
@@ -95,6 +96,7 @@ OPS = [
         dtypes=(*[FLOATS - {FLOAT64}] * 3, frozenset({INT64})),
         shape=_shape,
         lower=_lower,
+        stretches=True,
         reads=Layout.STRIDED,
         may_inplace=((_X, 0),),
     )
