@@ -55,8 +55,9 @@ struct Slab {
       } else {
 #pragma unroll
         for (int word = 0; word < 4; ++word) {
-          const u32 place = (first ^ (2 * n + line_half<IS_A>(word)) * 32) + (2 * step + depth_half<IS_A>(word)) * 4 * PITCH;
-          fragments[n][word] = *reinterpret_cast<const u32*>(slab + place);
+          // What lies beyond the swizzle's 128 bytes is added, so that it needs no register of its own.
+          const u32 across = (2 * n + line_half<IS_A>(word)) * 32, down = (2 * step + depth_half<IS_A>(word)) * 4 * PITCH;
+          fragments[n][word] = *reinterpret_cast<const u32*>(slab + (first ^ across % 128) + across / 128 * 128 + down);
         }
       }
     }

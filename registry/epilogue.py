@@ -110,12 +110,9 @@ class Epilogue:
 
     def _with(self, finishing: Finishing, operands: Sequence[Tensor]) -> "Epilogue":
         """`operands` broadcast to the sums."""
-        if (count := finishing.sums) > 1:
-            operands = [
-                x.sliced(-1, n, x.shape[-1] // count, count) if math.prod(x.shape[-1:]) > 1 else x
-                for n in range(count)
-                for x in operands
-            ]
+        if finishing.sums > 1:
+            for_each_sum = zip(*(_interleaved(x, finishing.sums) for x in operands), strict=True)
+            operands = [x for group in for_each_sum for x in group]
         return Epilogue(finishing, (*operands, *self.operands))
 
     def index_type(self, out: Tensor) -> str:
@@ -142,9 +139,15 @@ class Epilogue:
 
     def launch_apart(self, step: Step, out: Tensor, sums: Tensor) -> None:
         """For a product whose kernel takes no epilogue, and has stored its `sums`."""
-        count = self.finishing.sums
-        parts = [sums.sliced(-1, n, out.shape[-1], count) for n in range(count)] if count > 1 else [sums]
+        parts = _interleaved(sums, self.finishing.sums)
         map_into(step, self.finishing.formula.functor, out, [*parts, *self.operands])
+
+
+def _interleaved(sums: Tensor, count: int) -> list[Tensor]:
+    """Every count-th column, from each of the first columns on."""
+    if count == 1 or math.prod(sums.shape[-1:]) == 1:
+        return [sums] * count
+    return [sums.sliced(-1, n, sums.shape[-1] // count, count) for n in range(count)]
 
 
 def is_plane(tensor: Tensor, order: tuple[int, ...] | None = None, columns: int = 1) -> bool:
@@ -197,8 +200,10 @@ def with_epilogue(product: Op, count: int, finishing: Finishing) -> Op:
         part = replace(step, inputs=step.inputs[:count], output_shapes=(own_shape,))
         if math.prod(final) != math.prod(own_shape):  # an operand turned out to be larger than the product
             part.output_dtypes, part.destination = finishing.formula.operands[:1], None
-            sums = cast(Tensor, lower(product, part)[0])
-            return [map_to_output(step, finishing.formula.functor, [sums, *extras])]
+            if finishing.sums > 1:
+                part.output_shapes = ((*own_shape[:-1], own_shape[-1] * finishing.sums),)
+            sums = _interleaved(cast(Tensor, lower(product, part)[0]), finishing.sums)
+            return [map_to_output(step, finishing.formula.functor, [*sums, *extras])]
         if final != own_shape:
             part.destination = None
             extras = [reshape(step, extra.broadcast_to(final), own_shape) for extra in extras]

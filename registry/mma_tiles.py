@@ -118,24 +118,30 @@ def has_mma(target: Target, dtype: DType) -> bool:
 @functools.cache
 def every_tile(target: Target, dtype: DType) -> tuple[MmaTile, ...]:
     """Those that fit the target, largest first."""
-    tiles = []
-    for tile in _TILES:
-        is_async = target.architecture >= _FIRST_WITH_ASYNC_COPIES
-        if not is_async or dtype.itemsize == 1:
-            # Slabs in flight, or the sums of lines, need registers that 64 x 64 sums for a warp do not leave.
-            if tile is _LARGEST:
-                continue
-            if tile.columns == 128:
-                tile = replace(tile, warps_across=4, resident_blocks=1)
-        room = target.shared_bytes + _RESERVED_SHARED_BYTES
-        share = room // tile.resident_blocks - _RESERVED_SHARED_BYTES
-        stages = min(tile.stages, max(share // tile.stage_bytes, _FEWEST_STAGES)) if is_async else 2
-        tile = replace(tile, stages=stages)
-        if fitting := room // (tile.shared_bytes + _RESERVED_SHARED_BYTES):
-            tiles.append(replace(tile, resident_blocks=min(tile.resident_blocks, fitting)))
-    return tuple(tiles)
+    return tuple(filter(None, (_fitted(tile, target, dtype) for tile in _TILES)))
 
 
+def _fitted(tile: MmaTile, target: Target, dtype: DType) -> MmaTile | None:
+    is_async, room = (
+        target.architecture >= _FIRST_WITH_ASYNC_COPIES,
+        target.shared_bytes + _RESERVED_SHARED_BYTES,
+    )
+    share = room // tile.resident_blocks - _RESERVED_SHARED_BYTES
+    stages = min(tile.stages, max(share // tile.stage_bytes, _FEWEST_STAGES)) if is_async else 2
+    fitted = replace(tile, stages=stages)
+    resident = min(tile.resident_blocks, room // (fitted.shared_bytes + _RESERVED_SHARED_BYTES))
+    # Slabs in flight, or the sums of lines, need registers that 64 x 64 sums for a warp do not leave.
+    needs_registers = not is_async or dtype.itemsize == 1
+    if not resident or (tile is _LARGEST and needs_registers):
+        return None
+    if tile.columns == 128 and (
+        needs_registers or resident == 1
+    ):  # alone, four warps would hide too few waits
+        return replace(fitted, warps_across=4, resident_blocks=1)
+    return replace(fitted, resident_blocks=resident)
+
+
+@functools.lru_cache(maxsize=1024)
 def usual_tiles(target: Target, dtype: DType, columns: int | None, depth: int | None) -> tuple[MmaTile, ...]:
     """Those among which `best_plan` chooses, whatever the rows. None stands for a size that is not known yet.
 
@@ -171,9 +177,8 @@ def rival_plans(target: Target, dtype: DType, work: Work) -> list[MmaPlan]:
 def _plans(target: Target, dtype: DType, work: Work, tile: MmaTile) -> Iterator[MmaPlan]:
     """Parts fill at most one wave of blocks, which bounds their scratch to about 2 MB."""
     most = target.multiprocessors // work.tiles(tile.rows, tile.columns) if tile.has_parts else 1
-    for cut in dict.fromkeys(
-        work.cut(parts, _SLAB_BYTES // dtype.itemsize) for parts in (1, most // 2, most)
-    ):
+    counts = (1, most // 2, most) if most > 1 else (1,)
+    for cut in dict.fromkeys(work.cut(parts, _SLAB_BYTES // dtype.itemsize) for parts in counts):
         yield MmaPlan(tile, cut)
 
 

@@ -60,6 +60,15 @@ def test_pairs_of_columns(check, path):
     check(model, {"a": a}, [(np.sign(f32(a) @ f32(g)) * (f32(a) @ f32(u))).astype(dtype)])
 
 
+@pytest.mark.parametrize("rows", [1, 5])
+def test_pairs_with_an_operand_that_may_be_larger(check, rows):
+    shapes = [(rows, 16), (5, 12), (16, 12), (16, 12)]
+    a, r, g, u = (small(shape, "float32", seed) for seed, shape in enumerate(shapes))
+    nodes, feeds = "p = MatMul(a, g)  q = MatMul(a, u)  s = Mul(p, q)  y = Sub(s, r)", {"a": a, "r": r}
+    model = build(nodes, feeds, "y", {"g": g, "u": u}, shapes={"a": ("rows", 16), "r": ("more", 12)})
+    check(model, feeds, [(a @ g) * (a @ u) - r])
+
+
 @pytest.mark.parametrize("axis", [0, 1, 2])
 @pytest.mark.parametrize("path", ["thin", "tiles", "mma"])
 def test_products_write_into_a_concat(check, path, axis):

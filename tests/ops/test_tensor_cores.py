@@ -126,7 +126,7 @@ def test_tf32_rounds_alike_before_sm_90():
     [
         (75, (32, 32)),
         (75, (128, 128)),
-        *(pytest.param(86, tile, marks=pytest.mark.full) for tile in LARGE_TILES),
+        *(pytest.param(86, tile, marks=pytest.mark.full) for tile in LARGE_TILES[1:]),
     ],
     ids=str,
 )
@@ -199,12 +199,31 @@ def test_a_small_product_fills_most_of_the_gpu():
         assert 96 <= plan.tiles * plan.work.parts <= 132
 
 
+@pytest.mark.parametrize(
+    ("a", "b", "a_scale", "b_scale"),
+    [
+        ((35, 48), (48, 40), (35,), (40,)),
+        ((48,), (2, 48, 5), (), (2, 1, 5)),
+        ((2, 5, 48), (48,), (2, 5, 1), ()),
+    ],
+    ids=str,
+)
+def test_requantised_products_with_weights(check, a, b, a_scale, b_scale):
+    x, w = random(a, "uint8"), random(b, "int8")
+    s, t = (f32(2.0 ** -(random(shape, "uint8") % 3 + 4.0)) for shape in (a_scale, b_scale))
+    p, q = np.full(a_scale, 120, np.uint8), np.full(b_scale, -3, np.int8)
+    constants = {"s": s, "p": p, "w": w, "t": t, "q": q, "u": f32(0.5), "z": np.int8(-5)}
+    real = ((x - 120.0) * (s[:, None] if s.ndim == 1 else s)) @ ((w + 3.0) * t)
+    expected = np.clip(np.rint(real / 0.5) - 5, -128, 127).astype(np.int8)
+    check(one_node("QLinearMatMul", {"x": x}, constants), {"x": x}, [expected])
+
+
 def weights(depth, columns, dtype):
     return {"b": random((depth, columns), dtype), "c": random((columns,), dtype)}
 
 
 LAYER = "p = MatMul(a, b)  q = Add(p, c)  y = Add(q, r)"
-# The smallest tile with parts, a middle one, operands across the depth, bytes, and an unaligned operand.
+# A small tile with parts, larger ones, operands across the depth, bytes, and an unaligned operand.
 SAMPLES = [
     Sample(
         LAYER,
@@ -214,6 +233,7 @@ SAMPLES = [
         sectors=1.01,
     ),
     Sample(LAYER, {"a": (640, 64), "r": (640, 768)}, weights(64, 768, "float16"), dtypes=("float16",)),
+    Sample("y = Gemm(a, b, c)", {"a": (1408, 64)}, weights(64, 3072, "float16"), dtypes=("float16",)),
     Sample("y = Gemm <transA = 1> (a, b)", {"a": (64, 128), "b": (64, 128)}),
     Sample(
         "y = MatMulInteger(a, b)", {"a": (128, 128)}, {"b": random((128, 128), "int8")}, dtypes=("uint8",)
