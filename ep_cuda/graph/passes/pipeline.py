@@ -28,19 +28,16 @@ _FUSING: tuple[Pass, ...] = (
     respell_einsums,
     canonicalise_views,
     fold_batch_normalization,
-    # Passes that match standard ops one by one go here.
     fuse_log_sum_exp,
     fuse_attention,
     canonicalise_views,  # those that attention put around itself
     skip_expands,
     choose_image_layouts,
-    fuse_regions,
+    fuse_regions,  # the passes above see single ops, and those below see regions
     fuse_rotations,
     fuse_gates,
-    # Passes that claim regions before a product can go here.
     merge_siblings,
     fuse_epilogues,
-    # Passes that take the remaining regions go here.
     fuse_rows,
     merge_regions,
     lay_out_attention,
