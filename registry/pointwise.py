@@ -106,7 +106,9 @@ def map_to_output(step: Step, functor: Functor, inputs: Sequence[Tensor]) -> Ten
 
 def leading_order(shape: Sequence[int], inputs: Sequence[Tensor]) -> list[int] | None:
     """An output follows a transposed operand's order in memory, which keeps an image channels-last."""
-    leader = next((tensor for tensor in inputs if tensor.shape == shape and 0 not in tensor.strides), None)
+    leader = next(
+        (x for x in inputs if x.shape == shape and 0 not in x.strides and x.buffer.contents is None), None
+    )
     return leader.memory_order if leader and is_transposed(leader) else None
 
 

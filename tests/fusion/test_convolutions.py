@@ -97,6 +97,13 @@ def test_layouts_are_chosen_where_sizes_depend_on_data(check):
     agrees(check, model, feeds)
 
 
+def test_branches_that_meet_share_one_copy():
+    nodes = f"""r = Conv <{SAME}> (x, w)  a = Conv <{SAME}> (r, w)  b = Conv <{SAME}> (r, v)
+                c = Add(a, r)  d = Add(b, r)  y = Mul(c, d)"""
+    model, feeds = network(nodes, (1, 32, 16, 16), w=(32, 32, 3, 3), v=(32, 32, 3, 3))
+    assert copies(model, feeds) == 2  # of the input and of the output
+
+
 def test_what_is_read_row_major_is_written_so():
     nodes = f"""a = Conv <{SAME}> (x, w)  b = GroupNormalization <num_groups = 4> (a, scale, scale)
                 c = Conv <{SAME}> (b, w)  d = Add(c, a)  y = Resize(d, , twice)"""

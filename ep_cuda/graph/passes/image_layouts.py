@@ -48,7 +48,8 @@ def choose_image_layouts(editor: Editor) -> None:
         reads_last = not last.isdisjoint(_images(editor, task))
         if path:
             reads_last |= path is Path.TENSOR_CORES or _is_one_pixel(editor, node.inputs[0])
-            wish = _NEEDS if _is_one_pixel(editor, node.outputs[0]) else wishes[node.outputs[0]]
+            out = node.outputs[0]
+            wish = _NEEDS if _is_one_pixel(editor, out) or _joins(editor, out, last) else wishes[out]
             writes_last = _writes_last(editor.call(task), path, reads_last, wish)
             _note(task, {EXPECTS_CHANNELS_LAST: reads_last, WRITES_CHANNELS_LAST: writes_last})
             with suppress(RuleError):
@@ -84,6 +85,12 @@ def _vote(
     if (order := _permutation(editor, reader)) == channels_last(len(order)):
         return _NEEDS
     return _INDIFFERENT if _reduces_space(editor, reader) else -_NEEDS
+
+
+def _joins(editor: Editor, value: ir.Value, images: set[ir.Value]) -> bool:
+    """Whether it only meets one of them, element by element. One copy of the result then does for both."""
+    reader = editor.only_reader(value)
+    return bool(reader and reader.op and reader.op.formula and images.intersection(_images(editor, reader)))
 
 
 def _writes_last(call: Call, path: Path, reads_last: bool, wish: int) -> bool:
