@@ -3,9 +3,12 @@
 import functools
 import importlib
 import pkgutil
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from ep_cuda.registry.call import Call
+from ep_cuda.registry.declaration import Declaration
 from ep_cuda.registry.op import Op
 
 
@@ -13,10 +16,20 @@ from ep_cuda.registry.op import Op
 def entries() -> dict[tuple[str, str], list[Op]]:
     """By domain and name."""
     found: dict[tuple[str, str], list[Op]] = {}
-    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
-        for op in getattr(importlib.import_module(f"{__package__}.{module.name}"), "OPS", ()):
-            found.setdefault((op.domain, op.name), []).append(op)
+    for op in _listed("OPS"):
+        found.setdefault((op.domain, op.name), []).append(op)
     return found
+
+
+@functools.cache
+def declarations() -> dict[tuple[str, str], Declaration]:
+    """By domain and name."""
+    return {(found.domain, found.name): found for found in _listed("DECLARATIONS")}
+
+
+def _listed(name: str) -> Iterator[Any]:
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        yield from getattr(importlib.import_module(f"{__package__}.{module.name}"), name, ())
 
 
 def find_entry(domain: str, call: Call) -> Op | str:

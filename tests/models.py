@@ -9,7 +9,9 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
+from ep_cuda.registry.declaration import MICROSOFT
 from ep_cuda.registry.op import NEWEST_OPSET
+from ep_cuda.registry.table import declarations
 
 INSTALLED_OPSET = onnx.defs.onnx_opset_version()
 needs_newest_onnx = pytest.mark.skipif(
@@ -59,11 +61,22 @@ def declare(name, example, shape=...):
 
 
 def is_defined(node):
+    if (node.domain, node.op_type) in declarations():
+        return True
     if not onnx.defs.has(node.op_type):
         return False
     return {attribute.name for attribute in node.attribute} <= set(
         onnx.defs.get_schema(node.op_type).attributes
     )
+
+
+def domains(nodes):
+    """Those in which the registry declares ops."""
+    for node in nodes:
+        if node.domain == MICROSOFT:
+            yield node.domain
+        for attribute in node.attribute:
+            yield from domains(attribute.g.node)
 
 
 def build(nodes, inputs, outputs="y", constants=None, *, shapes=None, opset=22):
@@ -87,7 +100,9 @@ def build(nodes, inputs, outputs="y", constants=None, *, shapes=None, opset=22):
         [helper.make_empty_tensor_value_info(name) for name in outputs.split()],
         [numpy_helper.from_array(np.asarray(value), name) for name, value in (constants or {}).items()],
     )
-    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", opset)])
+    opsets = dict.fromkeys(domains(nodes), 1) | {"": opset}
+    imports = [helper.make_opsetid(*pair) for pair in sorted(opsets.items())]
+    return helper.make_model(graph, ir_version=10, opset_imports=imports)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import onnx
 
 from ep_cuda.core.dtypes import ONNX_DTYPES, STORABLE, ValueType
 from ep_cuda.registry.op import NEWEST_OPSET
-from ep_cuda.registry.table import entries
+from ep_cuda.registry.table import declarations, entries
 
 PATH = Path(__file__).parent.parent / "docs" / "op-table.md"
 OLDEST_OPSET = 7
@@ -49,7 +49,11 @@ def schemas():
 
 
 def entries_for(schema):
-    return [op for op in entries().get(("", schema.name), ()) if op.since <= schema.since_version <= op.until]
+    return [
+        op
+        for op in entries().get((schema.domain, schema.name), ())
+        if op.since <= schema.since_version <= op.until
+    ]
 
 
 def spelled(dtypes):
@@ -82,6 +86,11 @@ def table():
         for (dtypes, notes), run in itertools.groupby(cells, cells.get):
             first, *later = run
             lines.append(f"| {name} | {first}{f'-{later[-1]}' if later else ''} | {dtypes} | {notes} |")
+    lines += ["", "## Ops that ONNX does not define", "", "| op | domain | attributes | refused |"]
+    lines.append("| --- | --- | --- | --- |")
+    for (domain, name), found in sorted(declarations().items()):
+        attributes, refused = ", ".join(found.attributes), ", ".join(found.unsupported)
+        lines.append(f"| {name} | {domain or 'ai.onnx'} | {attributes} | {refused} |")
     return HEADER + "\n".join(lines) + "\n"
 
 

@@ -1,5 +1,6 @@
 """The registry against ONNX's schemas."""
 
+from ep_cuda.registry.table import declarations, entries
 from tests import op_table
 from tests.models import needs_newest_onnx
 
@@ -23,6 +24,11 @@ def test_every_numeric_op_is_registered_in_every_opset_and_dtype():
         if name not in op_table.TEXT_AND_IMAGES and gaps(schema)
     }
     assert missing == {}
+
+
+def test_every_declared_op_is_computed_and_every_foreign_entry_declared():
+    assert [key for key, found in declarations().items() if not (found.define or key in entries())] == []
+    assert [key for key in entries() if key[0] and key not in declarations()] == []
 
 
 @needs_newest_onnx

@@ -14,6 +14,7 @@ from ep_cuda.core.dtypes import STORABLE, Array, ValueType
 from ep_cuda.core.errors import ModelError
 from ep_cuda.core.sizes import Expr, Size, Undecided, symbol
 from ep_cuda.core.tensor import TensorSequence, Value
+from ep_cuda.graph.definitions import declaration_of, defining_model
 from ep_cuda.graph.facts import (
     Fact,
     Origin,
@@ -26,7 +27,7 @@ from ep_cuda.graph.facts import (
     is_fixed,
     is_worth_folding,
 )
-from ep_cuda.graph.functions import expand
+from ep_cuda.graph.functions import Expansion, expand, inline
 from ep_cuda.graph.model import HostFunction, Model, Node, Port, declared_type
 from ep_cuda.graph.validate import check_input_types
 from ep_cuda.providers.interface import DeviceProvider, HostProvider
@@ -125,13 +126,21 @@ class Examiner:
         if not self._device_provider or any(self.facts[value].dtype not in STORABLE for value in node.reads):
             return None
         self._host_provider.output_types(node, self._types(*node.reads))  # refuses types that the op forbids
-        protos = [onnx.TypeProto() if v is None else _type_proto(self.facts[v]) for v in node.inputs]
-        expansion = expand(node, protos, self._opset)
+        expansion = self._expand(node)
         if expansion is None:
             return None
         self._add_constants(expansion[1])
         self.facts |= {value: Fact(ValueType(None), Origin.DATA) for value in node.outputs}
         return self.examine_all(expansion[0])
+
+    def _expand(self, node: Node) -> Expansion | None:
+        declaration = declaration_of(node)
+        if declaration and declaration.define:
+            with suppress(Undecided), blaming(node.label, ModelError):
+                model = defining_model(node, declaration, self.call(node).inputs)
+                return inline(node, ir.serde.deserialize_model(model))
+        protos = [onnx.TypeProto() if v is None else _type_proto(self.facts[v]) for v in node.inputs]
+        return expand(node, protos, self._opset)
 
     def _examine_control(self, node: Node, op: Op, control: Control) -> list[Task]:
         call, bodies, signatures = self.call(node), {}, {}

@@ -12,12 +12,12 @@ from ep_cuda.graph.convert import Converter
 from ep_cuda.graph.model import Node
 
 _DOMAIN = "definition"
+# Nodes that compute a node's outputs, and their constants.
+Expansion = tuple[list[Node], Mapping[ir.Value, Array]]
 
 
-def expand(
-    node: Node, types: Sequence[onnx.TypeProto], opset: int
-) -> tuple[list[Node], Mapping[ir.Value, Array]] | None:
-    """Nodes that compute the node's outputs, and their constants. None if there is no body."""
+def expand(node: Node, types: Sequence[onnx.TypeProto], opset: int) -> Expansion | None:
+    """None if there is no body."""
     call = ir.serde.serialize_node(node.original)
     function = _definition(node, call, types, opset)
     if function is None:
@@ -41,13 +41,24 @@ def expand(
         )
     )
     InlinePass()(model)
+    return inline(node, model)
+
+
+def inline(node: Node, model: ir.Model) -> Expansion:
+    """The model takes the inputs that the node has, and gives the outputs that it names."""
     converter = Converter(model.opset_imports)
     body = converter.body(model.graph)
 
     def identity(source: ir.Value, target: ir.Value) -> Node:
         schema = onnx.defs.get_schema("Identity")
         return replace(
-            node, op_type="Identity", schema=schema, attributes={}, inputs=(source,), outputs=(target,)
+            node,
+            domain="",
+            op_type="Identity",
+            schema=schema,
+            attributes={},
+            inputs=(source,),
+            outputs=(target,),
         )
 
     nodes = [

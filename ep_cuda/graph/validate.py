@@ -9,6 +9,8 @@ import onnx_ir as ir
 from ep_cuda.core.dtypes import ValueType
 from ep_cuda.core.errors import ModelError, printable
 from ep_cuda.graph.model import Model, Node
+from ep_cuda.registry.declaration import Declaration
+from ep_cuda.registry.table import declarations
 
 _Option = onnx.defs.OpSchema.FormalParameterOption
 
@@ -37,7 +39,11 @@ def schema_of(node: ir.Node, name: str, domain: str, opsets: Mapping[str, int]) 
         raise invalid(f"is in the domain '{domain}', which the model does not import")
     schema = find_schema(node.op_type, opsets[domain], domain)
     if schema is None:
-        return None
+        declaration = declarations().get((domain, node.op_type))
+        if declaration is None:
+            return None
+        _refuse_unsupported(node, name, declaration)
+        schema = declaration.schema
     if not schema.min_input <= len(node.inputs) <= schema.max_input:
         raise invalid(f"cannot take {len(node.inputs)} inputs")
     if not schema.min_output <= len(node.outputs) <= schema.max_output:
@@ -59,6 +65,21 @@ def schema_of(node: ir.Node, name: str, domain: str, opsets: Mapping[str, int]) 
         if formal_attribute.required and key not in node.attributes:
             raise invalid(f"lacks its attribute '{key}'")
     return schema
+
+
+def _refuse_unsupported(node: ir.Node, name: str, declaration: Declaration) -> None:
+    schema = declaration.schema
+    refused = [f"the attribute '{key}'" for key in node.attributes if key not in declaration.attributes]
+    sides = (("input", node.inputs, schema.inputs), ("output", node.outputs, schema.outputs))
+    for side, values, formals in sides:
+        refused += [
+            f"the {side} '{formal.name}'"
+            for value, formal in zip(values, formals, strict=False)
+            if value is not None and value.name and formal.name in declaration.unsupported
+        ]
+    if refused:
+        has = " and ".join(refused)
+        raise ModelError(printable(f"Node '{name}' ({node.op_type}) has {has}, which is not supported."))
 
 
 def _formal_inputs(schema: onnx.defs.OpSchema, count: int) -> list[onnx.defs.OpSchema.FormalParameter]:

@@ -1,5 +1,6 @@
 """The CPU provider: onnx.reference, node by node."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,8 +11,12 @@ import onnx_ir as ir
 from ep_cuda.core.dtypes import ONNX_CODES, ValueType
 from ep_cuda.core.errors import InputError, ModelError, printable
 from ep_cuda.core.sizes import Undecided
+from ep_cuda.graph.definitions import declaration_of, declared_types, defining_model
+from ep_cuda.graph.facts import Fact, Origin, blaming
 from ep_cuda.graph.model import HostFunction, Node, declared_type
 from ep_cuda.providers.interface import HostProvider
+from ep_cuda.registry.declaration import Declaration
+from ep_cuda.registry.draft import DRAFT_OPSET
 
 _INFERENCE_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
 
@@ -21,6 +26,9 @@ class CpuProvider(HostProvider):
         self._opsets = dict(opsets)
 
     def output_types(self, node: Node, types: Mapping[ir.Value, ValueType]) -> list[ValueType]:
+        if declaration := declaration_of(node):
+            dtypes = [None if value is None else types[value].dtype for value in node.inputs]
+            return declared_types(node, declaration, dtypes)
         inferred = [ValueType(None)] * len(node.outputs)
         if all(types[value].dtype is not None for value in node.reads):
             try:
@@ -62,6 +70,9 @@ class CpuProvider(HostProvider):
         # Imported here because it takes a while, and a model that runs wholly on the device never needs it.
         from ep_cuda.providers.reference import Evaluator
 
+        if (declaration := declaration_of(node)) and declaration.define:
+            return functools.partial(_compute_definition, node, declaration, types)
+
         def declare(value: ir.Value) -> onnx.ValueInfoProto:
             return onnx.helper.make_value_info(value.name or "", types[value].to_proto())
 
@@ -70,27 +81,22 @@ class CpuProvider(HostProvider):
             [self._proto(node)], "node", list(map(declare, reads)), list(map(declare, named))
         )
         try:
-            evaluator = Evaluator(graph, opsets=self._opsets)
+            evaluator = Evaluator(graph, opsets=self._opsets_of(node))
         # onnx.reference raises what it pleases, here and below.
         except Exception as error:
-            op = printable(f"{node.domain or 'ai.onnx'}::{node.op_type} (opset {self._opsets[node.domain]})")
+            op = printable(
+                f"{node.domain or 'ai.onnx'}::{node.op_type} (opset {self._opsets.get(node.domain)})"
+            )
             raise ModelError(
                 f"Cannot run {node.label}: {op} has no CUDA kernel, and the CPU provider does not "
                 f"support it. Export the model with standard ONNX ops only. ({printable(str(error)[:160])})"
             ) from error
 
-        def compute(values: Mapping[ir.Value, Any]) -> list[Any]:
-            try:
-                with np.errstate(all="ignore"):
-                    results = evaluator.run(None, {value.name or "": values[value] for value in reads})
-            except Exception as error:
-                raise InputError(
-                    f"The CPU provider failed at {node.label}: {printable(str(error))}"
-                ) from error
-            by_value = dict(zip(named, results, strict=True))
-            return [_as_declared(by_value.get(value), types[value]) for value in node.outputs]
+        return lambda values: _evaluate(node, evaluator, {v.name or "": values[v] for v in reads}, types)
 
-        return compute
+    def _opsets_of(self, node: Node) -> dict[str, int]:
+        """A node that comes from a definition may be newer than the model."""
+        return self._opsets | {node.domain: max(self._opsets.get(node.domain, 0), node.version)}
 
     def _proto(self, node: Node) -> onnx.NodeProto:
         proto = ir.serde.serialize_node(node.original)
@@ -104,9 +110,34 @@ class CpuProvider(HostProvider):
                 node.schema,
                 self._proto(node),
                 {value.name or "": proto for value, proto in types.items()},
-                opset_imports=[onnx.helper.make_opsetid(*opset) for opset in self._opsets.items()],
+                opset_imports=[onnx.helper.make_opsetid(*opset) for opset in self._opsets_of(node).items()],
             )
         return [inferred.get(value.name or "", onnx.TypeProto()) for value in node.outputs]
+
+
+def _compute_definition(
+    node: Node, declaration: Declaration, types: Mapping[ir.Value, ValueType], values: Mapping[ir.Value, Any]
+) -> list[Any]:
+    from ep_cuda.providers.reference import Evaluator
+
+    arrays = [None if value is None else values[value] for value in node.inputs]
+    facts = [None if a is None else Fact(ValueType(a.dtype), Origin.DATA, a.shape, a) for a in arrays]
+    with blaming(node.label, InputError):
+        graph = defining_model(node, declaration, facts).graph
+    feeds = {port.name: values[value] for port, value in zip(graph.input, node.reads, strict=True)}
+    return _evaluate(node, Evaluator(graph, opsets={"": DRAFT_OPSET}), feeds, types)
+
+
+def _evaluate(
+    node: Node, evaluator: Any, feeds: Mapping[str, Any], types: Mapping[ir.Value, ValueType]
+) -> list[Any]:
+    try:
+        with np.errstate(all="ignore"):
+            results = evaluator.run(None, feeds)
+    except Exception as error:
+        raise InputError(f"The CPU provider failed at {node.label}: {printable(str(error))}") from error
+    by_value = dict(zip((value for value in node.outputs if value.name), results, strict=True))
+    return [_as_declared(by_value.get(value), types[value]) for value in node.outputs]
 
 
 def _as_declared(result: Any, declared: ValueType) -> Any:

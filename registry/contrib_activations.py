@@ -1,0 +1,25 @@
+"""onnxruntime's activations, defined by standard ops."""
+
+import numpy as np
+
+from ep_cuda.registry.declaration import Declaration
+from ep_cuda.registry.draft import Draft
+
+
+def _gelu(draft: Draft) -> list[str]:
+    x = draft.add("Add", draft.input(0), draft.input(1)) if draft.has(1) else draft.input(0)
+    return [draft.add("Gelu", x, approximate="tanh" if draft.op_type == "FastGelu" else "none")]
+
+
+def _quick_gelu(draft: Draft) -> list[str]:
+    x, alpha = draft.input(0), draft.attributes["alpha"]
+    scaled = x if alpha == 1 else draft.add("Mul", x, np.array(alpha, draft.dtype(0)))
+    return [draft.add("Mul", x, draft.add("Sigmoid", scaled))]
+
+
+DECLARATIONS = [
+    Declaration(name="Gelu", inputs="X", define=_gelu),
+    Declaration(name="BiasGelu", inputs="A B", define=_gelu),
+    Declaration(name="FastGelu", inputs="X bias?", define=_gelu),
+    Declaration(name="QuickGelu", inputs="X", attributes={"alpha": 1.702}, define=_quick_gelu),
+]
