@@ -103,10 +103,11 @@ class Step(Call):
     def offer(self, output: Tensor, positions: Sequence[int], index: int | None = None) -> None:
         """Let the planner lay the output over one of these inputs.
 
-        An empty output has no launch, and a view or a constant has its buffer already.
+        An empty output has no launch, and a view, a constant or a cache's new rows have their buffer already.
         """
         buffer, sources = output.buffer, [self.tensor(position) for position in positions]
-        is_whole = output.nbytes == buffer.nbytes > 0 and buffer.contents is None and output.is_packed
+        is_new = buffer.contents is None and buffer.device_index is None
+        is_whole = is_new and output.nbytes == buffer.nbytes > 0 and output.is_packed
         if is_whole and sources and all(buffer is not source.buffer for source in sources):
             others = [x for n, x in enumerate(self.inputs) if n not in positions and isinstance(x, Tensor)]
             self.recording.offers.append(Offer(output, sources, others, positions, index))

@@ -148,3 +148,40 @@ def test_a_bad_token_loses_no_cache(provider):
     with pytest.raises(ep_cuda.Error, match="out of range"):
         session.run(None, feeds_for(past, rows(1, 1)), donate=["past"])
     assert_same(past.numpy(), np.concatenate([rows(3), -rows(1)], 2))
+
+
+def test_a_prompt_may_fill_an_empty_cache_exactly(provider):
+    session = ep_cuda.InferenceSession(model_of(APPEND), provider)
+    (present,) = session.run(None, feeds_for(session.to_device(rows(0)), rows(256)), donate=["past"])
+    assert_same(present.numpy(), -rows(256))
+
+
+def test_the_new_rows_may_be_fewer_than_the_symbolic_shapes_say(provider):
+    nodes = """s = Shape(new) k = Gather(s, rows) back = Add(rows, rows) first = Sub(k, back)
+               r = Slice(new, first, end, rows) present = Concat<axis=2>(past, r)"""
+    session = ep_cuda.InferenceSession(model_of(nodes), provider)
+    for count in (5, 3):
+        (present,) = session.run(None, feeds_for(session.to_device(rows(3)), rows(count, 1)), donate=["past"])
+        assert_same(present.numpy(), np.concatenate([rows(3), rows(count, 1)[:, :, count - 4 :]], 2))
+
+
+def test_a_mask_that_falls_behind_a_second_cache_is_refused(provider):
+    inputs = {"past": rows(1), "other": rows(1), "new": rows(1), "mask": np.ones((2, 1), np.int64)}
+    shapes = SHAPES | {"other": [2, 3, "m", 8], "mask": [2, "m"]}
+    nodes = APPEND + "longer = Concat<axis=2>(other, new) y = Gather<axis=1>(mask, last)"
+    session = ep_cuda.InferenceSession(
+        build(nodes, inputs, "present longer y", CONSTANTS, shapes=shapes), provider
+    )
+    feeds = {"new": rows(1), "mask": np.ones((2, 9), np.int64)}
+    caches = {"past": session.to_device(rows(3)), "other": session.to_device(rows(9))}
+    caches = dict(zip(caches, session.run(None, feeds | caches, donate=caches), strict=False))
+    with pytest.raises(ep_cuda.Error, match="Size 'm' is 10"):
+        session.run(None, feeds | caches, donate=caches)
+
+
+def test_a_transposed_cache_stays_on_the_device(provider):
+    session, host = ep_cuda.InferenceSession(model_of(APPEND), provider), random((2, 5, 3, 8))
+    stored = session.to_device(host)
+    past = ep_cuda.DeviceArray(stored._holding, stored._form._replace(strides=(120, 8, 24, 1)), (2, 3, 5, 8))
+    (present,) = session.run(None, feeds_for(past, rows(1)), donate=["past"])
+    assert_same(present.numpy(), np.concatenate([host.swapaxes(1, 2), -rows(1)], 2))

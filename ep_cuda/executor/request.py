@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ep_cuda.core.sizes import Bindings
+from ep_cuda.core.sizes import Bindings, Undecided, evaluate
 from ep_cuda.core.tensor import Tensor, Value, dense_strides
 from ep_cuda.device.arrays import DeviceArray, Form
 from ep_cuda.executor.feeds import admit, bind_sizes, describe
@@ -61,7 +61,15 @@ class Request:
             assert isinstance(past, Tensor) and isinstance(array, DeviceArray) and array._form.room
             longer = [size + rows * (axis == append.axis) for axis, size in enumerate(past.shape)]
             extended |= dict.fromkeys(append.extended, (past.view(longer, past.strides), array._form.room))
-            on_device.add(append.output)
+        # Even a cache that cannot grow where it lies stays on the device, and it can from then on.
+        for append in analysis.caches.appends:
+            if (
+                type(self._values[append.port]) is DeviceArray
+                and analysis.ports[append.port].name in self._donated
+            ):
+                on_device.add(append.output)
+        if growth:
+            self._require_stretched_alike(sizes, arrivals)
         route = self._route.fitted(sizes)
         lengths = growth.lengths if growth else None
         return Frontier(route, sizes, frozenset(on_device), extended, lengths), arrivals
@@ -71,3 +79,14 @@ class Request:
     ) -> None:
         declared = self._route.analysis.facts[value].shape or ()
         sizes |= {repr(declared[axis]): shape[axis] for axis in axes}
+
+    def _require_stretched_alike(self, sizes: Bindings, arrivals: Mapping[ir.Value, Value]) -> None:
+        """Axes that share a name must grow together, since later runs do not compare them again."""
+        for value, found in arrivals.items():
+            declared = self._route.analysis.facts[value].shape
+            if (
+                declared
+                and isinstance(found, Tensor)
+                and found.shape != tuple(evaluate(n, sizes) for n in declared)
+            ):
+                raise Undecided

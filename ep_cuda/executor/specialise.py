@@ -259,8 +259,10 @@ class _Specialiser:
             return [Tensor.constant(step.output_names[0], fold(op, step, shapes[0], step.output_dtypes[0]))]
         if task.placement:
             step.destination = self._wholes.destination(task.placement, step)
-        if self._extended:
-            step.extended = {n: self._extended[v] for n, v in enumerate(node.outputs) if v in self._extended}
+        if self._extended and op.appends:
+            # Their rows were counted from symbolic shapes, which a failed guard makes wrong.
+            foreseen = zip(map(self._extended.get, node.outputs), shapes, strict=False)
+            step.extended = {n: x for n, (x, shape) in enumerate(foreseen) if x and x.shape == shape}
         outputs = self._provider.lower(op, step)
         if task.placement:
             self._wholes.close(node.outputs[0])
