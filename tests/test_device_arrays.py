@@ -1,6 +1,8 @@
 """Feeds and outputs that are on the device, and donation."""
 
+import copy
 import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -128,6 +130,23 @@ def test_bad_calls_are_refused(provider):
     with pytest.raises(ep_cuda.Error, match="another device"):
         session_on(RecordingDevice(), one_node("Relu", {"x": X})).run(None, {"x": x})
     assert_same(session.run(None, {"x": x, "z": x}), [X - X])
+
+
+def test_an_array_cannot_be_copied_into_a_twin_that_escapes_donation(provider):
+    x = session_for("y = Neg(x)", provider).to_device(X)
+    for duplicate in (copy.copy, copy.deepcopy):
+        with pytest.raises(TypeError, match="to_device"):
+            duplicate(x)
+
+
+def test_an_array_that_outlives_its_session_keeps_no_other_memory(provider):
+    session = session_for("y = Neg(x)", provider)
+    kept, dropped = session.to_device(X), session.to_device(X)
+    memory = weakref.ref(dropped._holding.owner)
+    del session, dropped
+    gc.collect()
+    assert memory() is None
+    assert_same(kept.numpy(), X)
 
 
 def test_the_emulator_lends_its_arrays_as_host_memory():

@@ -1,6 +1,6 @@
 """Tensors that stay in device memory between runs."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -75,6 +75,10 @@ class DeviceArray:
         if copy is False:
             raise ValueError("A DeviceArray cannot become a NumPy array without a copy.")
         return np.asarray(self.numpy(), dtype)
+
+    def __reduce__(self) -> NoReturn:
+        """A shallow copy would share the memory, and stay usable after a run has overwritten it."""
+        raise TypeError("A DeviceArray cannot be copied or pickled. Use session.to_device(array) or numpy().")
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._held().device.dlpack_device

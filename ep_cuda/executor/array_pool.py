@@ -24,10 +24,10 @@ _SIZE_BITS = 4
 _Idle = collections.deque[tuple[Memory, set[int | None]]]
 
 
-def _give_back(returned: _Idle, memory: Memory, consumers: set[int | None]) -> None:
+def _give_back(pool: "weakref.ref[ArrayPool]", memory: Memory, consumers: set[int | None]) -> None:
     # Another stream may be gone before we can wait for it. Freeing the memory waits for them all.
-    if consumers <= DEFAULT_STREAMS:
-        returned.append((memory, consumers))
+    if consumers <= DEFAULT_STREAMS and (alive := pool()):
+        alive._returned.append((memory, consumers))
 
 
 class ArrayPool:
@@ -51,7 +51,7 @@ class ArrayPool:
         else:
             memory = self._allocate(nbytes)
         loan = Holding(self._allocator.device, memory.address, memory)
-        weakref.finalize(loan, _give_back, self._returned, memory, loan.consumers).atexit = False
+        weakref.finalize(loan, _give_back, weakref.ref(self), memory, loan.consumers).atexit = False
         return loan
 
     def upload(self, array: Array, stream: Stream) -> DeviceArray:
