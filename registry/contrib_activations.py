@@ -17,7 +17,19 @@ def _quick_gelu(draft: Draft) -> list[str]:
     return [draft.add("Mul", x, draft.add("Sigmoid", scaled))]
 
 
+def _bias_add(draft: Draft) -> list[str]:
+    return [draft.add("Add", draft.add("Add", draft.input(0), draft.input(1)), draft.input(2))]
+
+
+def _bias_split_gelu(draft: Draft) -> list[str]:
+    biased = draft.add("Add", draft.input(0), draft.input(1))
+    left, right = draft.add_several(2, "Split", biased, axis=-1, num_outputs=2)
+    return [draft.add("Mul", left, draft.add("Gelu", right))]
+
+
 DECLARATIONS = [
+    Declaration(name="BiasAdd", inputs="X bias skip", define=_bias_add),
+    Declaration(name="BiasSplitGelu", inputs="X bias", define=_bias_split_gelu),
     Declaration(name="Gelu", inputs="X", define=_gelu),
     Declaration(name="BiasGelu", inputs="A B", define=_gelu),
     Declaration(name="FastGelu", inputs="X bias?", define=_gelu),

@@ -102,6 +102,7 @@ def _cumulative(
         lower=lower,
         fold=_fold(function) if function else None,
         anticipate=anticipate,
+        stretches=True,
         host_inputs=tuple(range(1, len(dtypes))),
         may_inplace=((0, 0),),
     )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ep_cuda.core.dtypes import DType
+from ep_cuda.core.stretch import Stretch, most
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.interface import Dim3
 from ep_cuda.device.kernel import Kernel
@@ -45,7 +46,7 @@ class Cut:
 
     @staticmethod
     def whole(step: Step, sizes: Sizes, per_thread: int) -> "Cut":
-        outer, length, inner = sizes
+        outer, length, inner = map(most, sizes)
         if inner == 1:
             lanes = _row_lanes(step, outer, ceil_div(length, per_thread), THREADS)
         else:
@@ -54,6 +55,8 @@ class Cut:
 
     def spread(self, step: Step) -> "Cut":
         """In as many pieces as fill the GPU and are worth a second launch."""
+        if isinstance(self.sizes[1], Stretch):  # a short run would leave pieces empty
+            return self
         wanted = step.target.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR // self.blocks
         return self._into(max(min(wanted, self.sizes[1] // (self._stride * _LEAST_LOADS_PER_PIECE)), 1))
 
@@ -68,7 +71,7 @@ class Cut:
 
     @property
     def blocks(self) -> int:
-        return ceil_div(self._tasks * self.lanes, THREADS)
+        return ceil_div(most(self._tasks) * self.lanes, THREADS)
 
     def launch(self, step: Step, kernel: Kernel, *arguments: Argument) -> None:
         """The kernel takes a Cut and then `arguments`."""
@@ -92,7 +95,7 @@ class Cut:
         return self.sizes[0] * self.pieces * self._column_groups
 
     def _into(self, pieces: int) -> "Cut":
-        length = self.sizes[1]
+        length = most(self.sizes[1])
         piece_length = max(ceil_div(length, pieces * self._stride), 1) * self._stride
         return replace(self, pieces=max(ceil_div(length, piece_length), 1), piece_length=piece_length)
 
@@ -120,11 +123,11 @@ def launch_held_rows(
     step.launch(kernel, ceil_div(rows * lanes, threads), threads, layout, *arguments)
 
 
-def _row_lanes(step: Step, rows: int, vectors: int, most: int) -> int:
+def _row_lanes(step: Step, rows: int, vectors: int, limit: int) -> int:
     """Threads for each row: few while rows are plentiful, so that each has loads in flight."""
     wanted = max(ceil_div(vectors, IN_FLIGHT), COALESCED_LANES)
     wanted = max(wanted, step.target.multiprocessors * THREADS // max(rows, 1))
-    return min(next_power_of_two(min(wanted, vectors)), most)
+    return min(next_power_of_two(min(wanted, vectors)), limit)
 
 
 def _column_lanes(step: Step, outer: int, length: int, groups: int) -> int:

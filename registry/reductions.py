@@ -81,6 +81,7 @@ def _entry(
         anticipate=anticipate,
         row_formula=row_formula if takes_axes else None,
         host_inputs=(1,) if takes_axes else (),
+        stretches=True,
         reads=Layout.STRIDED,
     )
 

@@ -98,6 +98,7 @@ OPS = [
         lower=_lower,
         stretches=True,
         reads=Layout.STRIDED,
+        writes=Layout.STRIDED,
         may_inplace=((_X, 0),),
     )
 ]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from ep_cuda.core.dtypes import Array, DType, ValueType
 from ep_cuda.core.sizes import Shape
+from ep_cuda.core.stretch import common_factor
 from ep_cuda.core.tensor import Tensor, dense_strides
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.registry.call import Call
@@ -92,6 +93,7 @@ def group_op(plan: RowPlan, parts: Sequence[Part], outputs: Sequence[int]) -> Op
         shape=shape,
         lower=lambda step: _lower_as_one(step, plan) or lower_one_by_one(step),
         anticipate=anticipate,
+        stretches=all(part.op.stretches for part in parts),
         reads=Layout.STRIDED,
         may_inplace=tuple(
             (operand, output)
@@ -111,6 +113,7 @@ def unsqueezing_op(count: int) -> Op:
         dtypes=(),
         shape=lambda call: [call.shape(0) + (1,) * count],
         lower=lambda step: [reshape(step, step.tensor(0), step.output_shapes[0])],
+        stretches=True,
         reads=Layout.STRIDED,
     )
 
@@ -126,7 +129,7 @@ def _lower_as_one(step: Step, plan: RowPlan) -> list[Tensor] | None:
     placements = [
         (x.shape, dense_strides(x.shape), 0)
         if n in copied
-        else (x.shape, x.strides, x.offset % program.width)
+        else (x.shape, x.strides, common_factor(x.offset) % program.width)
         for n, x in enumerate(operands)
     ]
     arrangement = arrange(plan, tuple(placements), step.target.multiprocessors)

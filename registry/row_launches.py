@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
+from ep_cuda.core.stretch import common_factor, most
 from ep_cuda.core.tensor import Tensor, collapse, dense_strides
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.device.launch import Argument, read, write
@@ -79,7 +80,7 @@ def arrange(plan: RowPlan, operands: tuple[Placement, ...], multiprocessors: int
     shape = _broadcast(shapes)
     first = len(shape) - plan.axes if plan.axes else 0
     rows, length = math.prod(shape[:first]), math.prod(shape[first:])
-    if not rows * length or index_for(max(rows, length)) != "i32":
+    if not rows * length or index_for(max(most(rows), most(length))) != "i32":
         return None
     for reduced in program.reduced_operands:
         if math.prod(_broadcast([shapes[n][-plan.axes :] for n in reduced])) != length:
@@ -94,7 +95,7 @@ def arrange(plan: RowPlan, operands: tuple[Placement, ...], multiprocessors: int
 
     moved = [n for n, value in enumerate(program.tensors) if not program.per_row[value]]
     offsets = [*(offset for _, _, offset in operands), *[0] * len(program.results)]
-    as_vectors = sizes[0] % program.width == 0 and all(
+    as_vectors = common_factor(sizes[0]) % program.width == 0 and all(
         _moves_as_vectors(strides[n], offsets[n], program.width) for n in moved
     )
     width = program.width if as_vectors else 1
@@ -102,13 +103,15 @@ def arrange(plan: RowPlan, operands: tuple[Placement, ...], multiprocessors: int
 
     vectors = _most_vectors(program, width, IN_FLIGHT if plan.axes else _VECTORS_WITHOUT_ROWS)
     if plan.axes:
-        lanes, vectors = _share_rows(plan, rows, length // width, vectors, multiprocessors)
+        lanes, vectors = _share_rows(plan, most(rows), most(length) // width, vectors, multiprocessors)
         groups = rows
     else:
         lanes, groups = THREADS, ceil_div(length, THREADS * vectors * width)
     if lanes > _MOST_THREADS:
         return None
-    reach = max(sum(size * abs(step) for size, step in zip(sizes, walk, strict=True)) for walk in strides)
+    reach = max(
+        most(sum(size * abs(step) for size, step in zip(sizes, walk, strict=True))) for walk in strides
+    )
     parameters = (
         width,
         vectors,
@@ -122,7 +125,7 @@ def arrange(plan: RowPlan, operands: tuple[Placement, ...], multiprocessors: int
     threads = max(lanes, _FEWEST_THREADS)
     return Arrangement(
         instance("fused_rows.cu", "fused_rows", plan.code, *parameters),
-        ceil_div(groups * lanes, threads),
+        ceil_div(most(groups) * lanes, threads),
         threads,
         (groups, length, lanes.bit_length() - 1, *map(divisor, sizes)),
         strides,
@@ -135,17 +138,17 @@ def _most_vectors(program: RowProgram, width: int, limit: int = IN_FLIGHT) -> in
     return vectors * (min(program.width, _MOST_SINGLES_PER_VECTOR) if width == 1 else 1)
 
 
-def _share_rows(plan: RowPlan, rows: int, vectors: int, most: int, multiprocessors: int) -> tuple[int, int]:
+def _share_rows(plan: RowPlan, rows: int, vectors: int, room: int, multiprocessors: int) -> tuple[int, int]:
     """The threads for each row, and the vectors that each has room for. Only the former depends on `rows`."""
-    fewest = next_power_of_two(max(ceil_div(vectors, most), min(vectors, COALESCED_LANES)))
+    fewest = next_power_of_two(max(ceil_div(vectors, room), min(vectors, COALESCED_LANES)))
     filling = next_power_of_two(min(multiprocessors * THREADS // rows, vectors, _MOST_THREADS))
-    return max(fewest, filling), ceil_div(vectors, fewest) if plan.has_fixed_length else most
+    return max(fewest, filling), ceil_div(vectors, fewest) if plan.has_fixed_length else room
 
 
 def _broadcast(shapes: Sequence[Sizes]) -> Sizes:
     rank = max(map(len, shapes), default=0)
     columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
-    return tuple(max(sizes) if all(sizes) else 0 for sizes in columns)
+    return tuple(max(sizes, key=most) if all(sizes) else 0 for sizes in columns)
 
 
 def _broadcast_strides(shape: Sizes, strides: Sizes, rank: int) -> Sizes:
@@ -161,4 +164,4 @@ def _padded(shape: Sizes, strides: Sequence[Sizes], least: int) -> list[Sizes]:
 
 def _moves_as_vectors(strides: Sizes, offset: int, width: int) -> bool:
     inner, *outer = strides
-    return inner == 0 or (inner == 1 and not any(n % width for n in (offset, *outer)))
+    return inner == 0 or (inner == 1 and not any(common_factor(n) % width for n in (offset, *outer)))
