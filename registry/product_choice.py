@@ -12,6 +12,13 @@ from ep_cuda.registry.epilogue import Epilogue, Finishing, is_plane
 from ep_cuda.registry.launching import vector_length
 from ep_cuda.registry.library_products import library_rivals
 from ep_cuda.registry.mapping import copy_into
+from ep_cuda.registry.matvec import (
+    fits_matvec,
+    launch_plain_matvec,
+    matvec_kernels,
+    plain_weights,
+    suits_matvec,
+)
 from ep_cuda.registry.mma_tiles import MmaPlan, best_plan, has_mma, rival_plans, usual_tiles
 from ep_cuda.registry.product_launches import THIN_LINES, family_of, launch_thin, launch_tiled
 from ep_cuda.registry.product_mma import aligning_kernel, fits_mma, is_in_chunks, launch_mma, mma_kernel
@@ -68,11 +75,17 @@ def _may_use_mma(target: Target, product: Product) -> bool:
 
 def _favourite(target: Target, product: Product) -> Candidate:
     a, b, work = product[:3]
+    if fits_matvec(product):
+        return _as_matvec(product)
     if min(work.rows, work.columns) > THIN_LINES and _may_use_mma(target, product):
         is_large = work.multiply_adds >= _MULTIPLY_ADDS_WORTH_A_COPY
         if is_large or (is_in_chunks(a) and is_in_chunks(b)):
             return _on_tensor_cores(product, best_plan(target, a.matrices.dtype, work))
     return _on_cuda_cores(target, product)
+
+
+def _as_matvec(product: Product) -> Candidate:
+    return Candidate("matvec", functools.partial(launch_plain_matvec, product=product))
 
 
 def _on_tensor_cores(product: Product, plan: MmaPlan) -> Candidate:
@@ -100,7 +113,7 @@ def _contest(target: Target, product: Product) -> Contest:
     return Contest(
         f"MatMul {sizes}, {_describe(a)}, {_describe(b)}, {finish}",
         _on_cuda_cores(target, product),
-        [_on_tensor_cores(product, plan) for plan in plans],
+        [_on_tensor_cores(product, plan) for plan in plans] + [_as_matvec(product)] * fits_matvec(product),
         output=out,
         depth=work.depth,
         tf32=tf32,
@@ -131,16 +144,20 @@ def product_kernels(
     factors, family = dtypes[0], family_of(dtypes[0], finishing)
     rows, _ = _known_sizes(call, 0, not is_a_transposed)
     columns, depth = _known_sizes(call, b, is_b_transposed)
+    # A transpose that a model applies to an input that is no weight cannot be seen from here.
+    is_weight = call.inputs[b].data is not None and not dtype
     if min(rows or 0, columns or 0) <= THIN_LINES:
-        yield family.kernel("matmul_thin")
+        may_stream = (is_weight or is_b_transposed) and suits_matvec(factors, columns or 0, depth or 0)
+        if may_stream:
+            yield from matvec_kernels(plain_weights(factors), finishing)
+        if not may_stream or is_a_transposed or len(call.shape(b)) > 2:
+            yield family.kernel("matmul_thin")
     if columns is not None and columns <= THIN_LINES:
         return
     if not has_mma(target, factors):
         yield from tiled_kernels(family, "matmul")
         return
 
-    # A transpose that a model applies to an input that is no weight cannot be seen from here.
-    is_weight = call.inputs[b].data is not None and not dtype
     a_layouts = [True, False][: 1 + is_a_transposed]
     b_layouts = [True, False][: 1 + (not is_weight and factors.itemsize > 1)]
     for tile in usual_tiles(target, factors, columns, depth):

@@ -84,7 +84,7 @@ def test_a_batch_of_unaligned_views_is_copied(check, align_everything):
         ((128, 64, 128), "fp32", "matmul"),
         ((64, 64, 64), "tf32", "matmul"),
         ((128, 65, 128), "tf32", "matmul"),
-        ((8, 512, 512), "tf32", "matmul_thin"),
+        ((8, 512, 512), "tf32", "matvec"),
     ],
     ids=str,
 )

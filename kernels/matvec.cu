@@ -1,0 +1,180 @@
+// Products of a few rows with weights whose depth is contiguous, plain or quantised. Such a product is bound by
+// reading the weights or, if they are few, by the time of one trip to memory. So they go straight into registers,
+// once, and a thread asks for all that a step needs before it uses any of it.
+//
+// A team of 8 lanes (threadIdx.x) reads 128 bytes of each of 4 columns at a step. The teams of a block take
+// neighbouring columns (threadIdx.y), whose reads of the rows coincide, and slices of the depth (threadIdx.z).
+#include "epilogue.cuh"
+#include "packed_codes.cuh"
+
+constexpr int TEAM = 8, TEAM_COLUMNS = 4, MOST_TEAMS = 64;
+
+// A kind of weights gives a `Column`, which fetches a `Chunk` of DEPTH elements without waiting for it.
+template <class T>
+struct PlainWeights {
+  using Element = T;
+  static constexpr int DEPTH = vector_length<T>;
+  static constexpr bool IS_SCALED = false;
+
+  Pointer<const T> data;
+  Size stride;
+
+  struct Chunk {
+    Vector<T, DEPTH> elements;
+
+    DEVICE float at(int k) const { return widen(elements.at[k]); }
+    DEVICE float scale() const { return 1; }
+  };
+
+  struct Column {
+    const T* first;
+
+    DEVICE Chunk fetch(i32 depth) const { return {load_aligned<DEPTH>(first + depth)}; }
+  };
+
+  DEVICE Column column(i32 n) const { return {data() + n * stride()}; }
+};
+
+// A chunk lies within one block. There are fewer than 2^31 blocks.
+template <class T, int BITS, int DEPTH_, ZeroPoint ZERO>
+struct PackedWeights {
+  using Element = T;
+  using Zero = Choose<ZERO == FLOAT_ZERO, T, u8>;
+  static constexpr int DEPTH = DEPTH_, IN_WORD = 32 / BITS, IN_BYTE = 8 / BITS;
+  static constexpr bool IS_SCALED = true;
+
+  Pointer<const u32> codes;
+  Pointer<const T> scales;
+  Pointer<const Zero> zeros;
+  Size blocks, block_shift;  // in a column, and the logarithm of their length
+
+  struct Chunk {
+    Vector<u32, DEPTH / IN_WORD> words;
+    T factor;
+    Zero zeros;
+    u32 block;
+
+    DEVICE float at(int k) const { return code_minus<BITS, ZERO != FLOAT_ZERO>(words.at[k / IN_WORD], k % IN_WORD, zero()); }
+    DEVICE float scale() const { return widen(factor); }
+
+    DEVICE float zero() const {
+      if constexpr (ZERO == FLOAT_ZERO) return widen(zeros);
+      else return ZERO == CODED_ZERO ? code_in<BITS>(zeros, block) : 1 << (BITS - 1);
+    }
+  };
+
+  struct Column {
+    const u32* codes;
+    const T* scales;
+    const Zero* zeros;
+    u32 blocks, block_shift, n;
+
+    DEVICE Chunk fetch(u32 depth) const {
+      constexpr u32 TOGETHER = ZERO == CODED_ZERO ? IN_BYTE : 1;
+      const u32 block = depth >> block_shift, words = (blocks << block_shift) / IN_WORD;
+      Chunk chunk{load_aligned<DEPTH / IN_WORD>(codes + (u64(n) * words + depth / IN_WORD)), scales[n * blocks + block], {}, block};
+      if constexpr (ZERO != IMPLIED_ZERO) chunk.zeros = zeros[n * ((blocks + TOGETHER - 1) / TOGETHER) + block / TOGETHER];
+      return chunk;
+    }
+  };
+
+  DEVICE Column column(u32 n) const { return {codes(), scales(), zeros(), u32(blocks()), u32(block_shift()), n}; }
+};
+
+// Adds one chunk of each column, times the rows from `x` on, of which `depth` elements are left.
+template <class Weights, int ROWS, class T>
+DEVICE void add_chunks(float (&sums)[ROWS][TEAM_COLUMNS], const typename Weights::Chunk (&chunks)[TEAM_COLUMNS], const T* x,
+                       i64 stride, i32 rows, i32 depth) {
+  constexpr int N = vector_length<T>, PIECES = Weights::DEPTH / N, IN_FLIGHT = ROWS == 1 ? PIECES : 1;
+  // One row has fewer sums than weights to scale.
+  constexpr bool SCALES_SUMS = Weights::IS_SCALED && ROWS == 1;
+  float unscaled[TEAM_COLUMNS] = {};
+  uint4 fetched[IN_FLIGHT][ROWS];
+#pragma unroll
+  for (int piece = 0; piece < PIECES; ++piece) {
+#pragma unroll
+    for (int n = 0; n < (piece % IN_FLIGHT ? 0 : IN_FLIGHT * ROWS); ++n) {
+      const int row = n % ROWS, first = (piece + n / ROWS) * N;
+      const bool is_inside = (row == 0 || row < rows) && (first == 0 || first < depth);
+      fetched[n / ROWS][row] = is_inside ? load_word(reinterpret_cast<const uint4*>(x + row * stride + first)) : uint4{};
+    }
+    float weights[N][TEAM_COLUMNS];
+#pragma unroll
+    for (int n = 0; n < N * TEAM_COLUMNS; ++n) {
+      const auto& chunk = chunks[n / N];
+      weights[n % N][n / N] = chunk.at(piece * N + n % N) * (SCALES_SUMS ? 1 : chunk.scale());
+    }
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) {
+      if (row && row % 2 == 0 && row >= rows) break;
+      Vector<T, N> factors;
+      memcpy(&factors, &fetched[piece % IN_FLIGHT][row], sizeof(factors));
+#pragma unroll
+      for (int n = 0; n < N * TEAM_COLUMNS; ++n) {
+        const int k = n / TEAM_COLUMNS, column = n % TEAM_COLUMNS;
+        float& sum = SCALES_SUMS ? unscaled[column] : sums[row][column];
+        sum = fmaf(widen(factors.at[k]), weights[k][column], sum);
+      }
+    }
+  }
+  if constexpr (SCALES_SUMS)
+#pragma unroll
+    for (int column = 0; column < TEAM_COLUMNS; ++column) sums[0][column] += unscaled[column] * chunks[column].scale();
+}
+
+// The team's total of column threadIdx.x / 2. At each exchange a lane gives away the columns that it will not keep.
+DEVICE float team_total(const float (&sums)[TEAM_COLUMNS]) {
+  const auto exchange = [](float low, float high, int bit) {
+    const bool is_high = threadIdx.x & bit;
+    return (is_high ? high : low) + __shfl_xor_sync(~0u, is_high ? low : high, bit);
+  };
+  const float even = exchange(sums[0], sums[2], 4), odd = exchange(sums[1], sums[3], 4), half = exchange(even, odd, 2);
+  return half + __shfl_xor_sync(~0u, half, 1);
+}
+
+// Rows are whole, aligned vectors. A block takes ROWS of them, and has a slice for every two.
+template <class Weights, int ROWS, class Index, class Epilogue>
+__global__ void __launch_bounds__(TEAM * MOST_TEAMS, ROWS == 1 && !Weights::IS_SCALED ? 2 : 1)
+    matvec(Pointer<const typename Weights::Element> a, Size a_stride, Size all_rows, Size all_columns, Size whole_depth,
+           Divisor row_groups, const __grid_constant__ Weights weights, const __grid_constant__ Epilogue epilogue) {
+  constexpr int SUMS = Epilogue::SUMS_PER_RESULT;
+  __shared__ float totals[ROWS][(MOST_TEAMS + 1) * TEAM_COLUMNS];
+
+  i32 block = blockIdx.x;
+  const i32 first_row = ROWS == 1 ? 0 : row_groups.split(block) * ROWS, rows = min(i32(all_rows()) - first_row, ROWS);
+  const i32 first_column = (block * blockDim.y + threadIdx.y) * TEAM_COLUMNS, columns = all_columns(), depth = whole_depth();
+
+  // The result that this thread will store. Its operands travel along with the first weights.
+  const i32 own_row = threadIdx.z * 2 + threadIdx.x / TEAM_COLUMNS, own_column = threadIdx.x % TEAM_COLUMNS;
+  const bool has_result = own_row < rows && first_column + own_column < columns && own_column % SUMS == 0;
+  typename Epilogue::template Regular<SUMS> operands;
+  if (has_result) operands = epilogue.template fetch_regular<SUMS>(Index(first_row + own_row), Index(first_column + own_column));
+
+  typename Weights::Column sources[TEAM_COLUMNS];
+#pragma unroll
+  for (int n = 0; n < TEAM_COLUMNS; ++n) sources[n] = weights.column(min(first_column + n, columns - 1));
+  const i64 stride = a_stride();
+  const auto* x = a() + first_row * stride;
+  float sums[ROWS][TEAM_COLUMNS] = {};
+#pragma unroll 1
+  for (i32 k = (threadIdx.z * TEAM + threadIdx.x) * Weights::DEPTH; k < depth; k += blockDim.z * TEAM * Weights::DEPTH) {
+    typename Weights::Chunk chunks[TEAM_COLUMNS];
+#pragma unroll
+    for (int n = 0; n < TEAM_COLUMNS; ++n) chunks[n] = sources[n].fetch(k);
+    add_chunks<Weights>(sums, chunks, x + k, stride, rows, depth - k);
+  }
+
+#pragma unroll
+  for (int row = 0; row < ROWS; ++row) {
+    const float total = team_total(sums[row]);
+    if (threadIdx.x % 2 == 0) totals[row][(threadIdx.z * blockDim.y + threadIdx.y) * TEAM_COLUMNS + threadIdx.x / 2] = total;
+  }
+  __syncthreads();
+  if (!has_result) return;
+  Vector<float, SUMS> result = {};
+#pragma unroll 4
+  for (u32 slice = 0; slice < blockDim.z; ++slice)
+#pragma unroll
+    for (int n = 0; n < SUMS; ++n) result.at[n] += totals[own_row][(slice * blockDim.y + threadIdx.y) * TEAM_COLUMNS + own_column + n];
+  epilogue.store_regular(Index(first_row + own_row), Index(first_column + own_column), result, operands);
+}
