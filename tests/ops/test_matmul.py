@@ -199,6 +199,6 @@ SAMPLES = [
         for a, b in (((1408, 32), (32, 1536)), ((704, 32), (32, 768)), ((128, 64), (64, 384)))
     ),
     Sample("y = Gemm(a, b, c)", {"a": (1, 256), "b": (256, 1536), "c": (1536,)}, dtypes=("float32",), wide=1),
-    Sample("y = Gemm <transB = 1> (a, b)", {"a": (768, 512), "b": (1, 512)}, dtypes=("float32",), wide=1),
+    Sample("y = Gemm <transB = 1> (a, b)", {"a": (1, 512), "b": (28, 512)}, dtypes=("float32",), wide=1),
     Sample("y = MatMul(a, b)", {"a": (65536,), "b": (65536,)}, dtypes=("float32",), wide=0.99),
 ]

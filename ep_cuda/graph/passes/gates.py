@@ -4,7 +4,6 @@ Their columns are interleaved, so that a thread holds both sums and the region i
 also be the halves of one layer.
 """
 
-from collections.abc import Hashable
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +15,7 @@ from ep_cuda.graph.facts import Task
 from ep_cuda.graph.passes.columns import columns_of
 from ep_cuda.graph.passes.epilogues import MOST_EPILOGUE_OPERANDS, RESHAPES
 from ep_cuda.graph.passes.linear import Linear, linear_of, with_tail
+from ep_cuda.graph.passes.linear_weights import Joiner
 from ep_cuda.graph.passes.regions import Region, region_of
 from ep_cuda.graph.passes.views import reshaped
 from ep_cuda.registry.epilogue import Finishing, with_epilogue
@@ -23,13 +23,13 @@ from ep_cuda.registry.formula import FormulaBuilder, Functor
 
 
 def fuse_gates(editor: Editor) -> None:
-    interleaved: dict[Hashable, ir.Value] = {}
+    joiner = Joiner(editor, interleaves=True)
     for task in editor:
         if not (region := region_of(editor, task)) or len(region.operands) < 2:
             continue
         found = {v: linear for v in region.operands if (linear := _linear_behind(editor, v, task))}
         if len(found) == 2:
-            _fuse(editor, task, region, found, interleaved)
+            _fuse(editor, task, region, found, joiner)
 
 
 def _linear_behind(editor: Editor, value: ir.Value, reader: Task) -> Linear | None:
@@ -49,8 +49,7 @@ def _linear_behind(editor: Editor, value: ir.Value, reader: Task) -> Linear | No
         return None
     taken = slice(part.taken.start, part.taken.stop, part.taken.step)
     steps = {name: numbers[taken] for name, numbers in whole.steps.items()}
-    key = whole.weights_key, part.taken
-    return replace(whole, weights=whole.weights[:, taken], weights_key=key, steps=steps)
+    return replace(whole, weights=whole.weights.columns(part.taken), steps=steps)
 
 
 def _layer_of(editor: Editor, value: ir.Value) -> Linear | None:
@@ -77,12 +76,14 @@ def _fuse(
     task: Task,
     region: Region,
     layers: dict[ir.Value, Linear],
-    interleaved: dict[Hashable, ir.Value],
+    joiner: Joiner
 ) -> None:
     a, b = layers.values()
     like, dtype, shape = a.product, a.weights.dtype, editor.shape(task.node.outputs[0])
     others = [value for value in region.operands if value not in layers]
-    if a.source is not b.source or len(others) + len(a.steps) + len(b.steps) > MOST_EPILOGUE_OPERANDS:
+    if a.source is not b.source or a.weights.coding != b.weights.coding:
+        return
+    if len(others) + len(a.steps) + len(b.steps) > MOST_EPILOGUE_OPERANDS:
         return
     if not (shape and like.op and like.op.takes_epilogue and like.op.takes_epilogue(editor.call(like))):
         return
@@ -96,12 +97,9 @@ def _fuse(
             handles[value] = builder.apply(Functor(name), dtype, handles[value], operand)
     formula = builder.build(builder.inline(region.formula, [handles[value] for value in region.operands]))
 
-    key, depth = (a.weights_key, b.weights_key), len(a.weights)
-    if key not in interleaved:
-        weights = np.stack([a.weights, b.weights], axis=-1).reshape(depth, -1)
-        interleaved[key] = editor.constant(weights, f"weights of {like.node.name}")
-    inputs = reshaped(editor, a.source, (*shape[:-1], depth), like), interleaved[key]
-    plain = editor.producer(editor.add("MatMul", *inputs, like=like)[0])
-    assert plain and plain.op
+    source = reshaped(editor, a.source, (*shape[:-1], a.weights.depth), like)
+    plain = joiner.add_product(source, [a.weights, b.weights], like)
+    inputs = plain.node.inputs
+    assert plain.op is not None
     op = with_epilogue(plain.op, len(inputs), Finishing(formula, sums=2))
     editor.add_fused(op, *inputs, *others, like=plain, outputs=task.node.outputs)

@@ -1,6 +1,5 @@
 """Recognises a linear layer: a product with constant weights, and what is then done to each column."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -10,6 +9,9 @@ from ep_cuda.core.dtypes import FLOATS, Array
 from ep_cuda.graph.editor import Editor
 from ep_cuda.graph.facts import Task
 from ep_cuda.graph.passes.regions import Region, region_of
+from ep_cuda.graph.passes.linear_weights import Weights
+from ep_cuda.registry.block_tables import Coding
+from ep_cuda.registry.declaration import MICROSOFT
 
 # What may follow the product, in this order, and the operand with which each changes no bit.
 NEUTRAL = {"Add": -0.0, "Mul": 1.0, "Div": 1.0}
@@ -19,28 +21,46 @@ NEUTRAL = {"Add": -0.0, "Mul": 1.0, "Div": 1.0}
 class Linear:
     product: Task
     source: ir.Value
-    weights: Array  # (depth, columns)
-    weights_key: Hashable  # equal for layers that share their weights
+    weights: Weights
     result: ir.Value
     steps: dict[str, Array] = field(default_factory=dict)  # for each of NEUTRAL, a number for each column
 
     @property
     def width(self) -> int:
-        return int(self.weights.shape[1])
+        return self.weights.width
 
 
 def linear_of(editor: Editor, task: Task | None) -> Linear | None:
-    """The product alone, with the bias of a Gemm."""
-    if not (task and task.shapes and editor.is_op(task, "MatMul", "Gemm")):
+    """The product alone, with its own bias."""
+    if not (task and task.shapes and editor.is_on_device(task)):
         return None
+    if (task.node.domain, task.node.op_type) == (MICROSOFT, "MatMulNBits"):
+        return _quantised(editor, task)
+    return _plain(editor, task) if editor.is_op(task, "MatMul", "Gemm") else None
+
+
+def _quantised(editor: Editor, task: Task) -> Linear | None:
+    source, codes, scales, zeros, _, bias = (*task.node.inputs, None, None, None)[:6]
+    found = [editor.array(value) for value in (codes, scales, zeros, bias) if value]
+    arrays = [array for array in found if array is not None and array.size]
+    if source is None or len(arrays) < len(found):
+        return None
+    steps = {"Add": arrays.pop().ravel()} if bias else {}
+    tables = [arrays[0], *(array.reshape(len(arrays[0]), -1) for array in arrays[1:])]
+    coding = Coding.of(editor.call(task), 1)
+    weights = Weights(tables, coding.dtype, task.node.attributes["K"], (codes, scales, zeros, coding), coding)
+    return Linear(task, source, weights, task.node.outputs[0], steps)
+
+
+def _plain(editor: Editor, task: Task) -> Linear | None:
     (source, constant, *rest), attributes = task.node.inputs, task.node.attributes
     weights, is_transposed = editor.array(constant), bool(attributes.get("transB"))
     if source is None or weights is None or weights.ndim != 2 or weights.dtype not in FLOATS:
         return None
     if attributes.get("transA") or attributes.get("alpha", 1) != 1 or not weights.size:
         return None
-    weights = weights.T if is_transposed else weights
-    linear = Linear(task, source, weights, (constant, is_transposed), task.node.outputs[0])
+    table, key = weights if is_transposed else weights.T, (constant, is_transposed)
+    linear = Linear(task, source, Weights([table], table.dtype, table.shape[1], key), task.node.outputs[0])
     if not any(rest):
         return linear
     bias = _for_each_column(editor.array(rest[0]), linear.width)

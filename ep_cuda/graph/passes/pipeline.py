@@ -15,6 +15,7 @@ from ep_cuda.graph.passes.gates import fuse_gates
 from ep_cuda.graph.passes.groups import fuse_rows, merge_regions
 from ep_cuda.graph.passes.image_layouts import choose_image_layouts
 from ep_cuda.graph.passes.log_sum_exp import fuse_log_sum_exp
+from ep_cuda.graph.passes.packed_tables import pack_tables
 from ep_cuda.graph.passes.regions import fuse_regions
 from ep_cuda.graph.passes.rotations import fuse_rotations
 from ep_cuda.graph.passes.siblings import merge_siblings
@@ -43,7 +44,7 @@ _FUSING: tuple[Pass, ...] = (
     lay_out_attention,
     place_concat_parts,
 )
-_ALWAYS: tuple[Pass, ...] = (lay_out_weights,)
+_ALWAYS: tuple[Pass, ...] = (pack_tables, lay_out_weights)
 
 
 def run_passes(editor: Editor, fuse: bool) -> None:

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from ep_cuda.graph.editor import Editor
 from ep_cuda.graph.passes.epilogues import RESHAPES, product_behind
 from ep_cuda.graph.passes.linear import NEUTRAL, Linear, linear_of, with_tail
+from ep_cuda.graph.passes.linear_weights import Joiner
 from ep_cuda.graph.passes.regions import finish, region_of
 from ep_cuda.registry.formula import FormulaBuilder, Functor
 from ep_cuda.registry.launching import vector_length
@@ -23,16 +24,16 @@ _LONGEST_CHAIN = 4
 
 
 def merge_siblings(editor: Editor) -> None:
-    families: dict[ir.Value, list[Linear]] = defaultdict(list)
+    families: dict[Hashable, list[Linear]] = defaultdict(list)
     for task in editor:
         if linear := linear_of(editor, task):
-            families[linear.source].append(linear)
-    merged: dict[Hashable, ir.Value] = {}
+            families[linear.source, linear.weights.coding].append(linear)
+    joiner = Joiner(editor, interleaves=False)
     for family in families.values():
         layers = [with_tail(editor, linear) for linear in family] if len(family) > 1 else []
         layers = [linear for linear in layers if _gains(editor, linear)]
         for first in range(0, len(layers) - 1, _MOST_SIBLINGS):
-            _merge(editor, layers[first : first + _MOST_SIBLINGS], merged)
+            _merge(editor, layers[first : first + _MOST_SIBLINGS], joiner)
 
 
 def _gains(editor: Editor, linear: Linear) -> bool:
@@ -62,14 +63,10 @@ def _keeps_rows(editor: Editor, value: ir.Value, width: int) -> bool:
     return width in itertools.accumulate(fixed, operator.mul)
 
 
-def _merge(editor: Editor, layers: Sequence[Linear], merged: dict[Hashable, ir.Value]) -> None:
+def _merge(editor: Editor, layers: Sequence[Linear], joiner: Joiner) -> None:
     like, dtype = layers[0].product, layers[0].weights.dtype
-    key = tuple(linear.weights_key for linear in layers)
-    if key not in merged:
-        weights = np.concatenate([linear.weights for linear in layers], axis=1)
-        merged[key] = editor.constant(weights, f"weights of {like.node.name}")
     absorbs = [task for linear in layers for task in (linear.product, editor.producer(linear.result)) if task]
-    (whole,) = editor.add("MatMul", layers[0].source, merged[key], like=like, absorbs=absorbs)
+    (whole,) = joiner.add_product(layers[0].source, [x.weights for x in layers], like, absorbs).node.outputs
 
     builder = FormulaBuilder()
     total = builder.operand(whole, dtype)

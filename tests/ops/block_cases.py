@@ -1,0 +1,45 @@
+"""Weights that are quantised in blocks, and what they stand for."""
+
+import numpy as np
+import onnxruntime
+
+from tests.models import random
+
+
+def packed(codes, bits):
+    """Along the last axis, from the low bits up."""
+    in_byte = 8 // bits
+    padded = np.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, -codes.shape[-1] % in_byte)])
+    return sum(padded[..., n::in_byte] << n * bits for n in range(in_byte)).astype(np.uint8)
+
+
+def layer(name, source, depth, columns, *, bits=4, block=32, zeros="packed", bias=False, dtype="float32"):
+    """A MatMulNBits whose result is `name`: its text, its constants, and the function that it computes."""
+    seed, blocks = sum(name.encode()), -(-depth // block)
+    codes = random((columns, blocks, block), "uint8", seed) >> 8 - bits
+    scales = (random((columns, blocks), seed=seed) / 2**bits / depth**0.5).astype(dtype)
+    points = {
+        None: np.full(scales.shape, 2 ** (bits - 1)),
+        "packed": random(scales.shape, "uint8", seed) >> 8 - bits,
+        "float": (random(scales.shape, seed=seed + 1) + 2 ** (bits - 1)).astype(dtype),
+    }[zeros]
+    addend = random((columns,), dtype, seed) if bias else np.zeros(columns)
+    inputs = {
+        "codes": packed(codes, bits),
+        "scales": scales,
+        "zeros": {"packed": lambda: packed(points, bits), "float": lambda: points}.get(zeros, lambda: None)(),
+        "groups": None,
+        "bias": addend if bias else None,
+    }
+    names = ", ".join("" if value is None else f"{name}_{key}" for key, value in inputs.items()).rstrip(", ")
+    attributes = f"K = {depth}, N = {columns}, bits = {bits}, block_size = {block}"
+    weights = (codes - points.astype(float)[..., None]) * scales.astype(float)[..., None]
+    return (
+        f"{name} = com.microsoft.MatMulNBits <{attributes}> ({source}, {names}) ",
+        {f"{name}_{key}": value for key, value in inputs.items() if value is not None},
+        lambda x: x.astype(float) @ weights.reshape(columns, -1)[:, :depth].T + addend.astype(float),
+    )
+
+
+def oracle(model, feeds):
+    return onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"]).run(None, feeds)
