@@ -7,14 +7,16 @@
 #include "epilogue.cuh"
 #include "packed_codes.cuh"
 
-constexpr int TEAM = 8, TEAM_COLUMNS = 4, MOST_TEAMS = 64;
+constexpr int TEAM = 8, TEAM_COLUMNS = 4;
+// In a block. Several rows need up to 168 registers.
+template <int ROWS> constexpr int MOST_TEAMS = ROWS == 1 ? 64 : 48;
 
 // A kind of weights gives a `Column`, which fetches a `Chunk` of DEPTH elements without waiting for it.
 template <class T>
 struct PlainWeights {
   using Element = T;
   static constexpr int DEPTH = vector_length<T>;
-  static constexpr bool IS_SCALED = false;
+  static constexpr bool IS_PACKED = false;
 
   Pointer<const T> data;
   Size stride;
@@ -41,7 +43,7 @@ struct PackedWeights {
   using Element = T;
   using Zero = Choose<ZERO == FLOAT_ZERO, T, u8>;
   static constexpr int DEPTH = DEPTH_, IN_WORD = 32 / BITS, IN_BYTE = 8 / BITS;
-  static constexpr bool IS_SCALED = true;
+  static constexpr bool IS_PACKED = true;
 
   Pointer<const u32> codes;
   Pointer<const T> scales;
@@ -56,6 +58,14 @@ struct PackedWeights {
 
     DEVICE float at(int k) const { return code_minus<BITS, ZERO != FLOAT_ZERO>(words.at[k / IN_WORD], k % IN_WORD, zero()); }
     DEVICE float scale() const { return widen(factor); }
+
+    template <int COUNT>
+    DEVICE void drop() {
+      constexpr int WORDS = DEPTH / IN_WORD, WHOLE = COUNT / IN_WORD;
+      const auto word = [&](int n) { return words.at[min(n + WHOLE, WORDS - 1)]; };
+#pragma unroll
+      for (int n = 0; n < WORDS; ++n) words.at[n] = WHOLE ? word(n) : __funnelshift_r(word(n), word(n + 1), COUNT * BITS);
+    }
 
     DEVICE float zero() const {
       if constexpr (ZERO == FLOAT_ZERO) return widen(zeros);
@@ -81,45 +91,63 @@ struct PackedWeights {
   DEVICE Column column(u32 n) const { return {codes(), scales(), zeros(), u32(blocks()), u32(block_shift()), n}; }
 };
 
-// Adds one chunk of each column, times the rows from `x` on, of which `depth` elements are left.
-template <class Weights, int ROWS, class T>
-DEVICE void add_chunks(float (&sums)[ROWS][TEAM_COLUMNS], const typename Weights::Chunk (&chunks)[TEAM_COLUMNS], const T* x,
-                       i64 stride, i32 rows, i32 depth) {
-  constexpr int N = vector_length<T>, PIECES = Weights::DEPTH / N, IN_FLIGHT = ROWS == 1 ? PIECES : 1;
-  // One row has fewer sums than weights to scale.
-  constexpr bool SCALES_SUMS = Weights::IS_SCALED && ROWS == 1;
+DEVICE uint4 load_if(bool is_inside, const void* p) { return is_inside ? load_word(static_cast<const uint4*>(p)) : uint4{}; }
+
+template <class T>
+DEVICE float element_of(uint4 word, int k) {
+  Vector<T, vector_length<T>> elements;
+  memcpy(&elements, &word, sizeof(word));
+  return widen(elements.at[k]);
+}
+
+// Adds one chunk of each column, times the row from `x` on, of which `depth` elements are left.
+template <class Weights, class T>
+DEVICE void add_to_row(float (&sums)[TEAM_COLUMNS], const typename Weights::Chunk (&chunks)[TEAM_COLUMNS], const T* x, i32 depth) {
+  constexpr int N = vector_length<T>;
+  uint4 row[Weights::DEPTH / N];
+#pragma unroll
+  for (int k = 0; k < Weights::DEPTH; k += N) row[k / N] = load_if(k == 0 || k < depth, x + k);
   float unscaled[TEAM_COLUMNS] = {};
-  uint4 fetched[IN_FLIGHT][ROWS];
 #pragma unroll
-  for (int piece = 0; piece < PIECES; ++piece) {
+  for (int k = 0; k < Weights::DEPTH; ++k)
 #pragma unroll
-    for (int n = 0; n < (piece % IN_FLIGHT ? 0 : IN_FLIGHT * ROWS); ++n) {
-      const int row = n % ROWS, first = (piece + n / ROWS) * N;
-      const bool is_inside = (row == 0 || row < rows) && (first == 0 || first < depth);
-      fetched[n / ROWS][row] = is_inside ? load_word(reinterpret_cast<const uint4*>(x + row * stride + first)) : uint4{};
+    for (int n = 0; n < TEAM_COLUMNS; ++n) unscaled[n] += element_of<T>(row[k / N], k % N) * chunks[n].at(k);
+#pragma unroll
+  for (int n = 0; n < TEAM_COLUMNS; ++n) sums[n] += unscaled[n] * chunks[n].scale();
+}
+
+// The same for several rows. The registers hold only one vector of each, so packed chunks are used up piecemeal.
+template <class Weights, int ROWS, class T>
+DEVICE void add_to_rows(float (&sums)[ROWS][TEAM_COLUMNS], typename Weights::Chunk (&chunks)[TEAM_COLUMNS], const T* x, i32 depth,
+                        i32 rows, i64 stride) {
+  constexpr int N = vector_length<T>;
+  const T* end = x + (Weights::IS_PACKED ? min(depth, Weights::DEPTH) : N);
+#pragma unroll 1
+  do {
+    uint4 vectors[ROWS];
+    const T* next = x;
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row, next += stride) {
+      asm volatile("" : "+l"(next));  // or else each row's offset is kept in registers
+      vectors[row] = load_if(row < rows, next);
     }
-    float weights[N][TEAM_COLUMNS];
+    float weights[TEAM_COLUMNS][N];
 #pragma unroll
-    for (int n = 0; n < N * TEAM_COLUMNS; ++n) {
-      const auto& chunk = chunks[n / N];
-      weights[n % N][n / N] = chunk.at(piece * N + n % N) * (SCALES_SUMS ? 1 : chunk.scale());
+    for (int n = 0; n < TEAM_COLUMNS; ++n) {
+#pragma unroll
+      for (int k = 0; k < N; ++k) weights[n][k] = chunks[n].at(k) * chunks[n].scale();
+      if constexpr (Weights::IS_PACKED) chunks[n].template drop<N>();
     }
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) {
       if (row && row % 2 == 0 && row >= rows) break;
-      Vector<T, N> factors;
-      memcpy(&factors, &fetched[piece % IN_FLIGHT][row], sizeof(factors));
 #pragma unroll
-      for (int n = 0; n < N * TEAM_COLUMNS; ++n) {
-        const int k = n / TEAM_COLUMNS, column = n % TEAM_COLUMNS;
-        float& sum = SCALES_SUMS ? unscaled[column] : sums[row][column];
-        sum = fmaf(widen(factors.at[k]), weights[k][column], sum);
-      }
+      for (int k = 0; k < N; ++k)
+#pragma unroll
+        for (int n = 0; n < TEAM_COLUMNS; ++n) sums[row][n] += element_of<T>(vectors[row], k) * weights[n][k];
     }
-  }
-  if constexpr (SCALES_SUMS)
-#pragma unroll
-    for (int column = 0; column < TEAM_COLUMNS; ++column) sums[0][column] += unscaled[column] * chunks[column].scale();
+    x += N;
+  } while (Weights::IS_PACKED && x < end);
 }
 
 // The team's total of column threadIdx.x / 2. At each exchange a lane gives away the columns that it will not keep.
@@ -134,11 +162,11 @@ DEVICE float team_total(const float (&sums)[TEAM_COLUMNS]) {
 
 // Rows are whole, aligned vectors. A block takes ROWS of them, and has a slice for every two.
 template <class Weights, int ROWS, class Index, class Epilogue>
-__global__ void __launch_bounds__(TEAM * MOST_TEAMS, ROWS == 1 && !Weights::IS_SCALED ? 2 : 1)
+__global__ void __launch_bounds__(TEAM * MOST_TEAMS<ROWS>, ROWS == 1 && !Weights::IS_PACKED ? 2 : 1)
     matvec(Pointer<const typename Weights::Element> a, Size a_stride, Size all_rows, Size all_columns, Size whole_depth,
            Divisor row_groups, const __grid_constant__ Weights weights, const __grid_constant__ Epilogue epilogue) {
   constexpr int SUMS = Epilogue::SUMS_PER_RESULT;
-  __shared__ float totals[ROWS][(MOST_TEAMS + 1) * TEAM_COLUMNS];
+  __shared__ float totals[ROWS][(MOST_TEAMS<ROWS> + 1) * TEAM_COLUMNS];
 
   i32 block = blockIdx.x;
   const i32 first_row = ROWS == 1 ? 0 : row_groups.split(block) * ROWS, rows = min(i32(all_rows()) - first_row, ROWS);
@@ -161,7 +189,8 @@ __global__ void __launch_bounds__(TEAM * MOST_TEAMS, ROWS == 1 && !Weights::IS_S
     typename Weights::Chunk chunks[TEAM_COLUMNS];
 #pragma unroll
     for (int n = 0; n < TEAM_COLUMNS; ++n) chunks[n] = sources[n].fetch(k);
-    add_chunks<Weights>(sums, chunks, x + k, stride, rows, depth - k);
+    if constexpr (ROWS == 1) add_to_row<Weights>(sums[0], chunks, x + k, depth - k);
+    else add_to_rows<Weights>(sums, chunks, x + k, depth - k, rows, stride);
   }
 
 #pragma unroll

@@ -43,9 +43,14 @@ def _shape(call: Call) -> list[Shape]:
 
 def _lower(step: Step) -> list[Tensor]:
     coding, (gathered, quantised), codes = Coding.of(step, DATA), axes_of_table(step), step.tensor(DATA)
-    zeros, shape = step.tensor(ZEROS) if step.has(ZEROS) else None, (*codes.shape[:-1], codes.shape[-1] * coding.in_byte)
+    zeros, shape = (
+        step.tensor(ZEROS) if step.has(ZEROS) else None,
+        (*codes.shape[:-1], codes.shape[-1] * coding.in_byte),
+    )
     out = step.new_output()
-    BlockTable(coding, codes, step.tensor(SCALES), zeros, shape, quantised).gather_into(step, out, step.tensor(CHOSEN), gathered)
+    BlockTable(coding, codes, step.tensor(SCALES), zeros, shape, quantised).gather_into(
+        step, out, step.tensor(CHOSEN), gathered
+    )
     return [out]
 
 

@@ -44,7 +44,11 @@ def _shape(call: Call) -> list[Shape]:
     for size, wanted in zip(codes[1:], (blocks, blob), strict=True):
         call.require(size == wanted, f"B has shape {codes}, and needs (N, {blocks}, {blob})")
     # Older quantisers flatten these.
-    per_column = {SCALES: ("scales", blocks), ZEROS: ("zero_points", coding.zeros_in_line(blocks)), BIAS: ("bias", 1)}
+    per_column = {
+        SCALES: ("scales", blocks),
+        ZEROS: ("zero_points", coding.zeros_in_line(blocks)),
+        BIAS: ("bias", 1),
+    }
     for index, (name, count) in per_column.items():
         if call.has(index):
             size = math.prod(call.shape(index))
@@ -63,7 +67,9 @@ def _shape_with_columns(call: Call) -> list[Shape]:
 @functools.cache
 def _packed_weights(coding: Coding) -> WeightKind:
     chunk = min(coding.block, _CHUNK_BITS // coding.bits, _LONGEST_CHUNK)
-    return WeightKind(f"PackedWeights<{cuda_type(coding.dtype)}, {coding.bits}, {chunk}, {coding.zero_point}>", chunk)
+    return WeightKind(
+        f"PackedWeights<{cuda_type(coding.dtype)}, {coding.bits}, {chunk}, {coding.zero_point}>", chunk
+    )
 
 
 def _lower(step: Step) -> list[Tensor]:
@@ -83,7 +89,9 @@ def _lower(step: Step) -> list[Tensor]:
 
 def _can_stream(table: BlockTable, depth: int) -> bool:
     is_small = index_for(max(table.scales.size, table.shape[1])) == "i32"
-    return is_small and depth > 0 and depth % vector_length(table.coding.dtype) == 0 and is_aligned(table.codes)
+    return (
+        is_small and depth > 0 and depth % vector_length(table.coding.dtype) == 0 and is_aligned(table.codes)
+    )
 
 
 def _in_vectors(step: Step, a: Tensor, rows: int) -> Tensor:
@@ -139,9 +147,21 @@ DECLARATIONS = [
     Declaration(
         name="MatMulNBits",
         inputs="A B:Q scales zero_points?:Z g_idx?:G bias?",
-        types={"T": MATVEC_DTYPES, "Q": frozenset({UINT8}), "Z": MATVEC_DTYPES | {UINT8}, "G": frozenset({INT32})},
+        types={
+            "T": MATVEC_DTYPES,
+            "Q": frozenset({UINT8}),
+            "Z": MATVEC_DTYPES | {UINT8},
+            "G": frozenset({INT32}),
+        },
         # accuracy_level permits rounding A, which is never done.
-        attributes={"K": int, "N": int, "block_size": int, "bits": 4, "accuracy_level": 0, "weight_prepacked": 0},
+        attributes={
+            "K": int,
+            "N": int,
+            "block_size": int,
+            "bits": 4,
+            "accuracy_level": 0,
+            "weight_prepacked": 0,
+        },
         required=("K", "N", "block_size"),
         unsupported=("g_idx",),
     )

@@ -92,7 +92,9 @@ class BlockTable(NamedTuple):
         out = step.new_scratch(self.coding.dtype, self.shape)
         width = self._width(out.size)
         kernel = self.coding.dequantizing_kernel(width, index_for(out.size))
-        step.launch(kernel, ceil_div(out.size, width * THREADS), THREADS, write(out), out.size, self._argument)
+        step.launch(
+            kernel, ceil_div(out.size, width * THREADS), THREADS, write(out), out.size, self._argument
+        )
         return out
 
     def gather_into(self, step: Step, out: Tensor, indices: Tensor, axis: int) -> None:

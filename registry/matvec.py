@@ -16,10 +16,10 @@ from ep_cuda.registry.step import Step
 
 MATVEC_DTYPES = frozenset({FLOAT16, BFLOAT16, FLOAT32})
 ROWS_IN_BLOCK = 8
-_TEAM, _TEAM_COLUMNS, _MOST_TEAMS = 8, 4, 64
+_TEAM, _TEAM_COLUMNS = 8, 4
 _TEAMS_IN_WARP, _TEAMS_IN_SMALL_BLOCK = 4, 16
-# As many as 64 registers a thread allow. They keep 64 KiB in flight, where an H100 needs about 20.
-_TEAMS_IN_MULTIPROCESSOR = 128
+# As in the launch bounds. A team keeps 512 bytes in flight, and an H100's multiprocessor needs about 20 KiB.
+_MOST_TEAMS_FOR_ONE_ROW, _MOST_TEAMS_FOR_SEVERAL = 64, 48
 # Blocks do not share a column, so a product that is deep and narrow would leave most multiprocessors idle.
 _FEWEST_COLUMNS, _MOST_DEPTH_FOR_A_COLUMN = 32, 64
 
@@ -27,10 +27,11 @@ _FEWEST_COLUMNS, _MOST_DEPTH_FOR_A_COLUMN = 32, 64
 class WeightKind(NamedTuple):
     name: str  # of the struct
     chunk: int  # the depth that a thread takes at a step
+    resident_blocks: int = 1  # of the largest size, for one row
 
 
 def plain_weights(dtype: DType) -> WeightKind:
-    return WeightKind(f"PlainWeights<{cuda_type(dtype)}>", vector_length(dtype))
+    return WeightKind(f"PlainWeights<{cuda_type(dtype)}>", vector_length(dtype), 2)
 
 
 def matvec_kernel(kind: WeightKind, rows: int, finishing: Finishing, index: str = "i32") -> Kernel:
@@ -68,7 +69,7 @@ def launch_matvec(
     """`a` is one matrix whose rows are whole, aligned vectors, and `out` is a plane."""
     rows, depth = a.shape[-2:]
     columns = out.size // rows * epilogue.finishing.sums
-    blocks, threads = _geometry(step.target.multiprocessors, rows, columns, ceil_div(depth, kind.chunk))
+    blocks, threads = _geometry(step.target.multiprocessors, kind, rows, columns, depth)
     step.launch(
         matvec_kernel(kind, rows, epilogue.finishing, epilogue.index_type(out)),
         blocks,
@@ -85,16 +86,21 @@ def launch_matvec(
 
 
 @functools.lru_cache(maxsize=1024)
-def _geometry(multiprocessors: int, rows: int, columns: int, chunks: int) -> tuple[int, Dim3]:
+def _geometry(
+    multiprocessors: int, kind: WeightKind, rows: int, columns: int, depth: int
+) -> tuple[int, Dim3]:
     """The depth is sliced until each thread takes one step, or else the GPU is full."""
     row_groups, column_groups = ceil_div(rows, ROWS_IN_BLOCK), ceil_div(columns, _TEAM_COLUMNS)
-    groups, team_steps = row_groups * column_groups, max(ceil_div(chunks, _TEAM), 1)
-    most_slices = min(max(multiprocessors * _TEAMS_IN_MULTIPROCESSOR // groups, 1), _MOST_TEAMS)
+    groups, team_steps = row_groups * column_groups, ceil_div(depth, _TEAM * kind.chunk)
+    most_teams, resident = (
+        (_MOST_TEAMS_FOR_ONE_ROW, kind.resident_blocks) if rows == 1 else (_MOST_TEAMS_FOR_SEVERAL, 1)
+    )
+    most_slices = min(max(multiprocessors * resident * most_teams // groups, 1), most_teams)
     slices = max(
         ceil_div(team_steps, ceil_div(team_steps, most_slices)), ceil_div(min(rows, ROWS_IN_BLOCK), 2)
     )
     across = 1
-    while 2 * across * multiprocessors <= groups and 2 * across * slices <= _MOST_TEAMS:
+    while 2 * across * multiprocessors <= groups and 2 * across * slices <= most_teams:
         if across >= _TEAMS_IN_WARP and across * slices >= _TEAMS_IN_SMALL_BLOCK:
             break
         across *= 2

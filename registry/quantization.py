@@ -16,6 +16,7 @@ from ep_cuda.core.dtypes import (
     INTEGERS,
     NARROW,
     ONNX_DTYPES,
+    UINT8,
     DType,
     ValueType,
 )
@@ -36,7 +37,6 @@ from ep_cuda.registry.launching import (
 from ep_cuda.registry.op import Op
 from ep_cuda.registry.step import Step
 
-_UINT8: DType = np.dtype(np.uint8)
 _REALS = frozenset({FLOAT16, BFLOAT16, FLOAT32})
 _SCALES = _REALS | {FLOAT8_E8M0}
 _LEVELS = frozenset(dtype for dtype in INTEGERS if dtype.itemsize <= 2) | NARROW - {FLOAT8_E8M0}
@@ -58,7 +58,7 @@ def _named_dtype(call: Call, attribute: str, default: DType, allowed: frozenset[
 def _output_dtype(call: Call) -> DType:
     if call.op_type == "DequantizeLinear":
         return _named_dtype(call, "output_dtype", call.dtype(1), _REALS)
-    dtype = _named_dtype(call, "output_dtype", call.dtype(2) if call.has(2) else _UINT8, _LEVELS)
+    dtype = _named_dtype(call, "output_dtype", call.dtype(2) if call.has(2) else UINT8, _LEVELS)
     call.require(not call.has(2) or call.dtype(2) == dtype, "output_dtype is not the zero point's type")
     return dtype
 
@@ -183,7 +183,7 @@ OPS = [
         name="DynamicQuantizeLinear",
         since=11,
         dtypes=(frozenset({FLOAT32}),),
-        result=lambda call: [ValueType(_UINT8), ValueType(FLOAT32), ValueType(_UINT8)],
+        result=lambda call: [ValueType(UINT8), ValueType(FLOAT32), ValueType(UINT8)],
         shape=lambda call: [call.shape(0), (), ()],
         lower=_lower_dynamic,
         anticipate=lambda call: _dynamic_kernels(),

@@ -12,6 +12,7 @@ Array = NDArray[Any]
 DType = np.dtype[Any]
 
 BOOL: DType = np.dtype(np.bool_)
+UINT8: DType = np.dtype(np.uint8)
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
 FLOAT16: DType = np.dtype(np.float16)

@@ -21,7 +21,9 @@ def products(model, x, **options):
 
 
 @pytest.mark.parametrize(
-    ("rows", "options", "count"), [(1, {}, 1), (30, {}, 1), (1, {"zeros": None}, 2), (1, {"block": 16}, 2)], ids=str
+    ("rows", "options", "count"),
+    [(1, {}, 1), (30, {}, 1), (1, {"zeros": None}, 2), (1, {"block": 16}, 2)],
+    ids=str,
 )
 def test_a_gate_is_one_product_if_the_codings_are_alike(check, rows, options, count):
     x = random((rows, 96))

@@ -42,4 +42,6 @@ def layer(name, source, depth, columns, *, bits=4, block=32, zeros="packed", bia
 
 
 def oracle(model, feeds):
-    return onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"]).run(None, feeds)
+    return onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"]).run(
+        None, feeds
+    )

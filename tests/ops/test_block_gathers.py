@@ -15,13 +15,17 @@ def table(shape, codes, *, bits=4, block=16, axes=(0, -1), has_zeros=True, dtype
     gathered, quantised = axes
     lowest, counts = -8 if codes == "int4" else 0, list(shape)
     counts[quantised] = -(-shape[quantised] // block)
-    values, zeros = ((random(size, "uint8") >> 8 - bits).astype(int) + lowest for size in (shape, tuple(counts)))
+    values, zeros = (
+        (random(size, "uint8") >> 8 - bits).astype(int) + lowest for size in (shape, tuple(counts))
+    )
     scales = random(tuple(counts), dtype)
     stored = (lambda x: packed(x, bits)) if codes == "uint8" else (lambda x: x.astype(codes))
     constants = {"data": stored(values), "scales": scales} | ({"zeros": stored(zeros)} if has_zeros else {})
     if not has_zeros:
         zeros[...] = 2 ** (bits - 1) if codes == "uint8" else 0
-    spread = [np.take(x, np.arange(shape[quantised]) // block, quantised) for x in (zeros, scales.astype(float))]
+    spread = [
+        np.take(x, np.arange(shape[quantised]) // block, quantised) for x in (zeros, scales.astype(float))
+    ]
     attributes = f"bits = {bits}, block_size = {block}, gather_axis = {gathered}, quantize_axis = {quantised}"
     nodes = f"y = com.microsoft.GatherBlockQuantized <{attributes}> (data, i, scales{', zeros' * has_zeros})"
     return nodes, constants, ((values - spread[0]) * spread[1]).astype(dtype)
@@ -88,4 +92,4 @@ def test_what_is_refused_at_load(old, new, complaint):
 
 
 _NODES, _CONSTANTS, _ = table((64, 1024), "int4", block=128, dtype="float16")
-SAMPLES = [Sample(_NODES, {"i": i64([5, 60, 7])}, _CONSTANTS, dtypes=("float16",))]
+SAMPLES = [Sample(_NODES, {"i": i64([5, 60, 7])}, _CONSTANTS, dtypes=("float16",), wide=0.5)]

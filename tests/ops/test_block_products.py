@@ -59,7 +59,9 @@ def test_halves(check, dtype, rows):
 @pytest.mark.full
 @pytest.mark.parametrize("rows", [1, 5, 30])
 @pytest.mark.parametrize(("dtype", "block"), [("float32", 16), ("float16", 32), ("bfloat16", 128)])
-@pytest.mark.parametrize(("bits", "zeros"), [(2, None), (2, "packed"), (4, "float"), (8, "packed"), (8, "float")])
+@pytest.mark.parametrize(
+    ("bits", "zeros"), [(2, None), (2, "packed"), (4, "float"), (8, "packed"), (8, "float")]
+)
 def test_other_codings(check, rows, dtype, block, bits, zeros):
     assert_right(check, (rows, 328), 13, dtype=dtype, block=block, bits=bits, zeros=zeros)
 
@@ -106,7 +108,9 @@ def test_what_is_refused_at_load(old, new, complaint):
     nodes, constants, _ = layer("y", "x", 64, 9)
     constants |= {"groups": np.zeros(64, np.int32), "few": random((3,))}
     with pytest.raises(ep_cuda.Error, match=complaint):
-        session_on(RecordingDevice(), build(nodes.replace(old, new), {"x": random((1, 64))}, constants=constants))
+        session_on(
+            RecordingDevice(), build(nodes.replace(old, new), {"x": random((1, 64))}, constants=constants)
+        )
 
 
 def sample(rows, dtype, **limits):
@@ -114,9 +118,10 @@ def sample(rows, dtype, **limits):
     return Sample(nodes, {"x": (rows, 1024)}, constants, dtypes=(dtype,), **limits)
 
 
+# A lane needs 64 or 128 bytes of each row, so it takes the halves of a sector from the cache one by one.
 SAMPLES = [
-    sample(1, "float16"),
-    sample(1, "float32"),
-    sample(8, "float16"),
-    sample(32, "float16"),
+    sample(1, "float16", sectors=1.5),
+    sample(1, "float32", sectors=1.65),
+    sample(8, "float16", sectors=1.9),
+    sample(32, "float16", wide=0.85),
 ]

@@ -10,6 +10,7 @@ from ep_cuda.graph.facts import Origin, Role, Task
 from ep_cuda.graph.half.flows import (
     ATTENTION_MASK,
     AVERAGES,
+    LOOKUPS,
     SOFTMAXES,
     Facts,
     Flow,
@@ -31,7 +32,7 @@ _ARITHMETIC = op_types(
     "HardSigmoid HardSwish IsNaN LeakyRelu LRN Max Mean Min Mish Mul Neg PRelu Relu Resize RotaryEmbedding "
     "Selu Sigmoid Softplus Softsign Sub Sum SwiGLU Swish Tanh Upsample Where"
 )
-_CONVERTIBLE = _MOVES | _ARITHMETIC | AVERAGES | NORMS | SOFTMAXES
+_CONVERTIBLE = _MOVES | _ARITHMETIC | AVERAGES | LOOKUPS | NORMS | SOFTMAXES
 _ATTENTION_SCORES = 3
 
 
@@ -90,7 +91,7 @@ class _Choice:
         # A Cast before the first would keep it from being folded into the weights, or part it from Softmax.
         if flow.op_type in ("BatchNormalization", "IsNaN"):
             return follows_half
-        is_lookup = flow.op_type == "Gather" and any(self._facts[v].data is not None for v in flow.inputs)
+        is_lookup = flow.op_type in LOOKUPS and any(self._facts[v].data is not None for v in flow.inputs)
         is_between = not self._before_products.isdisjoint(flow.outputs)
         return flow.op_type in _CONVERTIBLE and is_between and (follows_half or is_lookup)
 

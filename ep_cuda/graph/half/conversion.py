@@ -132,6 +132,7 @@ class _Graph:
     def _cast(self, source: ir.Value, result: ir.Value, dtype: DType, like: Node) -> None:
         node = replace(
             like,
+            domain="",
             op_type="Cast",
             schema=_CAST,
             attributes=definition("Cast")[1] | {"to": ONNX_CODES[dtype]},

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from ep_cuda.core.dtypes import FLOATS, INTEGERS
 from ep_cuda.graph.facts import Fact, Task
+from ep_cuda.registry.declaration import MICROSOFT
 
 Facts = Mapping[ir.Value, Fact]
 
@@ -16,7 +17,12 @@ def op_types(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
-PRODUCTS = op_types("Attention CausalConvWithState Conv ConvTranspose Einsum Gemm GroupedMatMul MatMul")
+PRODUCTS = op_types(
+    "Attention CausalConvWithState Conv ConvTranspose Einsum Gemm GroupedMatMul MatMul MatMulNBits"
+)
+LOOKUPS = op_types("Gather GatherBlockQuantized")
+# Of the ops in other domains, only these are known here.
+_FOREIGN = frozenset({(MICROSOFT, "GatherBlockQuantized"), (MICROSOFT, "MatMulNBits")})
 AVERAGES = op_types("GlobalAveragePool GlobalMaxPool ReduceMax ReduceMean ReduceMin")
 TOTALS = op_types("GlobalLpPool ReduceL1 ReduceL2 ReduceProd ReduceSum ReduceSumSquare")
 SOFTMAXES = op_types("LogSoftmax Softmax")
@@ -60,8 +66,9 @@ class Flow(NamedTuple):
 
     @property
     def op_type(self) -> str:
-        """Empty unless it is a standard op."""
-        return self.task.node.op_type if self.task and not self.task.node.domain else ""
+        """Empty unless it is a known op."""
+        node = self.task.node if self.task else None
+        return node.op_type if node and (not node.domain or (node.domain, node.op_type) in _FOREIGN) else ""
 
     @property
     def is_product(self) -> bool:

@@ -25,7 +25,7 @@ NORMS = op_types(
 _BOUNDED = op_types("Atan Cos Erf GRU HardSigmoid Hardmax Log LSTM Sigmoid Sign Sin Softmax Softsign Tanh")
 _GROWING = op_types("Cosh CumProd CumSum Det DFT Exp Expm1 LpPool Pow Range Sinh STFT Tan")
 # Their constants, or their first two inputs, scale the result, so that a tiny one makes it tiny.
-_SCALING = op_types("DequantizeLinear Div Gather Mul")
+_SCALING = op_types("DequantizeLinear Div Gather GatherBlockQuantized Mul")
 
 
 class Range(Enum):

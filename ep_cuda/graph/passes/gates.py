@@ -71,13 +71,7 @@ def _columns(editor: Editor, value: ir.Value) -> Shape | None:
     return shape[-1:] if shape else None
 
 
-def _fuse(
-    editor: Editor,
-    task: Task,
-    region: Region,
-    layers: dict[ir.Value, Linear],
-    joiner: Joiner
-) -> None:
+def _fuse(editor: Editor, task: Task, region: Region, layers: dict[ir.Value, Linear], joiner: Joiner) -> None:
     a, b = layers.values()
     like, dtype, shape = a.product, a.weights.dtype, editor.shape(task.node.outputs[0])
     others = [value for value in region.operands if value not in layers]

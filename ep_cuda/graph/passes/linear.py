@@ -8,8 +8,8 @@ import onnx_ir as ir
 from ep_cuda.core.dtypes import FLOATS, Array
 from ep_cuda.graph.editor import Editor
 from ep_cuda.graph.facts import Task
-from ep_cuda.graph.passes.regions import Region, region_of
 from ep_cuda.graph.passes.linear_weights import Weights
+from ep_cuda.graph.passes.regions import Region, region_of
 from ep_cuda.registry.block_tables import Coding
 from ep_cuda.registry.declaration import MICROSOFT
 

@@ -15,7 +15,7 @@ from ep_cuda.registry.block_tables import Coding
 
 @dataclass(frozen=True)
 class Weights:
-    # The first axis of each is the columns. Plain weights are one, and others are codes, scales and zero points.
+    # The plain weights, or else codes, scales and zero points. The first axis of each is the columns.
     tables: Sequence[Array]
     dtype: DType
     depth: int
