@@ -11,7 +11,8 @@ from tests.ops.product_cases import cuts_the_depth, operand, use_mma_tile, use_t
 
 # Rows, depth, columns and dtype. Odd columns leave rows unaligned.
 PATHS = {
-    "thin": ("matmul_thin", 3, 40, 37, "float32"),
+    "matvec": ("matvec", 3, 40, 37, "float32"),
+    "thin": ("matmul_thin", 3, 28, 37, "float32"),
     "thin in parts": ("matmul_thin", 5, 9000, 12, "float32"),
     "tiles": ("matmul", 35, 21, 37, "float32"),
     "tiles in parts": ("matmul", 35, 1200, 36, "float32"),

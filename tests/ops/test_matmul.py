@@ -32,7 +32,7 @@ def test_each_tile_with_each_operand_layout(check, monkeypatch, tile, dtype, siz
 @pytest.mark.parametrize(
     ("sizes", "template", "is_cut"),
     [
-        ((1, 72, 1100), "matmul_thin", False),
+        ((1, 28, 1100), "matmul_thin", False),
         ((3, 131, 67), "matmul_thin", False),
         ((133, 45, 7), "matmul_thin", False),
         ((1, 20003, 1), "matmul_thin", True),
