@@ -4,11 +4,12 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ep_cuda.core.dtypes import ValueType
 from ep_cuda.core.errors import InputError, printable
 from ep_cuda.core.tensor import Buffer, Tensor, dense_strides
 from ep_cuda.device import dlpack
 from ep_cuda.device.arrays import DeviceArray, Form, Holding
-from ep_cuda.device.interface import Device, Stream
+from ep_cuda.device.interface import Device, Memory, Stream
 from ep_cuda.graph.model import Port
 
 # The widest access of a kernel. An array's distance from such a boundary is its offset.
@@ -19,6 +20,17 @@ def is_on_a_device(fed: Any) -> bool:
     if type(fed) is DeviceArray:
         return True
     return hasattr(fed, "__dlpack_device__") and fed.__dlpack_device__()[0] not in dlpack.HOST_DEVICES
+
+
+def is_ready(fed: DeviceArray, declared: ValueType, device: Device) -> bool:
+    """Whether the feed needs no conversion and no waiting. A decoder brings dozens of these to each run."""
+    return (
+        (holding := fed._holding) is not None
+        and holding.device is device
+        and not holding.consumers
+        and fed._form.dtype is declared.dtype
+        and not declared.sequence
+    )
 
 
 def adopt(name: str, fed: Any, device: Device | None, stream: Stream | None) -> DeviceArray:
@@ -62,10 +74,16 @@ def _elsewhere(name: str, place: str) -> InputError:
 
 def check_donations(ports: Sequence[Port], values: Sequence[Any], donated: frozenset[str]) -> None:
     """What may be overwritten must be writeable, and must not be fed twice."""
+    arrays = arrays_in(values)
+    owners = {
+        holding.owner for array in arrays if (holding := array._holding) and type(holding.owner) is Memory
+    }
+    if len(owners) == len(arrays):
+        return  # each has an allocation of ours to itself
     spans = []
     for port, value in zip(ports, values, strict=True):
         is_donated = port.name in donated
-        for array in arrays_in(value):
+        for array in arrays_in([value]):
             holding, form = array._holding, array._form
             assert holding is not None
             if is_donated and holding.is_read_only:
@@ -86,7 +104,12 @@ def spend(arrays: Iterable[DeviceArray]) -> None:
         array._holding = None
 
 
-def arrays_in(value: Any) -> Sequence[DeviceArray]:
-    if type(value) is DeviceArray:
-        return (value,)
-    return [item for item in value if type(item) is DeviceArray] if isinstance(value, list | tuple) else ()
+def arrays_in(values: Iterable[Any]) -> list[DeviceArray]:
+    """Those in sequences too."""
+    arrays = []
+    for value in values:
+        if type(value) is DeviceArray:
+            arrays.append(value)
+        elif isinstance(value, list | tuple):
+            arrays += [item for item in value if type(item) is DeviceArray]
+    return arrays

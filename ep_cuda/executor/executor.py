@@ -308,7 +308,7 @@ class Executor:
 
 
 def _donated(feeds: Mapping[str, Any], donate: Collection[str]) -> list[DeviceArray]:
-    return [array for name in donate for array in arrays_in(feeds.get(name))]
+    return arrays_in(map(feeds.get, donate))
 
 
 def _compute_on_host(task: Task, values: Mapping[ir.Value, Any]) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -29,9 +29,9 @@ def check_names(given: Iterable[Any], known: Collection[str], kind: str) -> None
             raise InputError(f"The model has no {kind} named {name!r}. {hint}Its {kind}s are {list(known)}.")
 
 
-def convert_feed(port: Port, feeds: Mapping[str, Any], adopt: Adopt) -> Any:
+def convert_feed(port: Port, fed: Any, adopt: Adopt) -> Any:
     """The feed as an array on the host or the device, a list of those or None, of the declared dtype."""
-    fed, declared = feeds.get(port.name), port.type
+    declared = port.type
     if fed is None:
         if declared.optional:
             return None

@@ -54,13 +54,14 @@ def grow(
     """Replaces each donated cache among `values` that has too little room. Bad feeds are reported later."""
     try:
         sizes = {symbol: values[port].shape[axis] for symbol, (port, axis) in caches.sources.items()}
-        planned = [(append, evaluate(append.rows, sizes)) for append in caches.appends]
+        planned = [evaluate(append.rows, sizes) for append in caches.appends]
     except (IndexError, Undecided):
         return None
     appends, counts, spare = [], [], math.inf
-    for append, rows in planned:
-        array, axis = values[append.port], append.axis
-        if type(array) is not DeviceArray or ports[append.port].name not in donated:
+    growing: dict[int, Sequence[int]] = {}
+    for append, rows in zip(caches.appends, planned, strict=True):
+        port, axis = append.port, append.axis
+        if type(array := values[port]) is not DeviceArray or ports[port].name not in donated:
             continue
         if axis >= len(array._shape) or rows < 0:
             return None
@@ -68,11 +69,12 @@ def grow(
         if room is None or room[0] != axis or room[1] < needed:
             if _pitch(array, axis) is None:
                 continue
-            values[append.port] = array = enlarge(array, _with_room(array, axis, needed))
+            values[port] = array = enlarge(array, _with_room(array, axis, needed))
             room = array._form.room
         assert room is not None
         appends.append(append)
         counts.append(rows)
+        growing[port] = (axis,)
         if room[1] - needed < spare:
             spare = room[1] - needed
     if not appends:
@@ -81,7 +83,6 @@ def grow(
     length = values[appends[0].port]._shape[appends[0].axis]
     window = length - length % _MOST_LENGTHS
     lengths = range(max(window, _LEAST_SHARED_LENGTH), min(window + _MOST_LENGTHS, length + int(spare) + 1))
-    growing: dict[int, Sequence[int]] = {append.port: (append.axis,) for append in appends}
     totals = length, length + counts[0]
     for port, axes in caches.followers.items():
         if axes and port not in growing:

@@ -137,6 +137,9 @@ class SegmentCache:
         self._cost = 0
         self._lock = threading.Lock()
 
+    def __len__(self) -> int:
+        return len(self._segments)
+
     def get(self, key: Hashable, build: Callable[[], "Segment"]) -> "Segment":
         with self._lock:
             segment = self._segments.get(key)

@@ -1,5 +1,6 @@
 """Turns a call's feeds into the values that its program is given."""
 
+import itertools
 from collections.abc import Mapping
 from enum import Enum
 from typing import Any
@@ -11,7 +12,7 @@ from ep_cuda.core.tensor import dense_strides
 from ep_cuda.device.arrays import DeviceArray, Form, Holding
 from ep_cuda.executor.analysis import Analysis
 from ep_cuda.executor.context import Context
-from ep_cuda.executor.device_feeds import adopt, check_donations
+from ep_cuda.executor.device_feeds import adopt, check_donations, is_ready
 from ep_cuda.executor.feeds import convert_feed
 from ep_cuda.executor.growth import Growth, copy_rows, grow
 
@@ -40,17 +41,29 @@ def receive(
         adopted.append(array := adopt(name, fed, context.device, context.stream))
         return array
 
-    values = [convert_feed(port, feeds, take) for port in ports]
+    values = []
+    for port in ports:
+        if (
+            type(fed := feeds.get(port.name)) is DeviceArray
+            and context
+            and is_ready(fed, port.type, context.device)
+        ):
+            adopted.append(fed)
+        else:
+            fed = convert_feed(port, fed, take)
+        values.append(fed)
     if context is None or not (adopted or (donated and stakes is not Stakes.REAL)):
         return values, None
     if donated:
         check_donations(ports, values, donated)
-    for number, keyed in enumerate(analysis.keyed_inputs):
-        if keyed and type(values[number]) is DeviceArray:
+    for number in itertools.compress(itertools.count(), analysis.keyed_inputs):
+        if type(values[number]) is DeviceArray:
             context.stream.synchronize()  # it may be waiting for the array's producer
             values[number] = values[number].numpy()
-        elif stakes is not Stakes.REAL and not keyed and ports[number].name in donated:
-            values[number] = _stand_in(values[number], context, stakes)
+    if stakes is not Stakes.REAL:
+        for number, keyed in enumerate(analysis.keyed_inputs):
+            if not keyed and ports[number].name in donated:
+                values[number] = _stand_in(values[number], context, stakes)
     if not (donated and analysis.caches.appends):
         return values, None
 

@@ -34,7 +34,13 @@ class Request:
             describe(v, keyed, met) for v, keyed in zip(values, route.analysis.keyed_inputs, strict=True)
         ]
         if growth:
-            for port in growth.growing:
+            first, likeness = 0, None
+            for port, axes in growth.growing.items():
+                # Most caches are alike. Referring to the first keeps the key quick to hash and to compare.
+                if (described[port], axes) == likeness:
+                    described[port] = first
+                    continue
+                first, likeness = port, (described[port], axes)
                 kind, shape, *elements = described[port]
                 if type(kind) is Form and kind.room is None and kind.strides == dense_strides(shape):
                     kind = kind.dtype, kind.offset  # the rest follows from the shape

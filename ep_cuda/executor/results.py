@@ -1,5 +1,6 @@
 """Turns a segment's results into values that the receiver owns."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -51,8 +52,14 @@ def _on_device(tensor: Tensor, place: Place, room: tuple[int, int] | None) -> Re
         return lambda run: DeviceArray(run.results[index], form, shape)
     if room is None or not isinstance(length := shape[room[0]], Stretch):
         return lambda run: DeviceArray(run.values[index]._holding, form, shape)
-    before, least, after = shape[: room[0]], int(length.values[0]), shape[room[0] + 1 :]
-    return lambda run: DeviceArray(run.values[index]._holding, form, (*before, least + run.position, *after))
+    shapes = _shapes(shape[: room[0]], length, shape[room[0] + 1 :])
+    return lambda run: DeviceArray(run.values[index]._holding, form, shapes[run.position])
+
+
+@functools.lru_cache(maxsize=4)
+def _shapes(before: tuple[int, ...], length: Stretch, after: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """One for each length. A model's caches are mostly alike, and share the list."""
+    return [(*before, rows, *after) for rows in length.values.tolist()]
 
 
 def stand_in(value: Value) -> Any:

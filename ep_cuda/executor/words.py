@@ -59,17 +59,20 @@ class Words:
         offsets: list[int | Stretch] = [offset for _, offset in self._words]
         positions = max((len(offset.values) for offset in offsets if isinstance(offset, Stretch)), default=1)
         self._table = np.empty((positions, len(self._words)), np.int64)
-        brought: dict[Place, int] = {}
-        sources = []
+        brought = dict.fromkeys(base for base, _ in self._words if isinstance(base, tuple))
+        self._fed = [index for slot, index in brought if slot is Slot.CALLER]
+        self._results = [index for slot, index in brought if slot is Slot.RESULTS]
+        places = [*((Slot.CALLER, i) for i in self._fed), *((Slot.RESULTS, i) for i in self._results)]
+        numbers: dict[_Base, int] = {place: number + 1 for number, place in enumerate(places)}
+        self._sources = np.array([numbers.get(base, 0) for base, _ in self._words], np.intp)
         for number, (base, offset) in enumerate(self._words):
             self._table[:, number] = offset.values if isinstance(offset, Stretch) else offset
             if isinstance(base, Buffer):
                 self._table[:, number] += address_of(base)
-            sources.append(brought.setdefault(base, len(brought) + 1) if isinstance(base, tuple) else 0)
-        self._brought, self._sources = list(brought), np.array(sources, np.intp)
 
     def write(self, words: Array, run: Run) -> None:
-        bases = np.array([0, *[address_in(run, place) for place in self._brought]], np.int64)
+        fed = [run.values[index]._holding.address for index in self._fed]
+        bases = np.array([0, *fed, *[run.results[index].address for index in self._results]], np.int64)
         np.add(self._table[min(run.position, len(self._table) - 1)], bases[self._sources], out=words)
 
     def current(self, tensor: Tensor) -> Tensor:
