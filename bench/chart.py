@@ -1,4 +1,4 @@
-"""Draws the model rows of a recorded run: python -m bench.chart bench/results/<card>.json"""
+"""Draws the model and decode rows of a recorded run: python -m bench.chart bench/results/<card>.json"""
 
 import argparse
 import json
@@ -29,7 +29,8 @@ def _draw_panel(axes: Any, row: Record, names: Sequence[str]) -> None:
     drawn = axes.barh([names.index(name) for name in bars], times, height=0.72, color=colours)
     axes.bar_label(drawn, [f"{ms:#.3g}".rstrip(".") for ms in times], padding=3)
     axes.set_xlim(0, 1.25 * max(times))
-    axes.set_title(f"{row['name']}, {row['precision']}, batch {row['batch']}", loc="left", fontsize=9)
+    case = "a token" if row["group"] == "decode" else f"batch {row['batch']}"
+    axes.set_title(f"{row['name']}, {row['precision']}, {case}", loc="left", fontsize=9)
     axes.set_visible(True)
 
 
@@ -38,9 +39,9 @@ def draw(run: Mapping[str, Any], out: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    rows = [row for row in run["rows"] if row["group"] == "model"]
+    rows = [row for row in run["rows"] if row["group"] in ("model", "decode")]
     if not rows:
-        raise ValueError("it has no model rows")
+        raise ValueError("it has no model or decode rows")
     models = list(dict.fromkeys(row["name"] for row in rows))
     cases = sorted({(row["batch"], row["precision"]) for row in rows})
     colours = {name: colour for row in rows for name, (_, colour) in _bars(row).items()}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import ep_cuda
-from bench import bandwidth, gemm, host, inference, targets
+from bench import bandwidth, decode, decode_host, gemm, host, inference, targets
 from bench.record import Results, ResultsFile, Row, Timing, results_path
 from bench.rig import Rig
 
@@ -15,6 +15,7 @@ _GPU_GROUPS: dict[str, Callable[[Rig], Iterable[Row]]] = {
     "bandwidth": bandwidth.rows,
     "gemm": gemm.rows,
     "model": inference.rows,
+    "decode": decode.rows,
 }
 _REHEARSAL_NOTICE = (
     "Rehearsal at tiny sizes, on the emulator and with the peers on the CPU.\n"
@@ -118,6 +119,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if "host" in options.groups:
         try:
             host.report(rehearsal=options.rehearse)
+            decode_host.report(rehearsal=options.rehearse)
         except Exception as error:
             print(f"host FAILED: {type(error).__name__}: {error}")
             failed.append("host")

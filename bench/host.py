@@ -7,9 +7,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +15,7 @@ import onnx
 
 import ep_cuda
 from bench.checks import CheckError, oracle, require_close
+from bench.figures import Figure, print_table, seconds_for
 from bench.models import BERT_BASE, MINILM, TINY, Config, encoder, encoder_feeds
 from bench.record import ROOT
 from bench.rig import SessionOn, one_node
@@ -29,30 +28,6 @@ _TOKENS = 128
 _BATCH = 8
 _SWEPT_BATCHES = (1, 2, 3, 8, 32, 64)
 _SWEPT_LENGTHS = (1, 2, 7, 16, 33, 64, 100, 128, 257, 384, 512)
-
-
-@dataclass(frozen=True)
-class _Figure:
-    name: str
-    value: float
-    unit: str
-    most: float | None = None
-
-    def __str__(self) -> str:
-        target = ""
-        if self.most is not None:
-            target = f"{self._with_unit(f'{self.most:g}')}, {'met' if self.value <= self.most else 'MISSED'}"
-        number = str(self.value) if isinstance(self.value, int) else f"{self.value:.2f}"
-        return f"| {self.name} | {self._with_unit(number)} | {target} |"
-
-    def _with_unit(self, number: str) -> str:
-        return f"{number} {self.unit}".rstrip()
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
 
 
 class _Subject:
@@ -69,14 +44,14 @@ class _Subject:
         self._path = str(scratch / f"{config.name}.onnx")
         onnx.save(encoder(self._config), self._path)
 
-    def on_emulator(self) -> Iterator[_Figure]:
+    def on_emulator(self) -> Iterator[Figure]:
         unchecked, checked = self._time_on_emulator(self._path, self._feeds)
-        yield _Figure(f"A run at 1 x {_TOKENS} tokens on the emulator", unchecked, "s", 3)
-        yield _Figure("The same run with the emulator's checks", checked / unchecked, "times", 6)
+        yield Figure(f"A run at 1 x {_TOKENS} tokens on the emulator", unchecked, "s", 3)
+        yield Figure("The same run with the emulator's checks", checked / unchecked, "times", 6)
         # Checks cost most where a kernel does little besides moving memory.
         feeds = {"x": np.linspace(-1, 1, 2**24, dtype=np.float32)}
         unchecked, checked = self._time_on_emulator(one_node("Relu", feeds, {}), feeds)
-        yield _Figure("Relu of 64 MiB in place, checked against unchecked", checked / unchecked, "times", 6)
+        yield Figure("Relu of 64 MiB in place, checked against unchecked", checked / unchecked, "times", 6)
 
     def _time_on_emulator(self, model: onnx.ModelProto | str, feeds: Mapping[str, Array]) -> Iterator[float]:
         """Median seconds for the launches, without checks and then with."""
@@ -85,7 +60,7 @@ class _Subject:
             require_close(session.run(None, feeds)[0], oracle(model)(feeds), 1e-4)
             yield statistics.median(session.time_on_device(feeds, self._repeats)) / 1000
 
-    def on_recording_device(self, most_launches: int, most_megabytes: float) -> Iterator[_Figure]:
+    def on_recording_device(self, most_launches: int, most_megabytes: float) -> Iterator[Figure]:
         device = RecordingDevice()
         session = SessionOn(device, self._path, "tf32")
         loaded = len(device.functions)
@@ -93,42 +68,42 @@ class _Subject:
         run()
         run()  # captures
         device.calls.clear()
-        times = [_seconds(run) for _ in range(1000 * self._repeats)]
+        times = [seconds_for(run) for _ in range(1000 * self._repeats)]
         if device.calls != {"replay": len(times), "synchronize": len(times)}:
             raise CheckError(f"{len(times)} runs should be one replay each, but made {dict(device.calls)}")
-        yield _Figure("Python in a replayed run", 1e6 * statistics.median(times), "µs", 50)
+        yield Figure("Python in a replayed run", 1e6 * statistics.median(times), "µs", 50)
 
         unseen = [encoder_feeds(self._config, 1, _TOKENS - 1 - step) for step in range(8 * self._repeats)]
-        times = [_seconds(functools.partial(session.run, None, feeds)) for feeds in unseen]
-        yield _Figure("Python in the first run of a new shape", 1e3 * statistics.median(times), "ms", 10)
+        times = [seconds_for(functools.partial(session.run, None, feeds)) for feeds in unseen]
+        yield Figure("Python in the first run of a new shape", 1e3 * statistics.median(times), "ms", 10)
 
         report = session.explain(encoder_feeds(self._config, _BATCH, _TOKENS)).to_dict()
-        yield _Figure(f"Launches at {_BATCH} x {_TOKENS} tokens", len(report["launches"]), "", most_launches)
-        yield _Figure("The arena for them", report["arena_bytes"] / 1e6, "MB", most_megabytes)
+        yield Figure(f"Launches at {_BATCH} x {_TOKENS} tokens", len(report["launches"]), "", most_launches)
+        yield Figure("The arena for them", report["arena_bytes"] / 1e6, "MB", most_megabytes)
 
         lengths = [length for length in _SWEPT_LENGTHS if length <= self._config.positions]
         shapes = list(itertools.product(_SWEPT_BATCHES, lengths))
         for batch, length in shapes:
             session.run(None, encoder_feeds(self._config, batch, length))
-        yield _Figure("Kernels compiled at load", loaded, "")
-        yield _Figure(f"Further compiles for {len(shapes)} new shapes", len(device.functions) - loaded, "", 0)
+        yield Figure("Kernels compiled at load", loaded, "")
+        yield Figure(f"Further compiles for {len(shapes)} new shapes", len(device.functions) - loaded, "", 0)
 
-    def loaded_warm(self) -> Iterator[_Figure]:
+    def loaded_warm(self) -> Iterator[Figure]:
         """The other two measurements have warmed the disk cache for both devices."""
         imports = []
         for device, place in (("recording", "the recording device"), ("emulator", "the emulator")):
             runs = [self._load(device, os.environ) for _ in range(self._repeats)]
             imports += [seconds for seconds, _, _ in runs]
             load = statistics.median(seconds for _, seconds, _ in runs)
-            yield _Figure(f"Loading with a warm cache, on {place}", load, "s", 1.5)
-        yield _Figure("Importing ep_cuda and CuPy, before that", statistics.median(imports), "s")
+            yield Figure(f"Loading with a warm cache, on {place}", load, "s", 1.5)
+        yield Figure("Importing ep_cuda and CuPy, before that", statistics.median(imports), "s")
 
-    def loaded_cold(self) -> Iterator[_Figure]:
+    def loaded_cold(self) -> Iterator[Figure]:
         environment = {**os.environ, "EP_CUDA_CACHE_DIR": str(self._scratch / "cache")}
         _, seconds, busy = self._load("cubins", environment)
-        yield _Figure("Loading with a cold cache on two cores, with cubins for sm_90", seconds, "s", 15)
-        yield _Figure("The processor's time for that", busy, "s")
-        yield _Figure("Loading again, with the cache warm", self._load("cubins", environment)[1], "s")
+        yield Figure("Loading with a cold cache on two cores, with cubins for sm_90", seconds, "s", 15)
+        yield Figure("The processor's time for that", busy, "s")
+        yield Figure("Loading again, with the cache warm", self._load("cubins", environment)[1], "s")
 
     def _load(self, device: str, environment: Mapping[str, str]) -> list[float]:
         """In a fresh process."""
@@ -140,13 +115,8 @@ class _Subject:
 def report(*, rehearsal: bool) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         small = _Subject(MINILM, Path(scratch), rehearsal)
-        _print(small, small.on_emulator(), small.on_recording_device(50, 10), small.loaded_warm())
+        print_table(
+            small.description, small.on_emulator(), small.on_recording_device(50, 10), small.loaded_warm()
+        )
         large = _Subject(BERT_BASE, Path(scratch), rehearsal)
-        _print(large, large.on_recording_device(95, 20), large.loaded_cold())
-
-
-def _print(subject: _Subject, *figures: Iterator[_Figure]) -> None:
-    print(f"\nHost figures for {subject.description}:\n")
-    print("| figure | measured | at most |\n| --- | --- | --- |")
-    for figure in itertools.chain(*figures):
-        print(figure, flush=True)
+        print_table(large.description, large.on_recording_device(95, 20), large.loaded_cold())

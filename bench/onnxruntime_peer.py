@@ -1,30 +1,40 @@
 """onnxruntime's CUDA provider as a peer, with its inputs and output bound to device memory."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from bench.peer_models import prepared
 from bench.rig import Contender, PeerMissingError, Problem, Rig
+
+
+def load(rig: Rig, model: bytes, settings: Mapping[str, int]) -> tuple[Any, str]:
+    """A session with these options of the CUDA provider, and the device that its values go on."""
+    import onnxruntime
+
+    if rig.rehearsal:
+        return onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"]), "cpu"
+    provider = "CUDAExecutionProvider"
+    if provider not in onnxruntime.get_available_providers():
+        raise PeerMissingError("the onnxruntime that is installed has no CUDA provider")
+    onnxruntime.preload_dlls()  # finds cuBLAS and cuDNN in their wheels
+    options = {name: str(int(setting)) for name, setting in settings.items()}
+    loaded = onnxruntime.InferenceSession(model, providers=[(provider, options)])
+    if provider not in loaded.get_providers():
+        raise RuntimeError(f"{provider} did not start, and the session fell back to the CPU")
+    return loaded, "cuda"
 
 
 def session(rig: Rig, problem: Problem, *, captured: bool) -> Contender:
     import onnxruntime
 
     model, feeds, expected = problem.model, problem.feeds, problem.expected
-    device, provider, options = "cpu", "CPUExecutionProvider", {}
-    if not rig.rehearsal:
-        device, provider = "cuda", "CUDAExecutionProvider"
-        settings = {
-            "user_compute_stream": rig.stream_handle,
-            "use_tf32": problem.precision != "fp32",
-            "prefer_nhwc": any(node.op_type == "Conv" for node in model.graph.node),
-            "enable_cuda_graph": captured,
-        }
-        options = {name: str(int(setting)) for name, setting in settings.items()}
-        if provider not in onnxruntime.get_available_providers():
-            raise PeerMissingError("the onnxruntime that is installed has no CUDA provider")
-        onnxruntime.preload_dlls()  # finds cuBLAS and cuDNN in their wheels
-    source = prepared(model, feeds, problem.precision)
-    loaded = onnxruntime.InferenceSession(source, providers=[(provider, options)])
-    if provider not in loaded.get_providers():
-        raise RuntimeError(f"{provider} did not start, and the session fell back to the CPU")
+    settings = {
+        "user_compute_stream": 0 if rig.rehearsal else rig.stream_handle,
+        "use_tf32": problem.precision != "fp32",
+        "prefer_nhwc": any(node.op_type == "Conv" for node in model.graph.node),
+        "enable_cuda_graph": captured,
+    }
+    loaded, device = load(rig, prepared(model, feeds, problem.precision), settings)
 
     binding = loaded.io_binding()
     inputs = {name: onnxruntime.OrtValue.ortvalue_from_numpy(x, device, 0) for name, x in feeds.items()}

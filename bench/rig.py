@@ -4,7 +4,7 @@ import contextlib
 import statistics
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 
 import onnx
@@ -17,6 +17,8 @@ from ep_cuda.core.dtypes import Array
 from ep_cuda.device.emulator import EmulatorDevice
 from ep_cuda.device.gpu import open_gpu
 from ep_cuda.device.interface import Device
+
+_Peer = TypeVar("_Peer")
 
 
 class SessionOn(ep_cuda.InferenceSession):
@@ -32,6 +34,10 @@ class SessionOn(ep_cuda.InferenceSession):
     def tune(self, input_feed: Mapping[str, Any]) -> list[dict[str, Any]]:
         self._provider.choices = self._tuned_choices
         return super().tune(input_feed)
+
+    @property
+    def programs(self) -> int:
+        return len(self._executor._programs)
 
     def _open_device(self, provider: str, device_id: int) -> Device:
         return self._device
@@ -152,10 +158,15 @@ class Rig:
         self, peers: Mapping[str, Callable[[], Contender]], problem: Problem
     ) -> tuple[dict[str, float], dict[str, str]]:
         """The time of each peer that gives the right result, and why each of the others has none."""
+        return self.try_peers(peers, lambda contender: self._time_peer(contender, problem))
+
+    def try_peers(
+        self, peers: Mapping[str, Callable[[], _Peer]], check_and_time: Callable[[_Peer], float]
+    ) -> tuple[dict[str, float], dict[str, str]]:
         times, absent = {}, {}
         for name, prepare in () if self._by_kernel else peers.items():
             try:
-                times[name] = self._time_peer(prepare(), problem)
+                times[name] = check_and_time(prepare())
             except (PeerMissingError, ModuleNotFoundError) as error:
                 absent[name] = f"skipped: {error}"
             except Exception as error:

@@ -10,6 +10,7 @@ from bench.record import Record
 _SPEEDUPS = {1: 1.25, 32: 0.9}
 _ROWS_PER_BATCH = 6
 _SHARE_OF_CUBLAS = 0.6
+_DECODING_SPEEDUP = 1.5
 
 
 def _speedup(row: Record) -> float:
@@ -35,3 +36,9 @@ def verdicts(rows: Sequence[Record]) -> Iterator[str]:
     for row in compared:
         if (row["group"], row["name"], row["precision"]) == ("gemm", SQUARE, "fp16"):
             yield f"{SQUARE} fp16, against cuBLAS's speed: {_verdict(_speedup(row), _SHARE_OF_CUBLAS)}"
+        if row["group"] == "decode":
+            fastest = min(row["peers_ms"], key=row["peers_ms"].get)
+            yield (
+                f"A token of {row['name']}, against the fastest peer's speed ({fastest}): "
+                f"{_verdict(_speedup(row), _DECODING_SPEEDUP)}"
+            )

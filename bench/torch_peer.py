@@ -43,14 +43,30 @@ class Torch:
             else self.place(array.astype(np.float32)).to(self.dtype)
         )
 
+    def compiled(self, forward: Forward, mode: str | None = None) -> Forward:
+        self.module.compiler.reset()  # after a few recompilations of one function it would silently give up
+        # A rehearsal traces the model, but generates no C++.
+        options = {"backend": "aot_eager"} if self._rig.rehearsal else {"mode": mode}
+        result: Forward = self.module.compile(forward, fullgraph=True, dynamic=False, **options)
+        return result
+
+    def captured(self, run: Callable[[], None]) -> Callable[[], None]:
+        """Captured by hand, a replay costs less than with mode="reduce-overhead", which checks and copies."""
+        if self._rig.rehearsal:
+            return run
+        for _ in range(_RUNS_BEFORE_CAPTURE):
+            run()
+        graph = self.module.cuda.CUDAGraph()
+        with self.module.cuda.graph(graph):
+            run()
+        replay: Callable[[], None] = graph.replay
+        return replay
+
     def contender(self, forward: Forward, problem: Problem, mode: str) -> Contender:
         torch, (is_compiled, is_captured) = self.module, MODES[mode]
         output: Any = None
         if is_compiled:
-            torch.compiler.reset()  # after a few recompilations of one function it would silently give up
-            # A rehearsal traces the model, but generates no C++.
-            backend = "aot_eager" if self._rig.rehearsal else "inductor"
-            forward = torch.compile(forward, backend=backend, fullgraph=True, dynamic=False)
+            forward = self.compiled(forward)
 
         def run() -> None:
             nonlocal output
@@ -61,15 +77,7 @@ class Torch:
             array: Array = output.cpu().double().numpy()
             return array.astype(problem.expected.dtype)
 
-        if not is_captured or self._rig.rehearsal:
-            return Contender(run, fetch)
-        # Captured by hand, a replay costs less than with mode="reduce-overhead", which checks and copies.
-        for _ in range(_RUNS_BEFORE_CAPTURE):
-            run()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            run()
-        return Contender(graph.replay, fetch, forward)
+        return Contender(self.captured(run) if is_captured else run, fetch, forward)
 
 
 def product(rig: Rig, problem: Problem, b: Array) -> Contender:

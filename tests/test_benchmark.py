@@ -1,11 +1,12 @@
 """The benchmark: rehearsed on the emulator, with its file and its verdicts."""
 
+import dataclasses
 import json
 
 import numpy as np
 import pytest
 
-from bench import cli, record, resnet, targets
+from bench import cli, decode, decode_peers, decoders, record, resnet, targets
 from bench.checks import CheckError, require_close
 from bench.record import ResultsFile, Row, Timing, results_path
 from bench.rig import Contender, Problem, Rig
@@ -47,6 +48,25 @@ def test_a_rehearsal_of_every_row(capsys):
     printed = rehearse(capsys)
     assert (printed.count("sentences/s"), printed.count("images/s"), printed.count("OP/s")) == (4, 4, 5)
     assert printed.count("geometric mean of 4 rows") == 2
+
+
+@pytest.mark.full
+def test_a_rehearsal_of_decoding(capsys):
+    printed = rehearse(capsys, "decode")
+    assert all(
+        word in printed for word in ("tokens/s", "; onnxruntime-gpu-graph ", "A token of tiny decoder")
+    )
+
+
+def test_a_generator_that_forgets_its_cache_is_not_timed():
+    weights = decoders.decoder_weights(decoders.TINY)
+    text = decode.oracles_text(decoders.TINY, weights, 2, 2)
+    generator = decode_peers.PEERS["onnxruntime-gpu"](Rig(rehearsal=True), decoders.TINY, weights, 4, False)
+    text.check(generator)
+    step = generator.step
+    generator.step = lambda token: generator.restart() or step(token)
+    with pytest.raises(CheckError, match="off by"):
+        text.check(generator)
 
 
 def test_the_times_of_single_kernels(capsys):
@@ -107,16 +127,27 @@ def test_the_verdicts_are_geometric_means_against_the_fastest_peer():
         common | {"batch": 1, "peers_ms": {}},
         common | {"batch": 32, "peers_ms": {"torch": 1}},
         common | {"group": "gemm", "name": "MatMul 4096x4096x4096", "peers_ms": {"cuBLAS": 1.3}},
+        common | {"group": "decode", "batch": 1, "peers_ms": {"transformers": 9, "onnxruntime-gpu": 2.8}},
     ]
-    small, large, square = targets.verdicts(rows)
+    small, large, square, token = targets.verdicts(rows)
     assert "2.00 times, meets 1.25 (geometric mean of 2 rows so far" in small
     assert "0.50 times, MISSES 0.9" in large and "0.65 times, meets 0.6" in square
+    assert "(onnxruntime-gpu): 1.40 times, MISSES 1.5" in token
 
 
 def test_the_resnet_has_the_published_size():
     """25,557,032 parameters, less one for each of the 26,560 channels whose normalisation is folded."""
     weights = resnet.resnet(resnet.RESNET_50).graph.initializer
     assert sum(np.prod(weight.dims) for weight in weights) == 25_557_032 - 26_560
+
+
+def test_the_decoder_has_the_published_size():
+    """Each layer has as many parameters as the first."""
+    config = decoders.SMOLLM2
+    weights = decoders.decoder_weights(dataclasses.replace(config, layers=1))
+    assert (
+        sum(x.size * (config.layers if "layers" in name else 1) for name, x in weights.items()) == 134_515_008
+    )
 
 
 def test_the_check_can_fail():
