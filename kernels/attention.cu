@@ -4,11 +4,6 @@
 #include "functors.cuh"
 #include "groups.cuh"
 
-template <class F>
-DEVICE F weight(F score, F peak) {
-  return exp(score - level(peak));
-}
-
 // A block produces SQUARES * SIDE columns of the output from one split of the keys.
 template <class T, class V, class Y, class Rule, class F, int ROWS, int SQUARES>
 __global__ void __launch_bounds__(TEAM * TEAM, 2)

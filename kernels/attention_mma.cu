@@ -16,9 +16,9 @@ DEVICE constexpr u32 key_of_column(u32 column) {
   return n / RUN * 4 * RUN + lane * RUN + n % RUN;
 }
 
-template <class T, class Rule, int HEAD_SIZE, int VALUE_SIZE, int TILES, int KEYS, bool SHARES_ROWS, int RESIDENT>
+template <class T, class Y, class Rule, int HEAD_SIZE, int VALUE_SIZE, int TILES, int KEYS, bool SHARES_ROWS, int RESIDENT>
 __global__ void __launch_bounds__(THREADS, HAS_ASYNC_COPIES ? RESIDENT : 2)
-    attend_mma(const __grid_constant__ Scoring<T, Rule> scoring, StridedRows<T, 3> v, StridedRows<T, 3> y,
+    attend_mma(const __grid_constant__ Scoring<T, Rule> scoring, StridedRows<T, 3> v, StridedRows<Y, 3> y,
                Partials<float> partials, Size value_size, Divisor splits) {
   using Warp = WarpAttention<T, Rule::UNDEFINED, TILES, KEYS, VALUE_SIZE>;
   constexpr int BLOCK_ROWS = 16 * TILES * (SHARES_ROWS ? 1 : WARPS), BLOCK_KEYS = KEYS * (SHARES_ROWS ? WARPS : 1);

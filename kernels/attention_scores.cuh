@@ -59,6 +59,25 @@ struct ScoreOperand {
       return widen(run.at[n % RUN]);
     }
   };
+
+  // One key of HEADS neighbouring heads.
+  template <int HEADS>
+  struct Across {
+    const T* first;
+    i64 pitch;
+    int last;
+    T at[HEADS];
+
+    DEVICE void aim(const ScorePlane* planes, const QueryRow& row) {
+      const ScorePlane& plane = planes[POSITION];
+      first = plane.template row<T>(row), pitch = plane.strides[1](), last = plane.last_key();
+    }
+
+    DEVICE void load(int key) {
+#pragma unroll
+      for (int head = 0; head < HEADS; ++head) at[head] = first[head * pitch + min(key, last)];
+    }
+  };
 };
 
 // What becomes of a row whose softmax is not defined.
@@ -94,6 +113,19 @@ struct ScoreRule {
       return rule.op(sum, static_cast<const Part<Operands>*>(this)->at(n)...);
     }
   };
+
+  template <int HEADS>
+  struct Across : Operands::template Across<HEADS>... {
+    template <class Operand>
+    using Part = typename Operand::template Across<HEADS>;
+
+    DEVICE void aim(const ScoreRule& rule, const QueryRow& row) { (static_cast<Part<Operands>*>(this)->aim(rule.planes, row), ...); }
+    DEVICE void load(int key) { (static_cast<Part<Operands>*>(this)->load(key), ...); }
+
+    DEVICE float score(const ScoreRule& rule, float sum, int head) const {
+      return rule.op(sum, widen(static_cast<const Part<Operands>*>(this)->at[head])...);
+    }
+  };
 };
 
 // Unlike Mul, it may fuse with the addition of a mask.
@@ -113,7 +145,7 @@ struct Scoring {
   StridedRows<i64, 1> unpadded_lengths;
   Size queries, keys, head_size;
   Size mask_length;  // keys beyond it are masked
-  Size past_length;
+  Size past_length;  // with unpadded_lengths, the least that they may imply
   Size left, right;  // how far from its own position a query sees
   Divisor group, key_heads, row_tiles;
   ErrorWord bad_length;
@@ -140,7 +172,7 @@ struct RowBlock {
       scoring.bad_length.raise();
       length = 0;
     }
-    offset = scoring.unpadded_lengths ? length - scoring.queries() : scoring.past_length();
+    offset = max(scoring.unpadded_lengths ? length - scoring.queries() : 0, scoring.past_length());
     last_key = min(length, scoring.mask_length()) - 1;
   }
 
@@ -180,6 +212,11 @@ struct Partials {
 template <class F>
 DEVICE F level(F peak) {
   return peak == lowest<F>() ? F(0) : peak;
+}
+
+template <class F>
+DEVICE F weight(F score, F peak) {
+  return exp(score - level(peak));
 }
 
 // A weight as it multiplies V. The row's total keeps the NaN that this may drop.

@@ -221,7 +221,7 @@ struct WarpAttention {
 #pragma unroll
         for (int e = 0; e < 2; ++e)
           if (const int column = first + 16 * e + 4 * own; column < columns)
-            store_aligned(out + column, Vector<float, 4>{held.at[e], held.at[2 + e], held.at[4 + e], held.at[6 + e]});
+            store_aligned(out + column, converted<Out>(Vector<float, 4>{held.at[e], held.at[2 + e], held.at[4 + e], held.at[6 + e]}));
       } else if constexpr (is_same<Out, float>) {
 #pragma unroll
         for (int j = 0; j < 4; ++j)

@@ -19,11 +19,14 @@ struct Parts {
   }
 
   // For the whole block, once it has filled its slot. If true, it may read all slots of its group.
-  DEVICE bool is_last_to_arrive(i32 group) const {
+  DEVICE bool is_last_to_arrive(i32 group) const { return is_last_to_arrive(group, count.size()); }
+
+  // If only the first `parts` have work.
+  DEVICE bool is_last_to_arrive(i32 group, i32 parts) const {
     bool is_last = false;
     __syncthreads();
     if (threadIdx.x == 0 && threadIdx.y == 0) {
-      const u32 last = u32(count.size()) - 1;
+      const u32 last = parts - 1;
       __threadfence();
       is_last = atomicInc(arrivals() + group, last) == last;
       __threadfence();

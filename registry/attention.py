@@ -137,8 +137,9 @@ def _kernels(call: Call, size: int, stage: int = PROBABILITIES) -> Kernels:
 
 
 def _anticipate(call: Call) -> list[Kernel]:
-    sizes = _shape_by_head(call, _Q)[3], _shape_by_head(call, _V)[3]
-    return _kernels(call, 1).for_any_length(call.target, *sizes)  # the scale is no part of an instance
+    q, (batch, heads, keys, size) = _shape_by_head(call, _Q), _shape_by_head(call, _V)
+    v = batch, heads, keys + (call.shape(_PAST_VALUE)[2] if call.has(_PAST_VALUE) else 0), size
+    return _kernels(call, 1).for_any_length(call.target, q, v)  # the scale is no part of an instance
 
 
 def _by_head(step: Step, tensor: Tensor, index: int) -> Tensor:
@@ -171,6 +172,7 @@ def _lower(step: Step) -> list[Tensor | None]:
     y, scores = new_result(step), step.new_output(_SCORES) if step.wants(_SCORES) else None
     q = _by_head(step, with_contiguous_rows(step, step.tensor(_Q)), _Q)
     k, v = _present(step, _K, _PAST_KEY, _PRESENT_KEY), _present(step, _V, _PAST_VALUE, _PRESENT_VALUE)
+    least_past = -q.shape[2] if step.has(_UNPADDED) else 0
     left, right = (step.attributes.get(name, -1) for name in _WINDOW)
     attention = Attention(
         q=q,
@@ -180,7 +182,7 @@ def _lower(step: Step) -> list[Tensor | None]:
         operands=[score_operand(step, step.tensor(_MASK), q.shape[:3])] if step.has(_MASK) else [],
         mask_length=_mask_length(step, k.shape[2]),
         unpadded_lengths=input_rows(step, _UNPADDED),
-        past_length=step.tensor(_PAST_KEY).shape[2] if step.has(_PAST_KEY) else 0,
+        past_length=step.tensor(_PAST_KEY).shape[2] if step.has(_PAST_KEY) else least_past,
         left=left,
         right=0 if step.attributes["is_causal"] else right,
     )

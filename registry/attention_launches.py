@@ -5,13 +5,14 @@ from functools import partial
 from typing import NamedTuple
 
 from ep_cuda.core.dtypes import FLOAT32, DType
-from ep_cuda.core.sizes import Size
+from ep_cuda.core.sizes import Shape, Size, are_same, provable
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.device.launch import Argument, read, write
 from ep_cuda.registry import attention_mma
 from ep_cuda.registry.attention_mma import Tiling, Tilings, has_whole_chunks, tilings
 from ep_cuda.registry.attention_scores import Attention, ScoreRule
+from ep_cuda.registry.attention_token import Teams, teams_for
 from ep_cuda.registry.candidates import Candidate, Contest, launch_best
 from ep_cuda.registry.launching import THREADS, ceil_div, divisor, instance, vector_length
 from ep_cuda.registry.step import Step
@@ -55,17 +56,29 @@ class Kernels(NamedTuple):
         return [_ONE_ROW, _MANY_ROWS] if self.computed == FLOAT32 else [_ONE_ROW]
 
     def tilings(self, target: Target, size: Size, value_size: Size) -> Tilings | None:
-        is_uniform = self.query == self.value and self.computed == FLOAT32
-        if not (is_uniform and isinstance(size, int) and isinstance(value_size, int)):
+        if not (self._is_uniform and isinstance(size, int) and isinstance(value_size, int)):
             return None
         return tilings(target, self.query, size, value_size, len(self.rule.formula.operands) > 1)
 
-    def for_any_length(self, target: Target, size: Size, value_size: Size) -> list[Kernel]:
-        found = self.tilings(target, size, value_size)
+    def teams(self, q: Shape, v: Shape) -> Teams | None:
+        """For one query and more keys, if Q and V may have such shapes."""
+        if not self._is_uniform or provable(q[-2] != 1) or are_same(q[-2:-1], v[-2:-1]):
+            return None
+        heads, key_heads = ((1, *shape)[-3] for shape in (q, v))
+        sizes = q[-1], v[-1], heads // key_heads if provable(key_heads > 0) else 1
+        return teams_for(self.query, *sizes) if all(isinstance(size, int) for size in sizes) else None
+
+    def for_any_length(self, target: Target, q: Shape, v: Shape) -> list[Kernel]:
+        found, teams = self.tilings(target, q[-1], v[-1]), self.teams(q, v)
+        kernels = [self.merge_splits(), *([teams.kernel(self.result, self.rule)] if teams else [])]
         if found is None:
-            return [*map(self.attend, self.team_rows()), self.merge_splits()]
-        on_tensor_cores = (tiling.kernel(self.rule) for tiling in found.favoured)
-        return [*on_tensor_cores, self.attend(_ONE_ROW), self.merge_splits()]
+            return [*map(self.attend, self.team_rows()), *kernels]
+        on_tensor_cores = (tiling.kernel(self.result, self.rule) for tiling in found.favoured)
+        return [*on_tensor_cores, self.attend(_ONE_ROW), *kernels]
+
+    @property
+    def _is_uniform(self) -> bool:
+        return self.query == self.value and self.computed == FLOAT32
 
     @property
     def side(self) -> int:
@@ -84,9 +97,14 @@ def attend(
         f"sequences and heads must be shorter than {_LONGEST_AXIS:,}",
     )
     target, is_tf32 = step.target, q.dtype == FLOAT32
-    found = kernels.tilings(target, q.shape[3], v.shape[3])
-    if found is None or keeps_statistics or not all(map(has_whole_chunks, (q, k, v))):
+    if keeps_statistics or not all(map(has_whole_chunks, (q, k, v))):
         return _on_cuda_cores(step, kernels, attention, keeps_statistics=keeps_statistics)
+    if q.shape[2] == 1 and attention.most_keys and (teams := kernels.teams(q.shape, v.shape)):
+        teams.launch(step, kernels.rule, attention)
+        return None
+    found = kernels.tilings(target, q.shape[3], v.shape[3])
+    if found is None:
+        return _on_cuda_cores(step, kernels, attention)
     if q.shape[2] == 1 or (is_tf32 and not target.uses_tf32(attention.multiply_adds)):
         return _on_cuda_cores(step, kernels, attention, team_rows=_ONE_ROW)
 
@@ -162,7 +180,7 @@ def _on_tensor_cores(step: Step, kernels: Kernels, attention: Attention, tiling:
     splits = max(min(step.target.multiprocessors // blocks, worthwhile), 1)
     outputs = _Outputs.of(step, attention.y, FLOAT32, splits)
     step.launch(
-        tiling.kernel(kernels.rule),
+        tiling.kernel(kernels.result, kernels.rule),
         blocks * splits,
         attention_mma.THREADS,
         attention.scoring(step, kernels.rule, tiling.block_rows),

@@ -54,10 +54,12 @@ class Tiling:
         handed_over = (_WARPS - 1) * 16 * self.tiles * (self.value_size + 8) * FLOAT32.itemsize
         return max(staged, handed_over if self.shares_rows else 0)
 
-    def kernel(self, rule: ScoreRule) -> Kernel:
+    def kernel(self, result: DType, rule: ScoreRule) -> Kernel:
         resident = 3 if self.tiles * self.value_size <= 64 and self.tiles * self.keys <= 64 else 2
         sizes = self.head_size, self.value_size, self.tiles, self.keys, int(self.shares_rows)
-        return instance("attention_mma.cu", "attend_mma", self.dtype, rule.parameter, *sizes, resident)
+        return instance(
+            "attention_mma.cu", "attend_mma", self.dtype, result, rule.parameter, *sizes, resident
+        )
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ def fused_attention(scores: Formula, zeroes_nan: bool = False, grouped: bool = F
         return [y]
 
     def anticipate(call: Call) -> list[Kernel]:
-        return kernels(call, rule).for_any_length(call.target, call.shape(_Q)[-1], call.shape(_V)[-1])
+        return kernels(call, rule).for_any_length(call.target, call.shape(_Q), call.shape(_V))
 
     return Op(
         name="Attention",

@@ -191,6 +191,6 @@ def sample(heads, queries, keys, nodes="y = Attention(q, k, v)", outputs="y", **
 # Large tiles; small ones with split keys; and the scores.
 SAMPLES = [
     sample(66, 48, 16, precision="fp32"),
-    sample(2, 1, 512),
+    sample(2, 2, 512, precision="fp32"),
     sample(1, 32, 64, "y, , , s = Attention(q, k, v)", "y s"),
 ]
