@@ -37,10 +37,17 @@ class Work(NamedTuple):
     def tiles(self, rows: int, columns: int) -> int:
         return self.matrices * ceil_div(self.rows, rows) * ceil_div(self.columns, columns)
 
-    def new_parts(self, step: Step, dtype: DType, groups: int, sums_in_group: int) -> Argument:
+    def new_parts(
+        self, step: Step, dtype: DType, groups: int, sums_in_group: int, fills_all: bool = True
+    ) -> Argument:
         """A Parts, with scratch for sums of `dtype`."""
         if self.parts == 1:
             return _ONE, self.part_depth, 0, 0
         assert groups <= _MOST_GROUPS
         scratch = step.new_scratch(dtype, (groups, self.parts, sums_in_group))
-        return divisor(self.parts), self.part_depth, write(scratch), update(_ARRIVALS)
+        return (
+            divisor(self.parts),
+            self.part_depth,
+            (write if fills_all else update)(scratch),
+            update(_ARRIVALS),
+        )

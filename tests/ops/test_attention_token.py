@@ -65,7 +65,8 @@ def test_undefined_rows_that_the_graph_zeroes(check):
                bad = IsNaN(p) w = Where(bad, zero, p) y = MatMul(w, v)"""
     model = build(nodes, feeds, constants={"zero": f32(0)})
     assert is_one_launch(model, feeds)
-    check(model, feeds, by_reference(model, feeds, "float32"), **CLOSE)
+    expected = by_reference(build(nodes, feeds, constants={"zero": np.float64(0)}), feeds, "float32")
+    check(model, feeds, expected, **CLOSE)
 
 
 @pytest.mark.parametrize("length", [100, 2000])
@@ -76,7 +77,8 @@ def test_what_is_read_and_handed_over_follows_the_length_and_not_the_capacity(le
     )
     session_on(device, attention(feeds)).run(None, feeds)
     (launch,), used = device.profiles, 2 * feeds["k"][:, :, :length].nbytes
-    assert used < launch.bytes_read < 1.25 * used
+    assert used < 32 * launch.distinct_sectors < 1.05 * used
+    assert 32 * launch.sectors < 1.5 * used  # each warp reads Q too
     assert launch.bytes_written < (1.01 * feeds["q"].nbytes if length == 100 else 0.03 * used)
 
 
