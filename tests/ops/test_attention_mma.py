@@ -124,7 +124,7 @@ def test_slices_of_one_product_and_the_transpose_after_cost_nothing(check, dtype
 def test_what_stays_on_the_cuda_cores(dtype, sizes, precision):
     feeds = operands(dtype, **{"queries": 64, "keys": 64, "size": 64, "value_size": 64} | sizes)
     (kernel,) = launches(attention(feeds), feeds, precision=precision)
-    assert kernel.startswith("attend<")
+    assert kernel.startswith(("attend<", "attend_token<"))
 
 
 def test_a_new_length_compiles_nothing():
