@@ -18,6 +18,7 @@ from ep_cuda.registry.attention_scores import (
     ScoreRule,
     Undefined,
     new_result,
+    result_dtype,
     score_operand,
 )
 from ep_cuda.registry.call import Call
@@ -103,7 +104,7 @@ def _shapes(call: Call) -> list[Shape]:
 
 
 @functools.lru_cache(maxsize=256)
-def _rule(dtype: DType, scale: float, softcap: float, mask: DType | None) -> ScoreRule:
+def standard_rule(dtype: DType, scale: float, softcap: float, mask: DType | None) -> ScoreRule:
     builder = FormulaBuilder()
 
     def number(value: float) -> int:
@@ -127,13 +128,13 @@ def _kernels(call: Call, size: int, stage: int = PROBABILITIES) -> Kernels:
     query, value = call.dtype(_Q), call.dtype(_V)
     softmax = ONNX_DTYPES.get(call.attributes.get("softmax_precision", 0), FLOAT32)
     computed = FLOAT64 if FLOAT64 in (query, value, softmax) else FLOAT32
-    rule = _rule(
+    rule = standard_rule(
         computed,
         float(call.attributes.get("scale", 1 / math.sqrt(max(size, 1)))),
         float(call.attributes["softcap"]) if stage >= CAPPED else 0.0,
         call.dtype(_MASK) if call.has(_MASK) and stage >= MASKED else None,
     )
-    return Kernels(query, value, query, computed, rule)
+    return Kernels(query, value, result_dtype(call, _Q), computed, rule)
 
 
 def _anticipate(call: Call) -> list[Kernel]:
@@ -198,7 +199,7 @@ OPS = [
         name="Attention",
         since=23,
         dtypes=(FLOATS, FLOATS, FLOATS, NUMBERS | {BOOL}, FLOATS, FLOATS, frozenset({INT64})),
-        result=lambda call: [ValueType(call.dtype(index)) for index in (_Q, _K, _V, _Q)],
+        result=lambda call: list(map(ValueType, (result_dtype(call, _Q), *map(call.dtype, (_K, _V, _Q))))),
         shape=_shapes,
         lower=_lower,
         anticipate=_anticipate,

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from ep_cuda.core.dtypes import DType
 from ep_cuda.core.sizes import Undecided
 from ep_cuda.core.stretch import Stretch, most
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import Argument, read
+from ep_cuda.registry.call import Call
 from ep_cuda.registry.formula import Formula
 from ep_cuda.registry.launching import Generated, ceil_div, cuda_type, divisor
 from ep_cuda.registry.mapping import dense
@@ -16,8 +18,8 @@ from ep_cuda.registry.step import Step
 from ep_cuda.registry.strided_rows import strided_rows
 
 PRODUCTS, CAPPED, MASKED, PROBABILITIES = range(4)  # the stages of the scores
-# The order of the result's axes in memory. A pass sets this attribute, which no schema admits.
-RESULT_ORDER = "result order"
+# The order of the result's axes in memory, and its type. Passes set these attributes, which no schema admits.
+RESULT_ORDER, RESULT_DTYPE = "result order", "result dtype"
 
 _NO_PLANE = (0,) * 5
 
@@ -109,6 +111,11 @@ class Attention:
             step.error_word(f"nonpad_kv_seqlen is out of range for {keys} keys") if lengths else (0, 0),
             (*(planes or [_NO_PLANE]), rule.formula.members),
         )
+
+
+def result_dtype(call: Call, like: int) -> DType:
+    dtype: DType = call.attributes.get(RESULT_DTYPE, call.dtype(like))
+    return dtype
 
 
 def new_result(step: Step) -> Tensor:

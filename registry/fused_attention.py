@@ -15,6 +15,7 @@ from ep_cuda.registry.attention_scores import (
     ScoreRule,
     Undefined,
     new_result,
+    result_dtype,
     score_operand,
     with_rows_of,
 )
@@ -43,7 +44,7 @@ def fused_attention(scores: Formula, zeroes_nan: bool = False, grouped: bool = F
     def kernels(call: Call, rule: ScoreRule) -> Kernels:
         query, value = call.dtype(_Q), call.dtype(_V)
         computed = FLOAT64 if FLOAT64 in (query, value, formula.dtype) else FLOAT32
-        return Kernels(query, value, value, computed, rule)
+        return Kernels(query, value, result_dtype(call, _V), computed, rule)
 
     def lower(step: Step) -> list[Tensor]:
         y = new_result(step)
@@ -59,7 +60,7 @@ def fused_attention(scores: Formula, zeroes_nan: bool = False, grouped: bool = F
         name="Attention",
         since=1,
         dtypes=(),
-        result=lambda call: ValueType(call.dtype(_V)),
+        result=lambda call: ValueType(result_dtype(call, _V)),
         shape=lambda call: [_shape(call, grouped)],
         lower=lower,
         anticipate=anticipate,

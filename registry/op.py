@@ -90,6 +90,8 @@ class Op:
     # By output: the (input, axis) that it repeats with more rows. If that input is a donated cache,
     # `new_output` gives a longer view of it, and only the new rows need writing.
     appends: Callable[[Call], Mapping[int, tuple[int, int]]] | None = None
+    # Whether it may also change that input's own rows. Then the cache may be a buffer that only fills up.
+    overwrites: bool = False
     # Whether `lower` takes sizes that are a Stretch: it launches for the `most`, and passes them on as Sizes.
     stretches: bool = False
 

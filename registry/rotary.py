@@ -2,7 +2,7 @@
 
 import math
 
-from ep_cuda.core.dtypes import FLOAT64, FLOATS, INT64
+from ep_cuda.core.dtypes import FLOAT64, FLOATS, INT64, DType
 from ep_cuda.core.sizes import Shape
 from ep_cuda.core.stretch import most
 from ep_cuda.core.tensor import Tensor
@@ -43,6 +43,18 @@ def _shape(call: Call) -> list[Shape]:
     return [shape]
 
 
+def rotation_of(dtype: DType, size: int, rotated: int, interleaved: bool) -> tuple[int, Argument]:
+    """The threads for a head's row, and a Rotation."""
+    vector = vector_length(dtype)
+    rotating_tasks = ceil_div(rotated if interleaved else rotated // 2, vector)
+    return rotating_tasks + ceil_div(size - rotated, vector), (
+        rotating_tasks,
+        rotated,
+        size,
+        int(interleaved),
+    )
+
+
 def _lower(step: Step) -> list[Tensor]:
     out = step.new_output()
     if not out.size:
@@ -64,9 +76,7 @@ def _lower(step: Step) -> list[Tensor]:
         angles = [shared_by_heads(cache, rotated // 2) for cache in caches]
         positions, cache_rows = strided_rows(read, None, 3), 1
 
-    interleaved, vector = bool(step.attributes["interleaved"]), vector_length(x.dtype)
-    rotating_tasks = ceil_div(rotated if interleaved else rotated // 2, vector)
-    row_tasks = rotating_tasks + ceil_div(size - rotated, vector)
+    row_tasks, rotation = rotation_of(x.dtype, size, rotated, bool(step.attributes["interleaved"]))
     tasks = math.prod(target.shape[:3]) * row_tasks
     step.launch(
         instance("rotary.cu", "rotate_pairs", x.dtype, THREADS, index_type(out)),
@@ -80,10 +90,7 @@ def _lower(step: Step) -> list[Tensor]:
         *(cache.strides[0] for cache in caches),
         tasks,
         *map(divisor, (row_tasks, target.shape[2], target.shape[1])),
-        rotating_tasks,
-        rotated,
-        size,
-        int(interleaved),
+        rotation,
         step.error_word(f"a position is out of range for a cache of {cache_rows} rows"),
     )
     return [out]

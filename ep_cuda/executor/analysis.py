@@ -69,7 +69,7 @@ class Analysis:
         # For inputs that break a guard. Each task confirms its own, and then may run its rules again.
         self.unfused_tasks = self._schedule(tasks, model.returned)
         self.tasks = self._optimise(examiner, tasks, model.returned)
-        self.caches = find_caches(self.ports, [*self.tasks, *self.unfused_tasks], model.returned, self.facts)
+        self.caches = find_caches(self.ports, self.tasks, self.unfused_tasks, model.returned, self.facts)
         self.weights = dict.fromkeys(tensor.buffer for tensor in self._weights())
 
     def constant(self, value: ir.Value) -> Tensor | None:

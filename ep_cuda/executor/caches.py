@@ -1,7 +1,8 @@
 """Finds the inputs that a model returns with new rows appended, as a decoder does with its cache."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ class Append(NamedTuple):
     rows: Size  # how many a run adds
     output: ir.Value
     extended: tuple[ir.Value, ...]  # the results of the ops that append, in whichever branch runs
+    overwrites: bool  # see Op.overwrites
 
 
 class Caches(NamedTuple):
@@ -29,25 +31,32 @@ class Caches(NamedTuple):
     sources: dict[str, tuple[int, int]]  # the port and axis of each symbol that the new rows depend on
     # By port: the open axes that may keep step with the caches' length, as that of a padding mask does.
     followers: dict[int, tuple[int, ...]]
+    # The port and axis of a size that says how long the caches are to be, or how full if they are longer.
+    fullness: tuple[int, int] | None
 
 
 def find_caches(
-    ports: Sequence[Port], tasks: Sequence[Task], returned: Sequence[ir.Value], facts: Mapping[ir.Value, Fact]
+    ports: Sequence[Port],
+    tasks: Sequence[Task],
+    unfused: Sequence[Task],
+    returned: Sequence[ir.Value],
+    facts: Mapping[ir.Value, Fact],
 ) -> Caches:
     producers: dict[ir.Value, list[Task]] = {}
-    for task in with_nested(tasks):
+    for task in with_nested([*tasks, *unfused]):
         for value in task.node.outputs:
             producers.setdefault(value, []).append(task)
     numbers = {port.value: number for number, port in enumerate(ports)}
+    uses = Counter([*returned, *(value for task in with_nested(unfused) for value in _elements_read(task))])
     appends: dict[int, Append] = {}
     for output in dict.fromkeys(returned):
         found = [
-            Append(numbers[past], axis, rows, output, (present,))
-            for present, past, axis, rows in _appending(output, producers, facts)
-            if past in numbers
+            Append(numbers[past], axis, rows, output, (present,), overwrites)
+            for present, past, axis, rows, overwrites in _appending(output, producers, facts)
+            if past in numbers and (uses[past] == 1 or not overwrites)
         ]
         if found:
-            alike = (other.extended[0] for other in found if repr(other[:3]) == repr(found[0][:3]))
+            alike = (other.extended[0] for other in found if _kind(other) == _kind(found[0]))
             appends.setdefault(found[0].port, found[0]._replace(extended=tuple(alike)))
 
     shapes = [facts[port.value].shape or () for port in ports]
@@ -55,16 +64,35 @@ def find_caches(
         repr(size): (port, axis) for port, shape in enumerate(shapes) for axis, size in enumerate(shape)
     }
     lengths = {repr(shapes[append.port][append.axis]) for append in appends.values()}
-    usable = [append for append in appends.values() if lengths.isdisjoint(_symbols(append.rows))]
+    usable = [a for a in appends.values() if a.overwrites or lengths.isdisjoint(_symbols(a.rows))]
     sources = {symbol: places[symbol] for append in usable for symbol in _symbols(append.rows)}
     steady = {repr(size) for append in usable for size in shapes[append.port]}.union(sources) - lengths
+    # Such an op adds as many rows as a wanted length exceeds the cache's by.
+    wanted = [
+        s
+        for a in usable
+        if a.overwrites and "max(" in repr(a.rows)
+        for s in _symbols(a.rows)
+        if s not in lengths
+    ]
+    steady.difference_update(wanted)
     followers = {
         port: tuple(
             axis for axis, size in enumerate(shape) if isinstance(size, Expr) and size.text not in steady
         )
         for port, shape in enumerate(shapes)
     }
-    return Caches(usable, sources, followers)
+    return Caches(usable, sources, followers, places[wanted[0]] if wanted else None)
+
+
+def _kind(append: Append) -> str:
+    return repr((*append[:3], append.overwrites))
+
+
+def _elements_read(task: Task) -> Iterable[ir.Value | None]:
+    if task.bodies:
+        return (*task.node.inputs, *(value for body in task.node.bodies.values() for value in body.outputs))
+    return (*task.node.inputs, *task.node.captured) if task.reads_elements else ()
 
 
 def _symbols(size: Size) -> list[str]:
@@ -73,8 +101,8 @@ def _symbols(size: Size) -> list[str]:
 
 def _appending(
     output: ir.Value, producers: Mapping[ir.Value, list[Task]], facts: Mapping[ir.Value, Fact]
-) -> Iterator[tuple[ir.Value, ir.Value, int, Size]]:
-    """(present, past, axis, rows) for each way in which the output may come about."""
+) -> Iterator[tuple[ir.Value, ir.Value, int, Size, bool]]:
+    """(present, past, axis, rows, overwrites) for each way in which the output may come about."""
     suspects, seen = [output], set()
     while suspects:
         if (value := suspects.pop()) in seen:
@@ -91,6 +119,10 @@ def _appending(
             elif task.op.appends and task.shapes:
                 with suppress(Undecided, RuleError, KeyError):
                     position, axis = task.op.appends(call_on(facts, node, NO_DEVICE))[index]
-                    past = node.inputs[position]
-                    if past and (shape := facts[past].shape) and isinstance(shape[axis], Expr):
-                        yield value, past, axis, task.shapes[index][axis] - shape[axis]
+                    past, overwrites = node.inputs[position], task.op.overwrites
+                    if (
+                        past
+                        and (shape := facts[past].shape)
+                        and (overwrites or isinstance(shape[axis], Expr))
+                    ):
+                        yield value, past, axis, task.shapes[index][axis] - shape[axis], overwrites

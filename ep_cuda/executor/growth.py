@@ -28,7 +28,7 @@ class Growth:
 
     appends: list[Append]
     rows: list[int]  # for each append
-    length: int  # of the first cache; the feeds' other growing sizes are counted from it
+    length: int  # of the first cache, or how full it is; the feeds' other growing sizes are counted from it
     lengths: range  # those that could share the run's program
     growing: dict[int, Sequence[int]]  # by port, the axes whose sizes keep step with the length
 
@@ -57,7 +57,7 @@ def grow(
         planned = [evaluate(append.rows, sizes) for append in caches.appends]
     except (IndexError, Undecided):
         return None
-    appends, counts, spare = [], [], math.inf
+    appends, counts, spare, filling = [], [], math.inf, []
     growing: dict[int, Sequence[int]] = {}
     for append, rows in zip(caches.appends, planned, strict=True):
         port, axis = append.port, append.axis
@@ -65,6 +65,9 @@ def grow(
             continue
         if axis >= len(array._shape) or rows < 0:
             return None
+        if append.overwrites and not rows:
+            filling += [append] if _pitch(array, axis) is not None else []
+            continue
         needed, room = array._shape[axis] + rows, array._form.room
         if room is None or room[0] != axis or room[1] < needed:
             if _pitch(array, axis) is None:
@@ -77,19 +80,27 @@ def grow(
         growing[port] = (axis,)
         if room[1] - needed < spare:
             spare = room[1] - needed
-    if not appends:
+    if not (appends or filling):
         return None
 
-    length = values[appends[0].port]._shape[appends[0].axis]
+    length = added = 0
+    if appends:
+        length, added = values[appends[0].port]._shape[appends[0].axis], counts[0]
+    elif caches.fullness:
+        length = values[caches.fullness[0]].shape[caches.fullness[1]]
+        # A full buffer has a program of its own, since comparing the two lengths gives another answer.
+        spare = min(values[append.port]._shape[append.axis] for append in filling) - length - 1
+    else:
+        return Growth(filling, [0] * len(filling), 0, range(0), {})
     window = length - length % _MOST_LENGTHS
     lengths = range(max(window, _LEAST_SHARED_LENGTH), min(window + _MOST_LENGTHS, length + int(spare) + 1))
-    totals = length, length + counts[0]
+    totals, fixed = (length, length + added), {append.port for append in filling}
     for port, axes in caches.followers.items():
-        if axes and port not in growing:
+        if axes and port not in growing and port not in fixed:
             shape = values[port].shape
             if found := [axis for axis in axes if axis < len(shape) and shape[axis] in totals]:
                 growing[port] = found
-    return Growth(appends, counts, length, lengths, growing)
+    return Growth(appends + filling, counts + [0] * len(filling), length, lengths, growing)
 
 
 def _with_room(array: DeviceArray, axis: int, needed: int) -> Form:

@@ -112,7 +112,7 @@ class Frontier:
     sizes: Bindings
     on_device: frozenset[ir.Value]  # the outputs that stay there
     # The results that are donated caches with more rows, each with its axis and capacity.
-    extended: Mapping[ir.Value, tuple[Tensor, tuple[int, int]]]
+    extended: Mapping[ir.Value, tuple[Tensor, tuple[int, int] | None]]
     lengths: range | None  # of the caches, if the program serves several
     position: int = 0
     callers: tuple[Caller, ...] = ()

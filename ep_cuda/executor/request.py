@@ -60,11 +60,13 @@ class Request:
             keyed, is_donated = analysis.keyed_inputs[number], port.name in self._donated
             arrivals[port.value] = admit(port.name, value, port.type, keyed, True, counter, is_donated, shape)
 
-        extended: dict[ir.Value, tuple[Tensor, tuple[int, int]]] = {}
+        extended: dict[ir.Value, tuple[Tensor, tuple[int, int] | None]] = {}
         on_device = set(self._on_device)
         for append, rows in zip(self.growth.appends, self.growth.rows, strict=True) if self.growth else ():
             past, array = arrivals[analysis.ports[append.port].value], self._values[append.port]
-            assert isinstance(past, Tensor) and isinstance(array, DeviceArray) and array._form.room
+            assert isinstance(past, Tensor) and isinstance(array, DeviceArray)
+            if growth and append.overwrites and evaluate(append.rows, sizes) != rows:
+                raise Undecided
             longer = [size + rows * (axis == append.axis) for axis, size in enumerate(past.shape)]
             extended |= dict.fromkeys(append.extended, (past.view(longer, past.strides), array._form.room))
         # Even a cache that cannot grow where it lies stays on the device, and it can from then on.

@@ -1,0 +1,282 @@
+"""onnxruntime's GroupQueryAttention: one launch rotates and appends, and one attends.
+
+The presents are as long as the past or as total_sequence_length, whichever is more. So a cache either grows,
+or is one buffer of fixed length that fills up.
+"""
+
+import math
+from typing import cast
+
+from ep_cuda.core.dtypes import FLOAT32, FLOAT64, FLOATS, INT32, INT64, ValueType
+from ep_cuda.core.sizes import Shape, Size, Undecided, maximum
+from ep_cuda.core.stretch import Stretch
+from ep_cuda.core.tensor import Tensor
+from ep_cuda.device.kernel import Kernel
+from ep_cuda.device.launch import Argument, read, update, write
+from ep_cuda.registry.attention import standard_rule
+from ep_cuda.registry.attention_launches import Kernels, attend
+from ep_cuda.registry.attention_scores import Attention, new_result, result_dtype, score_operand
+from ep_cuda.registry.call import Call
+from ep_cuda.registry.checks import require_broadcast, require_shape
+from ep_cuda.registry.declaration import MICROSOFT, Declaration
+from ep_cuda.registry.launching import THREADS, ceil_div, divisor, index_for, instance
+from ep_cuda.registry.mapping import copy_into
+from ep_cuda.registry.op import Layout, Op
+from ep_cuda.registry.rotary import rotation_of
+from ep_cuda.registry.step import Step
+from ep_cuda.registry.strided_rows import (
+    head_size,
+    input_rows,
+    shape_of_rank,
+    split_heads,
+    strided_rows,
+    with_contiguous_rows,
+)
+
+_Q, _K, _V, _PAST_KEY, _PAST_VALUE, _LAST_POSITIONS, _LONGEST, _COSINES, _SINES, _POSITIONS, _BIAS = range(11)
+_PASTS = {1: _PAST_KEY, 2: _PAST_VALUE}  # by output
+# Exporters spell these out, but only the defaults are supported.
+_FIXED = {
+    "causal": 1,
+    "k_quant_type": "NONE",
+    "v_quant_type": "NONE",
+    "qk_output": 0,
+    "sliding_window_cache": 0,
+}
+
+
+def _heads(call: Call) -> tuple[int, int]:
+    return call.attributes["num_heads"], call.attributes["kv_num_heads"]
+
+
+def _result(call: Call) -> list[ValueType]:
+    attributes, (heads, key_heads) = call.attributes, _heads(call)
+    for name, default in _FIXED.items():
+        call.require(attributes[name] == default, f"{name}={attributes[name]} is not supported")
+    call.require(attributes["smooth_softmax"] != 1, "smooth_softmax is not supported")
+    call.require(attributes["local_window_size"] != 0, "local_window_size=0 is not supported")
+    complaint = f"{heads} query heads cannot share {key_heads} key heads"
+    call.require(min(heads, key_heads) > 0 and heads % key_heads == 0, complaint)
+    call.require(call.has(_K) == call.has(_V), "key and value must come together")
+    call.require(call.has(_PAST_KEY) == call.has(_PAST_VALUE), "past_key and past_value must come together")
+    has_angles = call.has(_COSINES) and call.has(_SINES)
+    call.require(has_angles or not _rotates(call), "do_rotary needs cos_cache and sin_cache")
+    return [ValueType(result_dtype(call, _Q)), *[ValueType(call.dtype(_Q))] * 3]
+
+
+def _rotates(call: Call) -> bool:
+    return bool(call.attributes["do_rotary"] == 1)
+
+
+def _longest(call: Call) -> Size:
+    sizes = call.sizes(_LONGEST)
+    call.require(len(sizes) == 1, "total_sequence_length must have one element")
+    return sizes[0]
+
+
+def _query_shape(call: Call) -> Shape:
+    """[batch, head, token, element]."""
+    (batch, tokens, width), (heads, key_heads) = shape_of_rank(call, _Q, "query", 3), _heads(call)
+    return (
+        batch,
+        heads,
+        tokens,
+        head_size(call, "query", width, heads + (0 if call.has(_K) else 2 * key_heads)),
+    )
+
+
+def _shapes(call: Call) -> list[Shape]:
+    (batch, heads, tokens, size), (_, key_heads), longest = _query_shape(call), _heads(call), _longest(call)
+    call.require(tokens > 0, "query has no tokens")
+    for index, name in ((_K, "key"), (_V, "value")):
+        require_shape(call, index, name, (batch, tokens, key_heads * size))
+    past = shape_of_rank(call, _PAST_KEY, "past_key", 4)[2] if call.has(_PAST_KEY) else 0
+    for index, name in ((_PAST_KEY, "past_key"), (_PAST_VALUE, "past_value")):
+        require_shape(call, index, name, (batch, key_heads, past, size))
+    rows = maximum(longest, past)
+    call.require(rows >= tokens, f"total_sequence_length is {longest}, but there are {tokens} new tokens")
+    rank = len(shape_of_rank(call, _LAST_POSITIONS, "seqlens_k", 0, 1, 2))
+    require_shape(call, _LAST_POSITIONS, "seqlens_k", (batch, 1)[:rank])
+    call.require(batch == 1 if rank == 0 else True, "seqlens_k needs an element for each sequence")
+    if _rotates(call):
+        angles = shape_of_rank(call, _COSINES, "cos_cache", 2)
+        require_shape(call, _SINES, "sin_cache", angles)
+        call.require(2 * angles[1] <= size, f"cos_cache of shape {angles} is too wide for heads of {size}")
+        require_shape(call, _POSITIONS, "position_ids", (batch, tokens))
+    if call.has(_BIAS):
+        *leading, keys = shape_of_rank(call, _BIAS, "attention_bias", 4)
+        require_broadcast(call, "attention_bias", tuple(leading), (batch, heads, tokens))
+        call.require(keys >= longest, f"attention_bias is shorter than the {longest} keys")
+    present = batch, key_heads, rows, size
+    return [(batch, tokens, heads * size), present, present, ()][: call.output_count]
+
+
+def _kernels(call: Call, size: int) -> Kernels:
+    dtype, attributes = call.dtype(_Q), call.attributes
+    scale, softcap = attributes["scale"] or 1 / math.sqrt(max(size, 1)), max(attributes["softcap"], 0.0)
+    rule = standard_rule(FLOAT32, scale, softcap, dtype if call.has(_BIAS) else None)
+    return Kernels(dtype, dtype, result_dtype(call, _Q), FLOAT32, rule)
+
+
+def _append_kernel(call: Call, index: str = "i32") -> Kernel:
+    return instance("attention_cache.cu", "append_tokens", call.dtype(_Q), THREADS, index)
+
+
+def _anticipate(call: Call) -> list[Kernel]:
+    batch, _, tokens, size = q = _query_shape(call)
+    v = batch, _heads(call)[1], tokens + 1, size
+    return [_append_kernel(call), *_kernels(call, 1).for_any_length(call.target, q, v)]
+
+
+def _by_head(tensor: Tensor, heads: int) -> Tensor:
+    return split_heads(tensor, heads).permuted((0, 2, 1, 3))
+
+
+def _new_tokens(step: Step) -> list[Tensor]:
+    """Q, K and V."""
+    heads, key_heads = _heads(step)
+    counts, starts = (heads, key_heads, key_heads), (0, heads, heads + key_heads)
+    if step.has(_K):
+        return [_by_head(with_contiguous_rows(step, step.tensor(n)), count) for n, count in enumerate(counts)]
+    packed = _by_head(with_contiguous_rows(step, step.tensor(_Q)), sum(counts))
+    return [packed.sliced(1, start, count) for start, count in zip(starts, counts, strict=True)]
+
+
+def _present(step: Step, output: int, shape: tuple[int, ...]) -> Tensor:
+    """With the past's rows in it."""
+    present = step.new_output(output) if step.wants(output) else step.new_scratch(step.dtype(_Q), shape)
+    if step.has(_PASTS[output]) and (past := step.tensor(_PASTS[output])).buffer is not present.buffer:
+        copy_into(step, present.sliced(2, 0, past.shape[2]), past)
+        if past.shape == shape:
+            step.offer(present, [_PASTS[output]], output if step.wants(output) else None)
+    return present
+
+
+def _angles(step: Step) -> Argument:
+    cosines, sines, positions = (
+        input_rows(step, index) if _rotates(step) else None for index in (_COSINES, _SINES, _POSITIONS)
+    )
+    rows = cosines.shape[0] if cosines else 0
+    error = (
+        step.error_word(f"a position is out of range for a cos_cache of {rows} rows") if cosines else (0, 0)
+    )
+    return (
+        strided_rows(read, cosines, 1),
+        strided_rows(read, sines, 1),
+        rows,
+        strided_rows(read, positions, 2),
+        error,
+    )
+
+
+def _append(step: Step, targets: list[Tensor], sources: list[Tensor], past_rows: int) -> Tensor:
+    """Returns each sequence's length. Q is left alone if its target is its source."""
+    (batch, _, tokens, size), last_positions = sources[_Q].shape, step.tensor(_LAST_POSITIONS)
+    lengths = step.new_scratch(INT64, (batch,))
+    rotated = 2 * step.tensor(_COSINES).shape[1] if _rotates(step) else 0
+    row_tasks, rotation = rotation_of(
+        step.dtype(_Q), size, rotated, step.attributes["rotary_interleaved"] == 1
+    )
+    passages: list[Argument] = []
+    heads = 0
+    for target, source in zip(targets, sources, strict=True):
+        pair = (None, None) if target is source else (target, source)
+        count = 0 if target is source else source.shape[1]
+        passages.append((strided_rows(update, pair[0], 3), strided_rows(read, pair[1], 3), count))
+        heads += count
+    tasks = batch * tokens * heads * row_tasks
+    step.launch(
+        _append_kernel(step, index_for(batch * tokens * heads * size)),
+        ceil_div(tasks, THREADS),
+        THREADS,
+        tuple(passages),
+        _angles(step),
+        rotation,
+        (
+            (read(last_positions), (*last_positions.strides, 0)[0]),
+            write(lengths),
+            cast(int, _longest(step)),
+            past_rows,
+            targets[_K].shape[2],
+            step.error_word("seqlens_k is out of range for total_sequence_length and the past"),
+        ),
+        tasks,
+        *map(divisor, (row_tasks, heads, tokens)),
+    )
+    return lengths
+
+
+def _lower(step: Step) -> list[Tensor | None]:
+    step.has_offered = True
+    y, sources = new_result(step), _new_tokens(step)
+    if Stretch in map(type, y.shape):
+        raise Undecided
+    q, (batch, key_heads, _, size) = sources[_Q], sources[_K].shape
+    past_rows = step.tensor(_PAST_KEY).shape[2] if step.has(_PAST_KEY) else 0
+    rows = cast(int, maximum(_longest(step), past_rows))
+    k, v = (_present(step, output, (batch, key_heads, rows, size)) for output in _PASTS)
+    if not y.size:
+        return [y, k, v, None]
+    if _rotates(step):
+        q = _by_head(step.new_scratch(q.dtype, y.shape), q.shape[1])
+    lengths = _append(step, [q, k, v], sources, past_rows)
+    attention = Attention(
+        q=q,
+        k=k,
+        v=v,
+        y=_by_head(y, q.shape[1]),
+        operands=[score_operand(step, step.tensor(_BIAS), q.shape[:3])] if step.has(_BIAS) else [],
+        mask_length=rows,
+        unpadded_lengths=lengths,
+        left=max(step.attributes["local_window_size"] - 1, -1),
+        right=0,
+    )
+    attend(step, _kernels(step, size), attention)
+    return [y, k, v, None]
+
+
+_TYPES = {"T": FLOATS - {FLOAT64}, "M": frozenset({INT32}), "P": frozenset({INT64})}
+_UNSUPPORTED = ("head_sink", "k_scale", "v_scale", "q_norm_weight", "k_norm_weight", "query_seqlens")
+
+DECLARATIONS = [
+    Declaration(
+        name="GroupQueryAttention",
+        inputs="query key? value? past_key? past_value? seqlens_k:M total_sequence_length:M "
+        "cos_cache? sin_cache? position_ids?:P attention_bias? "
+        + " ".join(f"{name}?" for name in _UNSUPPORTED),
+        outputs="output present_key? present_value? output_qk?",
+        types=_TYPES,
+        attributes={
+            "num_heads": int,
+            "kv_num_heads": int,
+            "scale": 0.0,
+            "softcap": 0.0,
+            "local_window_size": -1,
+            "do_rotary": 0,
+            "rotary_interleaved": 0,
+            "smooth_softmax": 0,
+            **_FIXED,
+        },
+        required=("num_heads", "kv_num_heads"),
+        unsupported=(*_UNSUPPORTED, "output_qk"),
+    )
+]
+
+OPS = [
+    Op(
+        name="GroupQueryAttention",
+        domain=MICROSOFT,
+        since=1,
+        dtypes=[_TYPES[name] for name in "TTTTTMMTTPT"],
+        result=_result,
+        shape=_shapes,
+        lower=_lower,
+        anticipate=_anticipate,
+        appends=lambda call: {output: (past, 2) for output, past in _PASTS.items() if call.has(past)},
+        overwrites=True,
+        stretches=True,
+        reads=Layout.STRIDED,
+        host_inputs=(_LONGEST,),
+        may_inplace=tuple((past, output) for output, past in _PASTS.items()),
+    )
+]
