@@ -69,3 +69,26 @@ def test_no_kernel_is_compiled_as_the_cache_grows(graph):
         if length == 3:
             compiled = len(device.functions)
     assert (len(device.functions), device.calls["capture"]) == (compiled, 4)
+
+
+@pytest.mark.parametrize("graph", GRAPHS)
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_half_precision_leaves_a_float32_cache_as_it_is(provider, graph, tokens):
+    projected = GRAPHS[graph].replace("(q,", "(u,")
+    nodes = f"u = MatMul(q, weights) {projected} z = MatMul(y, weights)"
+    constants = CONSTANTS | {"weights": random((16, 16), seed=7) / 4}
+    feeds = step_feeds(2000, tokens) | caches(2000)
+    model = build(nodes, feeds, "z keys values", constants, shapes=SHAPES, opset=23)
+    session = ep_cuda.InferenceSession(model, provider, precision="fp16")
+    report = session.explain(feeds, donate=PASTS).to_dict()
+    assert report["cache_lengths"]
+    attending = [launch["kernel"] for launch in report["launches"] if "attend" in launch["kernel"]]
+    assert [
+        kernel.split("<")[1].startswith(("float, __half", "float, float, __half")) for kernel in attending
+    ] == [True]
+    expected = ep_cuda.InferenceSession(model, "cpu").run(None, feeds)
+    z, *presents = session.run(
+        None, feeds | {name: session.to_device(feeds[name]) for name in PASTS}, donate=PASTS
+    )
+    assert_same(z, expected[0], atol=2e-3)
+    assert_same([present.numpy()[:, :, :2000] for present in presents], [feeds[name] for name in PASTS])

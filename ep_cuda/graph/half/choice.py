@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from ep_cuda.core.dtypes import FLOAT32
 from ep_cuda.graph.facts import Origin, Role, Task
+from ep_cuda.graph.half.caches import tasks_on_caches
 from ep_cuda.graph.half.flows import (
     ATTENTION_MASK,
     AVERAGES,
@@ -52,7 +53,8 @@ def choose_halves(
     tasks: Sequence[Task], returned: Collection[ir.Value], facts: Facts, has_kernel: Callable[[Task], bool]
 ) -> set[Task]:
     flows = list(flows_of(tasks, facts))
-    choice = _Choice(flows, facts, has_kernel)
+    on_caches = tasks_on_caches(flows, returned, facts, _MOVES | op_types("Cast Div Mul"))
+    choice = _Choice(flows, facts, lambda task: task not in on_caches and has_kernel(task))
     for flow in flows:
         choice.follow_products(flow)
     choice.round_early(flows, returned)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from ep_cuda.graph.editor import Editor
 from ep_cuda.graph.passes.attention import fuse_attention
+from ep_cuda.graph.passes.attention_casts import round_in_attention
 from ep_cuda.graph.passes.attention_layouts import lay_out_attention
 from ep_cuda.graph.passes.batch_normalization import fold_batch_normalization
 from ep_cuda.graph.passes.common_subexpressions import share_common_subexpressions
@@ -32,6 +33,7 @@ _FUSING: tuple[Pass, ...] = (
     fuse_log_sum_exp,
     fuse_attention,
     canonicalise_views,  # those that attention put around itself
+    round_in_attention,
     skip_expands,
     choose_image_layouts,
     fuse_regions,  # the passes above see single ops, and those below see regions
