@@ -74,8 +74,13 @@ struct ScoreOperand {
     }
 
     DEVICE void load(int key) {
+      i64 address = reinterpret_cast<i64>(first + min(key, last));
 #pragma unroll
-      for (int head = 0; head < HEADS; ++head) at[head] = first[head * pitch + min(key, last)];
+      for (int head = 0; head < HEADS; ++head) {
+        at[head] = *global_pointer<const T>(address);
+        address += pitch * sizeof(T);
+        asm volatile("" : "+l"(address));  // or each head keeps an offset of its own in the registers
+      }
     }
   };
 };

@@ -12,6 +12,20 @@ constexpr int TEAM_KEYS = 4;  // whose loads are in flight together
 // A block gets through this many passes in the time that handing its sums over would take.
 constexpr int PASSES_WITHOUT_PARTS = 3;
 
+// 16 bytes of a row, or zeros. They stay packed, since unpacking would wait for the load.
+template <class T>
+struct Packed {
+  Vector<u32, 4> words = {};
+
+  DEVICE void load(const T* p) { words = load_aligned<4>(reinterpret_cast<const u32*>(p)); }
+
+  DEVICE float at(int n) const {
+    Vector<T, vector_length<T>> elements;
+    memcpy(&elements, &words, sizeof(elements));
+    return widen(elements.at[n]);
+  }
+};
+
 // Four columns of the output, from some of the keys.
 struct Share {
   Vector<float, 2> statistics = {lowest<float>(), 0};  // the largest score and the total weight
@@ -74,7 +88,7 @@ struct TeamRow {
   }
 
   template <class T>
-  DEVICE void accumulate(float own_score, const Vector<T, N> (&values)[TEAM_KEYS]) {
+  DEVICE void accumulate(float own_score, const Packed<T> (&values)[TEAM_KEYS]) {
     raise_peak(combine_lanes(fmax(peak, own_score), TEAM_KEYS, [](float a, float b) { return fmax(a, b); }));
     const float own_weight = weight(own_score, peak);
 #pragma unroll
@@ -82,7 +96,7 @@ struct TeamRow {
       const float of_key = __shfl_sync(~0u, own_weight, key, TEAM_KEYS);
       total += of_key;
 #pragma unroll
-      for (int j = 0; j < N; ++j) sums.at[j] += applied<UNDEFINED>(of_key) * widen(values[key].at[j]);
+      for (int j = 0; j < N; ++j) sums.at[j] += applied<UNDEFINED>(of_key) * values[key].at(j);
     }
   }
 
@@ -126,30 +140,30 @@ __global__ void __launch_bounds__(THREADS, RESIDENT)
   const i64 k_pitch = scoring.k.strides[2](), v_pitch = v.strides[2]();
   typename Rule::template Across<ROWS> operands;
   operands.aim(scoring.rule, row);
-  Vector<T, N> queries[ROWS] = {};
+  Packed<T> queries[ROWS];
 #pragma unroll
   for (int i = 0; i < ROWS; ++i)
-    if (is_in_key) queries[i] = load_aligned<N>(scoring.q(row.batch, row.head + i, 0) + lane * N);
+    if (is_in_key) queries[i].load(scoring.q(row.batch, row.head + i, 0) + lane * N);
 
   TeamRow<UNDEFINED, N> rows[ROWS];
 #pragma unroll 1
   for (int first_key = begin + warp * WARP_KEYS; first_key < end; first_key += PASS) {
-    Vector<T, N> keys[TEAM_KEYS] = {}, values[TEAM_KEYS] = {};
+    Packed<T> keys[TEAM_KEYS], values[TEAM_KEYS];
 #pragma unroll
     for (int n = 0; n < TEAM_KEYS; ++n)
-      if (const int key = first_key + n * TEAMS + team; key < end && is_in_key) keys[n] = load_aligned<N>(own_k + key * k_pitch);
+      if (const int key = first_key + n * TEAMS + team; key < end && is_in_key) keys[n].load(own_k + key * k_pitch);
     const int own_key = first_key + lane % TEAM_KEYS * TEAMS + team;
     operands.load(own_key);
 #pragma unroll
     for (int n = 0; n < TEAM_KEYS; ++n)
-      if (const int key = first_key + n * TEAMS + team; key < end && is_in_value) values[n] = load_aligned<N>(own_v + key * v_pitch);
+      if (const int key = first_key + n * TEAMS + team; key < end && is_in_value) values[n].load(own_v + key * v_pitch);
 
     float scores[ROWS];
 #pragma unroll
     for (int i = 0; i < ROWS; ++i) {
       float products[TEAM_KEYS] = {};
 #pragma unroll
-      for (int n = 0; n < TEAM_KEYS * N; ++n) products[n / N] += widen(queries[i].at[n % N]) * widen(keys[n / N].at[n % N]);
+      for (int n = 0; n < TEAM_KEYS * N; ++n) products[n / N] += queries[i].at(n % N) * keys[n / N].at(n % N);
       scores[i] = operands.score(scoring.rule, sum_for_own_key<LANES>(products), i);
     }
 #pragma unroll

@@ -15,7 +15,7 @@ from ep_cuda.registry.strided_rows import strided_rows
 _THREADS, _TEAM_KEYS = 256, 4
 _MOST_ROWS = 8
 # With more sums than this in a thread, the registers hold one block and not two.
-_MOST_SUMS_FOR_TWO_BLOCKS = 24
+_MOST_SUMS_FOR_TWO_BLOCKS = 16
 # The last block merges them alone.
 _MOST_PARTS = 64
 

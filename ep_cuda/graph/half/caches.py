@@ -20,7 +20,11 @@ def tasks_on_caches(
     for flow in reversed(flows):
         if (flow.task is None or flow.op_type == "Identity") and not leaving.isdisjoint(flow.outputs):
             leaving.update(flow.inputs)
-    computed = {value for flow in flows for value in flow.outputs}
+    computed: set[ir.Value] = set()
+    for flow in flows:
+        is_copy = flow.op_type in ("Concat", "Identity") and len(flow.inputs) == 1
+        if not (is_copy and computed.isdisjoint(flow.inputs)):
+            computed.update(flow.outputs)
     tasks, caches = set[Task](), set[ir.Value]()
     for flow in flows:
         if (task := flow.task) is None:
