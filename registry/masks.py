@@ -16,6 +16,7 @@ from ep_cuda.core.dtypes import (
     ValueType,
 )
 from ep_cuda.core.sizes import Shape, Size, product
+from ep_cuda.core.stretch import most
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.device.launch import read, write
@@ -53,7 +54,7 @@ def _lower_trilu(step: Step) -> list[Tensor]:
     axes = axes_of(data)
     step.launch(
         _triangle_kernel(out.dtype, index_type(out, data), max_rank(axes)),
-        ceil_div(out.size, THREADS * vector_length(out.dtype)),
+        ceil_div(most(out.size), THREADS * vector_length(out.dtype)),
         THREADS,
         write(out),
         view(read(data), axes, max_rank(axes)),
@@ -131,6 +132,7 @@ OPS = [
         lower=_lower_trilu,
         fold=_fold_trilu,
         anticipate=lambda call: [_triangle_kernel(call.dtype(0))],
+        stretches=True,
         reads=Layout.STRIDED,
         may_inplace=((0, 0),),
     ),

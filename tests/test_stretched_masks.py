@@ -9,6 +9,7 @@ from tests.models import build, i64, random
 
 SHAPES = {"past": [2, 1, "n", 8], "new": [2, 1, 1, 8], "mask": [2, "t"]}
 CONSTANTS = {"one": i64([1]), "first": i64([0]), "last": i64([-1]), "end": i64([2**62]), "axis": i64(1)}
+CONSTANTS["twice"] = i64([2, 2])
 NEWEST = " y = Slice(t, last, end, last)"
 CASES = {
     "lengths": (
@@ -21,6 +22,14 @@ CASES = {
     "rows": (
         "s = ReduceSum(mask, one) t = Mul(mask, s)" + NEWEST,
         lambda mask: mask[:, -1:] * mask.sum(1, keepdims=True),
+    ),
+    "triangle": (
+        "u = Trilu(mask, axis) y = ReduceSum(u, one)",
+        lambda mask: np.triu(mask, 1).sum(1, keepdims=True),
+    ),
+    "tiles": (
+        "u = Tile(mask, twice) y = ReduceSum(u, one)",
+        lambda mask: np.tile(mask, (2, 2)).sum(1, keepdims=True),
     ),
     "several outputs": (
         "a = Add(mask, one) b = Mul(a, mask) s = CumSum(a, axis) u = CumSum(b, axis) t = Sub(s, u)" + NEWEST,

@@ -14,6 +14,7 @@ from ep_cuda.graph.convert import Converter, standard_domain
 from ep_cuda.graph.model import Model, Port, declared_type
 from ep_cuda.graph.normalise import normalise
 from ep_cuda.graph.validate import check_definitions, check_opsets
+from ep_cuda.registry.declaration import MICROSOFT
 
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
 _FEWEST_WEIGHT_ELEMENTS = 4096
@@ -76,6 +77,7 @@ def _convert(proto: onnx.ModelProto, weights: dict[str, ir.TensorProtocol], dire
     ir.external_data.set_base_dir(graph, os.path.abspath(directory))
     graph.sort()
     opsets = {standard_domain(domain): version for domain, version in model.opset_imports.items()}
+    opsets.setdefault(MICROSOFT, 1)  # onnxruntime's optimizer does not always import it
     check_opsets(opsets)
 
     converter = Converter(opsets)
