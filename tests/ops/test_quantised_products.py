@@ -175,14 +175,15 @@ def test_bad_zero_points(op_type, shapes, complaint):
     assert_refused(one_node(op_type, feeds), feeds, complaint)
 
 
-# Four bytes a thread: a row of a slab is half a sector.
+# Too small to be worth a copy of B for the tensor cores.
+# In the smallest tile a warp reads 8 bytes of each row of A.
 SAMPLES = [
     Sample(
         "y = QLinearMatMul(a, s, z, b, s, z, s, z)",
         {"a": (704, 32), "b": (32, 768)},
         {"s": f32(0.01), "z": np.uint8(128)},
         dtypes=("uint8",),
-        sectors=1.49,
+        sectors=1.5,
         wide=0,
     ),
 ]
