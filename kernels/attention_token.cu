@@ -87,17 +87,17 @@ struct TeamRow {
     for (float& sum : sums.at) sum *= shrink;
   }
 
-  template <class T>
-  DEVICE void accumulate(float own_score, const Packed<T> (&values)[TEAM_KEYS]) {
+  // From the score of a lane's key to its weight.
+  DEVICE float weigh(float own_score) {
     raise_peak(combine_lanes(fmax(peak, own_score), TEAM_KEYS, [](float a, float b) { return fmax(a, b); }));
-    const float own_weight = weight(own_score, peak);
+    return weight(own_score, peak);
+  }
+
+  template <class T>
+  DEVICE void accumulate(float of_key, const Packed<T>& value) {
+    total += of_key;
 #pragma unroll
-    for (int key = 0; key < TEAM_KEYS; ++key) {
-      const float of_key = __shfl_sync(~0u, own_weight, key, TEAM_KEYS);
-      total += of_key;
-#pragma unroll
-      for (int j = 0; j < N; ++j) sums.at[j] += applied<UNDEFINED>(of_key) * values[key].at(j);
-    }
+    for (int j = 0; j < N; ++j) sums.at[j] += applied<UNDEFINED>(of_key) * value.at(j);
   }
 
   template <int LANES>
@@ -158,16 +158,21 @@ __global__ void __launch_bounds__(THREADS, RESIDENT)
     for (int n = 0; n < TEAM_KEYS; ++n)
       if (const int key = first_key + n * TEAMS + team; key < end && is_in_value) values[n].load(own_v + key * v_pitch);
 
-    float scores[ROWS];
+    // Key by key, so that only one at a time is held as floats.
+    float products[ROWS][TEAM_KEYS] = {}, weights[ROWS];
+#pragma unroll
+    for (int n = 0; n < TEAM_KEYS * N; ++n)
+#pragma unroll
+      for (int i = 0; i < ROWS; ++i) products[i][n / N] += queries[i].at(n % N) * keys[n / N].at(n % N);
 #pragma unroll
     for (int i = 0; i < ROWS; ++i) {
-      float products[TEAM_KEYS] = {};
-#pragma unroll
-      for (int n = 0; n < TEAM_KEYS * N; ++n) products[n / N] += queries[i].at(n % N) * keys[n / N].at(n % N);
-      scores[i] = operands.score(scoring.rule, sum_for_own_key<LANES>(products), i);
+      const float score = operands.score(scoring.rule, sum_for_own_key<LANES>(products[i]), i);
+      weights[i] = rows[i].weigh(own_key < end ? score : lowest<float>());
     }
 #pragma unroll
-    for (int i = 0; i < ROWS; ++i) rows[i].accumulate(own_key < end ? scores[i] : lowest<float>(), values);
+    for (int n = 0; n < TEAM_KEYS; ++n)
+#pragma unroll
+      for (int i = 0; i < ROWS; ++i) rows[i].accumulate(__shfl_sync(~0u, weights[i], n, TEAM_KEYS), values[n]);
   }
 
   // A row's shares are ordered by their place within a lane's chunk, and then by lane, which spares the banks.

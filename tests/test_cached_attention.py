@@ -72,7 +72,7 @@ def test_no_kernel_is_compiled_as_the_cache_grows(graph):
 
 
 @pytest.mark.parametrize("graph", GRAPHS)
-@pytest.mark.parametrize("tokens", [1, 70])
+@pytest.mark.parametrize("tokens", [1, pytest.param(70, marks=pytest.mark.full)])
 def test_half_precision_leaves_a_float32_cache_as_it_is(provider, graph, tokens):
     projected = GRAPHS[graph].replace("(q,", "(u,")
     nodes = f"u = MatMul(q, weights) {projected} z = MatMul(y, weights)"

@@ -85,7 +85,7 @@ def test_a_past_of_keys_and_one_of_values(check, past):
 
 
 @pytest.mark.parametrize("unidirectional", [0, 1])
-@pytest.mark.parametrize("queries", [1, 3])
+@pytest.mark.parametrize("queries", [1, pytest.param(3, marks=pytest.mark.full)])
 @pytest.mark.parametrize("keys", [(2, 7, 8), (2, 2, 7, 4)], ids=str)
 def test_cross_attention(check, keys, queries, unidirectional):
     feeds = arrays(q=(2, queries, 8), k=keys, v=keys, bias=(24,))
