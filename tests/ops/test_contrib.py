@@ -150,7 +150,7 @@ def test_a_layer_rotates_queries_and_keys_in_one_launch(dtype, interleaved):
             for n in range(layers)
         )
         feeds = arrays({"x0": (2, 2, 3, 8), "p": POSITIONS}, dtype)
-        constants = arrays({"c": (9, 4), "s": (9, 4), "w": (2, 3, 8)}, dtype)
+        constants = arrays({"c": (99, 4), "s": (99, 4), "w": (2, 3, 8)}, dtype)
         return len(launches(build(nodes, feeds, f"x{layers}", constants), feeds))
 
     assert count(2) - count(1) == 3  # with two products

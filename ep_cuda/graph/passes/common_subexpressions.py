@@ -56,8 +56,10 @@ def _unchanged_input(editor: Editor, task: Task) -> ir.Value | None:
 
 def _identity(editor: Editor, value: ir.Value | None) -> Hashable:
     data = None if value is None else editor.facts[value].data
-    if value is None or data is None or data.size > _MOST_COMPARED_ELEMENTS:
+    if value is None or data is None:
         return value
+    if data.size > _MOST_COMPARED_ELEMENTS:  # each expanded definition has its own name for a weight
+        return editor.facts[value].type, data.ctypes.data, data.shape, data.strides
     return editor.facts[value].type, _spelled(data)
 
 
