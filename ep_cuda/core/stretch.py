@@ -5,6 +5,7 @@ It stands in for an int in shapes, strides, offsets and launch arguments. Whatev
 lengths differently from others raises Undecided, and each length then gets a program of its own.
 """
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any, cast
@@ -23,7 +24,7 @@ def stretch(values: _Values) -> int:
 
 
 def most(size: int) -> int:
-    return int(size.values.max()) if isinstance(size, Stretch) else size
+    return size.largest if isinstance(size, Stretch) else size
 
 
 def common_factor(size: int) -> int:
@@ -40,16 +41,19 @@ def at(size: int, position: int) -> int:
     return int(size.values[position]) if isinstance(size, Stretch) else size
 
 
-def _arithmetic(function: Callable[[Any, Any], _Values], reflected: bool = False) -> Callable[..., int]:
-    def method(self: "Stretch", other: Any) -> int:
-        a, b = self.values, _values(other)
-        with np.errstate(divide="raise"):
-            try:
-                return stretch(function(b, a) if reflected else function(a, b))
-            except (FloatingPointError, OverflowError):
-                raise Undecided from None
+@functools.lru_cache(maxsize=256, typed=True)  # each layer asks the same
+def _computed(function: Callable[[Any, Any], _Values], a: Any, b: Any) -> int:
+    with np.errstate(divide="raise"):
+        try:
+            return stretch(function(_values(a), _values(b)))
+        except (FloatingPointError, OverflowError):
+            raise Undecided from None
 
-    return method
+
+def _arithmetic(function: Callable[[Any, Any], _Values], reflected: bool = False) -> Callable[..., int]:
+    if reflected:
+        return lambda self, other: _computed(function, other, self)
+    return lambda self, other: _computed(function, self, other)
 
 
 def _comparison(relation: Callable[[Any, Any], Any]) -> Callable[..., bool]:
@@ -57,10 +61,10 @@ def _comparison(relation: Callable[[Any, Any], Any]) -> Callable[..., bool]:
 
 
 class Stretch:
-    __slots__ = ("_bytes", "values")
+    __slots__ = ("_bytes", "largest", "values")
 
     def __init__(self, values: _Values) -> None:
-        self.values, self._bytes = values, values.tobytes()
+        self.values, self._bytes, self.largest = values, values.tobytes(), int(values.max())
 
     def __repr__(self) -> str:
         return f"{self.values[0]} to {self.values[-1]}"
