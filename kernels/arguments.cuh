@@ -26,20 +26,29 @@ DEVICE T* global_pointer(i64 address) {
   return pointer;
 }
 
-struct Size {
+template <bool MAY_CHANGE>
+struct LaunchWord {
   i64 word;
 
   DEVICE i64 operator()() const {
 #ifdef EP_PARAMETER_BLOCK
-    if ((word >> 62) == 1) return *global_pointer<const i64>(word - (1LL << 62));
+    if (MAY_CHANGE && (word >> 62) == 1) return *global_pointer<const i64>(word - (1LL << 62));
 #endif
     return word;
   }
 };
 
+using Address = LaunchWord<true>;
+// A source that has no registers to spare may define this. Only its addresses can then change.
+#ifdef EP_STEADY_SIZES
+using Size = LaunchWord<false>;
+#else
+using Size = LaunchWord<true>;
+#endif
+
 template <class T>
 struct Pointer {
-  Size address;
+  Address address;
 
   DEVICE T* operator()() const { return global_pointer<T>(address()); }
 };

@@ -1,5 +1,6 @@
 // Convolution over RANK axes on the tensor cores. The image is channels-last and the weights are [filter, tap, channel].
 // A group's channels are whole, aligned chunks, so each chunk of a window lies inside the image or outside it.
+#define EP_STEADY_SIZES
 #include "conv_phases.cuh"
 #include "conv_windows.cuh"
 #include "mma_zero_points.cuh"

@@ -6,7 +6,7 @@
 
 // A tensor seen as rows and columns. The rows span up to two axes, and any stride may be zero.
 struct Plane {
-  Size address;
+  Address address;
   Divisor inner_rows;
   Size outer_stride, inner_stride, column_stride;
 

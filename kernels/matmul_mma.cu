@@ -1,4 +1,5 @@
 // Batched matrix products on the tensor cores.
+#define EP_STEADY_SIZES
 #include "mma_zero_points.cuh"
 #include "product_functors.cuh"
 

@@ -7,7 +7,7 @@
 struct Parts {
   Divisor count;
   Size depth;  // of each but the last
-  Size scratch;
+  Address scratch;
   Pointer<u32> arrivals;  // for each group; zero before and after a launch
 
   DEVICE i64 depth_of(i32 part, i64 whole) const { return min(whole - part * depth(), depth()); }

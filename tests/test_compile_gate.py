@@ -2,12 +2,13 @@
 
 import re
 
+import numpy as np
 import pytest
 
 from ep_cuda.device.compiler import compile_kernel
 from ep_cuda.device.kernel import KERNEL_DIRECTORY, Kernel, Source
 from tests.harness import ARCHITECTURES, launched_kernels
-from tests.models import needs_newest_onnx
+from tests.models import build, needs_newest_onnx
 from tests.samples import EVERY_SAMPLE
 
 
@@ -29,6 +30,16 @@ def test_sample_builds_without_local_memory(sample, dtype):
             compiled = compile_kernel(kernel, architecture, cubin=True)
             assert compiled.cubin.startswith(b"\x7fELF")
             assert local_memory_bytes(compiled) == 0, f"{kernel.expression}\n{compiled.log}"
+
+
+def test_the_largest_tile_follows_device_arrays_without_local_memory():
+    feeds = {"a": np.zeros((2048, 256), np.float16), "b": np.zeros((256, 2048), np.float16)}
+    model = build("p = MatMul(a, b) y = Add(p, bias)", feeds, constants={"bias": np.ones(2048, np.float16)})
+    (kernel,) = launched_kernels(model, feeds)
+    assert "MmaTile<128, 128" in kernel.expression
+    assert (
+        local_memory_bytes(compile_kernel(kernel._replace(reads_parameter_block=True), 90, cubin=True)) == 0
+    )
 
 
 @needs_newest_onnx

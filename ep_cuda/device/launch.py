@@ -28,6 +28,7 @@ from ep_cuda.device.library import LibraryCall
 PARAMETER_BLOCK = Buffer("parameter block", 256)
 RUN_COUNTER_WORD = 1
 _IN_BLOCK = 1 << 62  # see kernels/arguments.cuh
+_STEADY_SIZES = "#define EP_STEADY_SIZES"
 _WORD_MASK = 2**64 - 1
 _store_word = struct.Struct("<Q").pack_into
 
@@ -149,7 +150,9 @@ class Launch:
     @property
     def can_read_words(self) -> bool:
         """A library cannot, and nor can a kernel that would take one of its numbers for a word's address."""
-        return not (isinstance(self.kernel, LibraryCall) or self._arguments.has_marked_number)
+        if isinstance(self.kernel, LibraryCall) or self._arguments.has_marked_number:
+            return False
+        return not (self.stretches() and _STEADY_SIZES in self.kernel.source.text)
 
     def moved(self, buffers: Mapping[Buffer, Buffer]) -> "Launch":
         """The same launch, with some buffers standing in for others."""
