@@ -48,6 +48,15 @@ def test_nothing_is_copied_or_allocated_in_a_steady_run():
     assert "not donated" in report["refused_inplace"][0]["reason"]
 
 
+def test_dropped_arrays_are_not_hoarded():
+    device = RecordingDevice()
+    session = session_on(device, one_node("Relu", {"x": X}))
+    arrays = [session.to_device(np.empty(100 << 20, np.uint8)) for _ in range(5)]
+    device.calls.clear()
+    arrays.clear()
+    assert device.calls == {"free": 3}
+
+
 def test_a_donated_array_is_overwritten_and_cannot_be_used_again(provider):
     session = session_for("y = Neg(x)", provider)
     x = session.to_device(X)

@@ -1,5 +1,6 @@
 """Other libraries' arrays, over a mock of CUDA. Their capsules are NumPy's, readdressed to the mock GPU."""
 
+import copy
 import gc
 import weakref
 
@@ -124,6 +125,17 @@ def test_memory_that_was_lent_is_reused_only_after_the_default_stream(cuda):
     assert y._holding.address == address
     cuda.default_stream.synchronize()
     assert_same(seen.view(np.float32), -WIDE.ravel())
+
+
+def test_views_that_share_one_element_cannot_be_donated(cuda):
+    model = build("y = Sub(x, z)", {"x": WIDE[0, :6], "z": WIDE[0, :6]})
+    session, x = ep_cuda.InferenceSession(model, "cuda"), Foreign(cuda, WIDE, lambda a: a[0, :6])
+    z = copy.copy(x)
+    z.view = x.whole[0, 10:4:-1]
+    with pytest.raises(ep_cuda.Error, match="share memory"):
+        session.run(None, {"x": x, "z": z}, donate=["x"])
+    z.view = x.whole[0, 11:5:-1]
+    assert_same(session.run(None, {"x": x, "z": z}, donate=["x"]), [x.view - z.view])
 
 
 def test_what_cannot_be_taken_is_refused_by_name(cuda):

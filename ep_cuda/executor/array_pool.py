@@ -1,6 +1,5 @@
 """Memory for the arrays that stay on the device. Allocating and freeing would each stall the whole GPU."""
 
-import collections
 import contextlib
 import weakref
 
@@ -20,14 +19,11 @@ _MOST_IDLE_ARRAYS = 256
 # Sizes are rounded up to this many leading bits, so that outputs of similar shapes share memory.
 _SIZE_BITS = 4
 
-# Each with the streams that it was lent to.
-_Idle = collections.deque[tuple[Memory, set[int | None]]]
-
 
 def _give_back(pool: "weakref.ref[ArrayPool]", memory: Memory, consumers: set[int | None]) -> None:
     # Another stream may be gone before we can wait for it. Freeing the memory waits for them all.
     if consumers <= DEFAULT_STREAMS and (alive := pool()):
-        alive._returned.append((memory, consumers))
+        alive.keep(memory, consumers)
 
 
 class ArrayPool:
@@ -35,19 +31,17 @@ class ArrayPool:
 
     def __init__(self, allocator: Allocator) -> None:
         self._allocator = allocator
-        self._returned: _Idle = collections.deque(maxlen=_MOST_IDLE_ARRAYS)
-        self._idle: dict[int, _Idle] = collections.defaultdict(collections.deque)
-        self._idle_bytes = 0
+        # Oldest first, each with the streams that it was lent to. Only atomic operations touch it.
+        self._idle: dict[Memory, set[int | None]] = {}
 
     def take(self, nbytes: int, stream: Stream) -> Holding:
         """Memory that is free for what `stream` does from now on."""
         if self._allocator.limit is None:
             nbytes += -nbytes % (1 << max(nbytes.bit_length() - _SIZE_BITS, 8))
-        self._collect()
-        if idle := self._idle.get(nbytes):
-            memory, consumers = idle.pop()
-            self._idle_bytes -= nbytes
-            stream.follow(consumers)
+        for memory in list(self._idle):
+            if memory.nbytes == nbytes and (consumers := self._idle.pop(memory, None)) is not None:
+                stream.follow(consumers)
+                break
         else:
             memory = self._allocate(nbytes)
         loan = Holding(self._allocator.device, memory.address, memory)
@@ -62,19 +56,17 @@ class ArrayPool:
             holding, Form(array.dtype, dense_strides(array.shape), 0, array.nbytes), array.shape
         )
 
-    def clear(self) -> None:
-        self._returned.clear()
-        self._idle.clear()
-        self._idle_bytes = 0
+    def keep(self, memory: Memory, consumers: set[int | None]) -> None:
+        """Older memory is freed to make room, so a large output is reused and many are not hoarded."""
+        older, nbytes = list(self._idle), memory.nbytes
+        self._idle[memory] = consumers
+        for count, other in enumerate(reversed(older), 2):
+            nbytes += other.nbytes
+            if nbytes > _MOST_IDLE_BYTES or count > _MOST_IDLE_ARRAYS:
+                self._idle.pop(other, None)
 
-    def _collect(self) -> None:
-        while self._returned:
-            memory, consumers = self._returned.popleft()
-            if self._idle_bytes > _MOST_IDLE_BYTES:
-                self._idle.clear()
-                self._idle_bytes = 0
-            self._idle[memory.nbytes].append((memory, consumers))
-            self._idle_bytes += memory.nbytes
+    def clear(self) -> None:
+        self._idle.clear()
 
     def _allocate(self, nbytes: int) -> Memory:
         purpose = "an array on the device"

@@ -88,9 +88,11 @@ def check_donations(ports: Sequence[Port], values: Sequence[Any], donated: froze
             assert holding is not None
             if is_donated and holding.is_read_only:
                 raise InputError(f"Input {port.name!r} is read-only, so it cannot be donated.")
-            start = holding.address + (form.offset * form.dtype.itemsize) % _ALIGNMENT
-            if holding.address + form.nbytes > start:
-                spans.append((start, holding.address + form.nbytes, is_donated, port.name))
+            first, nbytes = Tensor(Buffer("", 0), form.dtype, array.shape, form.strides, form.offset).extent
+            if nbytes:
+                spans.append(
+                    (holding.address + first, holding.address + first + nbytes, is_donated, port.name)
+                )
     spans.sort()
     if all(earlier[1] <= later[0] for earlier, later in itertools.pairwise(spans)):
         return
