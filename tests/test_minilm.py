@@ -55,6 +55,15 @@ def test_in_place_changes_no_bit(provider, model):
     assert as_bytes(on.run(None, feeds)) == as_bytes(off.run(None, feeds))
 
 
+def test_fusing_changes_only_the_rounding(provider, model):
+    feeds = encoder_feeds(MINILM, 2, 11)
+    sessions = (
+        ep_cuda.InferenceSession(model, provider, precision="fp32", fuse=flag) for flag in (True, False)
+    )
+    (fused,), (apart,) = (session.run(None, feeds) for session in sessions)
+    assert np.linalg.norm(fused - apart) <= 1e-5 * np.linalg.norm(apart)
+
+
 def test_launches_arena_and_placement(model):
     report = session_on(RecordingDevice(), model).explain(encoder_feeds(MINILM, 8, 128)).to_dict()
     assert len(report["launches"]) <= 50

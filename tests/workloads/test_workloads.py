@@ -28,6 +28,21 @@ def compare(provider, path, every_feeds, limit=1e-4):
             assert np.linalg.norm(actual - expected) <= limit * np.linalg.norm(expected)
 
 
+@pytest.mark.parametrize(
+    ("model", "sizes"),
+    [(exports.BERT, (2, 9)), (exports.RESNET, (1, 40, 45)), (exports.SMOLLM2, (2, 2, 3))],
+    ids=["BERT", "ResNet-50", "SmolLM2"],
+)
+def test_fusing_changes_only_the_rounding(provider, model, sizes):
+    path, feeds = model.exported("dynamo"), model.feeds(*sizes)
+    fused, apart = (
+        ep_cuda.InferenceSession(path, provider, precision="fp32", fuse=flag).run(None, feeds)
+        for flag in (True, False)
+    )
+    for actual, expected in zip(fused, apart, strict=True):
+        assert np.linalg.norm(actual - expected) <= 1e-5 * np.linalg.norm(expected)
+
+
 def test_quantised_minilm(provider):
     """One rounding that falls the other way spreads, so two correct engines can differ by 0.03 on text.
 
