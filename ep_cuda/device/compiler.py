@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from ep_cuda.core.errors import CompileError
+from ep_cuda.device import progress
 from ep_cuda.device.cache import cache_key, read_entry, write_entry
 from ep_cuda.device.kernel import KERNEL_DIRECTORY, CompiledKernel, Kernel, Source, bundled_source
 
@@ -53,10 +54,18 @@ def nvrtc_version() -> tuple[int, int]:
 
 def in_parallel(work: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
     """Threads are enough: NVRTC and subprocesses both run without the GIL."""
+
+    def reported(item: _Item) -> _Result:
+        try:
+            return work(item)
+        finally:
+            progress.report("done")
+
+    progress.report("queued", len(items))
     if len(items) < 2:
-        return [work(item) for item in items]
+        return [reported(item) for item in items]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(pool.map(work, items))
+        return list(pool.map(reported, items))
 
 
 def compile_kernels(kernels: Sequence[Kernel], architecture: int, *, cubin: bool) -> list[CompiledKernel]:
@@ -79,6 +88,7 @@ def compile_kernel(kernel: Kernel, architecture: int, *, cubin: bool) -> Compile
     if (entry := read_entry(key)) is not None:
         description, _, binary = entry.partition(b"\0")
         return CompiledKernel(**json.loads(description), cubin=binary)
+    progress.report("builds")
     compiled = _run_nvrtc(kernel, headers, options, cubin)
     fields = {name: getattr(compiled, name) for name in ("name", "symbol", "ptx", "log")}
     write_entry(key, json.dumps(fields).encode() + b"\0" + compiled.cubin)

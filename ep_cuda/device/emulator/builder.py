@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from ep_cuda.device import progress
 from ep_cuda.device.cache import cache_key, read_entry, write_entry
 from ep_cuda.device.emulator.faults import UnsupportedPtxError
 from ep_cuda.device.emulator.parser import parse
@@ -41,6 +42,7 @@ def _digest(directory: Path, *patterns: str) -> str:
 
 def _cached(key: str, build: Callable[[], bytes]) -> bytes:
     if (entry := read_entry(key)) is None:
+        progress.report("builds")
         write_entry(key, entry := build())
     return entry
 
