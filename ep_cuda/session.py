@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,8 +17,9 @@ from ep_cuda.device.interface import Device
 from ep_cuda.executor.executor import Executor
 from ep_cuda.executor.report import Report
 from ep_cuda.graph.facts import Task
-from ep_cuda.graph.load import ModelSource, load_model
+from ep_cuda.graph.load import load_model
 from ep_cuda.graph.model import Port
+from ep_cuda.graph.source import ModelSource, Source
 from ep_cuda.providers.cpu import CpuProvider
 from ep_cuda.providers.cuda import CudaProvider
 
@@ -26,6 +27,7 @@ _PROVIDERS = ("cuda", "emulator", "cpu")
 _PRECISIONS = ("tf32", "fp32", "fp16")
 _MOST_NODES_NAMED = 20
 _FEWEST_NODES_TO_COLLECT = 256
+_PICKLE_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,15 @@ class InferenceSession:
         memory_limit: int | None = None,
     ) -> None:
         _check_options(provider, precision, device_id, memory_limit)
+        self._options: dict[str, Any] = {
+            "provider": provider,
+            "precision": precision,
+            "inplace": inplace,
+            "fuse": fuse,
+            "cpu_fallback": cpu_fallback,
+            "device_id": device_id,
+            "memory_limit": memory_limit,
+        }
         device = self._open_device(provider, int(device_id))
         loaded = load_model(model)
         self._executor = Executor(
@@ -80,6 +91,35 @@ class InferenceSession:
         # Loading makes enough objects for a full collection, which would stall one of the first runs.
         if len(loaded.nodes) >= _FEWEST_NODES_TO_COLLECT and gc.isenabled():
             gc.collect()
+
+    def close(self) -> None:
+        """Free the session's memory, once the runs under way have ended. DeviceArrays stay valid."""
+        self._executor.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The model with its weights, and the options. Users store this: a new format must read the old."""
+        source = self._executor.model.source
+        source.check()
+        return {
+            "format": _PICKLE_FORMAT,
+            "model": source.skeleton,
+            "weights": dict(source.blobs),
+            "options": self._options,
+            "attributes": {k: v for k, v in vars(self).items() if k not in ("_executor", "_options")},
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["format"] > _PICKLE_FORMAT:
+            raise ModelError("This session was pickled by a newer ep-cuda. Upgrade ep-cuda to load it.")
+        vars(self).update(state["attributes"])
+        source: Any = Source(state["model"], state["weights"])
+        InferenceSession.__init__(self, source, **state["options"])
 
     @property
     def device_name(self) -> str:

@@ -22,6 +22,7 @@ def pytest_addoption(parser):
         help="also run the sweeps over all dtypes, Triton's PTX and the disassembly",
     )
     parser.addoption("--workloads", action="store_true", help="also run the larger real models")
+    parser.addoption("--clients", action="store_true", help="also run other packages on top of ep-cuda")
     parser.addoption("--gpu", action="store_true", help="run only the GPU tests, and fail if there is no GPU")
     parser.addoption(
         "--cubins", action="store_true", help="only build every op test's kernels for each architecture"
@@ -67,6 +68,8 @@ def pytest_collection_modifyitems(config, items):
         if marks & {"full", "triton", "disassembly"} and not config.getoption("--full"):
             return False
         if "workload" in marks and not config.getoption("--workloads"):
+            return False
+        if "client" in marks and not config.getoption("--clients"):
             return False
         if config.getoption("--cubins"):
             return is_op_test(item)

@@ -205,7 +205,8 @@ def test_bad_options(options):
     ("model", "message"),
     [
         (lambda: "absent.onnx", "Cannot read 'absent.onnx'"),
-        (lambda: b"", "no graph"),
+        (lambda: b"", "is empty"),
+        (lambda: onnx.ModelProto(ir_version=10), "no graph"),
         (lambda: adder().SerializeToString()[:-20], "Cannot load the model as ONNX"),
         (lambda: 7, "must be a path"),
         (

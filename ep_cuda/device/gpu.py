@@ -9,7 +9,7 @@ import ctypes
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -173,14 +173,12 @@ class _GpuStream(Stream):
         with self.calls.to("take an array through DLPack"):
             return dlpack.borrow(array, self.handle)
 
-    def follow(self, consumers: Collection[int | None]) -> None:
-        if dlpack.DEFAULT_STREAMS.isdisjoint(consumers):
-            return
+    def wait_for(self, handle: int) -> None:
         runtime = self._runtime
-        with self.calls.to("wait for the default stream"):
+        with self.calls.to("wait for another stream"):
             event = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
             try:
-                runtime.eventRecord(event, dlpack.LEGACY_DEFAULT_STREAM)
+                runtime.eventRecord(event, handle)
                 runtime.streamWaitEvent(self.handle, event)
             finally:
                 runtime.eventDestroy(event)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ep_cuda.core.dtypes import DType
-from ep_cuda.device.dlpack import CPU, Borrowed
+from ep_cuda.device.dlpack import CPU, DEFAULT_STREAMS, LEGACY_DEFAULT_STREAM, Borrowed
 from ep_cuda.device.kernel import Kernel, Parameter
 from ep_cuda.device.library import Library
 
@@ -132,8 +132,13 @@ class Stream(ABC):
         """Another library's array on this device. Later work waits for what that library has queued."""
         raise BufferError("this device shares no memory with other libraries")
 
-    def follow(self, consumers: Collection[int | None]) -> None:  # noqa: B027
+    def follow(self, consumers: Collection[int | None]) -> None:
         """Make later work wait for the default stream, if DLPack consumers named it."""
+        if not DEFAULT_STREAMS.isdisjoint(consumers):
+            self.wait_for(LEGACY_DEFAULT_STREAM)
+
+    def wait_for(self, handle: int) -> None:  # noqa: B027
+        """Make later work wait for what is queued on another library's CUDA stream."""
 
     @abstractmethod
     def launch(self, launch: BoundLaunch) -> None: ...

@@ -129,14 +129,17 @@ class Binding:
         if self._words.nbytes:
             self._words.write(self._staged_words, run)
 
-    def execute(self, run: Run) -> None:
+    def execute(
+        self, run: Run, replays: bool, launcher: Callable[[Stream, Sequence[BoundLaunch]], None] | None
+    ) -> None:
         """Launch one by one the first time. Once the shapes recur, transfers and launches are one graph."""
         self._words.run = run
         try:
-            if self._graph is None and self._has_run:
+            replays = replays and launcher is None
+            if self._graph is None and self._has_run and replays:
                 self._graph = self._stream.capture(self._enqueue)
-            if self._graph is None:
-                self._enqueue()
+            if self._graph is None or not replays:
+                self._enqueue(launcher)
                 self._has_run = True
             else:
                 self._graph.replay()
@@ -154,9 +157,12 @@ class Binding:
         for launch in self._launches[:count]:
             self._stream.launch(launch)
 
-    def _enqueue(self) -> None:
+    def _enqueue(self, launcher: Callable[[Stream, Sequence[BoundLaunch]], None] | None = None) -> None:
         self.upload()
-        self.launch()
+        if launcher:
+            launcher(self._stream, self._launches)
+        else:
+            self.launch()
         for staged, address in self._downloads:
             self._stream.download(staged, address)
 

@@ -1,6 +1,7 @@
 """What a run leases: a stream, device memory, staging buffers, and the graphs captured over them."""
 
 import contextlib
+import functools
 import itertools
 import queue
 import weakref
@@ -29,6 +30,7 @@ class Context:
         self._random_runs = itertools.count()
         self._slots: dict[Slot, Memory] = {}
         self._staging: Bytes = np.empty(0, np.uint8)
+        self.replays = True
         self.arrays = ArrayPool(allocator)
         # Each with the constants that only its program has.
         self._bindings = weakref.WeakKeyDictionary[Segment, tuple[Binding, Constants]]()
@@ -39,7 +41,7 @@ class Context:
             block = self._staging[: PARAMETER_BLOCK.nbytes].view(np.uint64)
             block[RUN_COUNTER_WORD] = next(self._random_runs)
         run.overwritten.update(segment.memory.overwritten)
-        binding.execute(run)
+        binding.execute(run, self.replays, run.watcher and functools.partial(run.watcher, segment))
         if segment.faults and (code := int(binding.error_word[0])):
             raise InputError(f"At {segment.faults[FIRST_FAULT_CODE - code]}.")
         return [read(run) for read in binding.readers]
@@ -84,7 +86,7 @@ class Context:
         inputs = {Slot.INPUTS: words_offset(segment) + words.nbytes} if words.nbytes else {}
         self._reserve(segment, segment.memory.extents | inputs, staging_bytes(segment, words))
         self._weights.add(segment.weights, self.stream)  # loading has uploaded those that it foresaw
-        constants = Constants(self._allocator)
+        constants = Constants(self._allocator, self._weights.check_files)
         constants.add([buffer for buffer in segment.constants if buffer not in words.tensors], self.stream)
         slots = {slot: memory.address for slot, memory in self._slots.items()}
         addresses = self._weights.addresses | constants.addresses
@@ -124,6 +126,8 @@ def _with_headroom(needed: int, capacity: int) -> int:
 
 class ContextPool:
     def __init__(self, allocator: Allocator, weights: Constants, size: int = 1) -> None:
+        self.replays = True
+        self.caller_stream: int | None = None
         self._idle: queue.SimpleQueue[Context] = queue.SimpleQueue()
         for _ in range(size):
             self._idle.put(Context(allocator, weights))
@@ -132,6 +136,9 @@ class ContextPool:
     def lease(self) -> Iterator[Context]:
         context = self._idle.get()
         try:
+            context.replays = self.replays
+            if self.caller_stream is not None:
+                context.stream.wait_for(self.caller_stream)
             yield context
         except BaseException:
             # Work that is still queued must not meet the next run's staging buffer.

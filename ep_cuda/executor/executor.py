@@ -24,7 +24,7 @@ from ep_cuda.executor.program import Frontier, Pause, Route, Segment, SegmentCac
 from ep_cuda.executor.reception import Stakes, receive
 from ep_cuda.executor.report import Report
 from ep_cuda.executor.request import Request
-from ep_cuda.executor.run import Run
+from ep_cuda.executor.run import Run, Watcher
 from ep_cuda.executor.specialise import specialise
 from ep_cuda.executor.storage import Allocator, Constants
 from ep_cuda.executor.tuning.entries import Scout
@@ -74,7 +74,7 @@ class Executor:
         if device_provider:
             device_provider.choices = device_provider.choices or Record(device_provider.device)
             self._allocator = allocator = Allocator(device_provider.device, memory_limit)
-            self._weights = Constants(allocator)
+            self._weights = Constants(allocator, model.source.check)
             self._pool = ContextPool(allocator, self._weights)
         self._compile_ahead(self._route(None, {}))
 
@@ -84,10 +84,12 @@ class Executor:
         feeds: Mapping[str, Any],
         donate: Collection[str] = (),
         on_device: bool | Collection[str] = False,
+        watcher: Watcher | None = None,
     ) -> list[Any]:
         route = self._route(names, feeds)
         with self._lease() as context:
             request = self._request(route, feeds, donate, on_device, context)
+            request.run.watcher = watcher
             try:
                 outputs = self._walk(self._program(request), request.run, context)
             except BaseException:
@@ -145,6 +147,14 @@ class Executor:
                 raise InputError("Only a program that runs wholly on the device can be timed there.")
             return context.time_launches(segment, request.run, repeats, launches)
 
+    def configure(self, *, replays: bool = True, caller_stream: int | None = None) -> None:
+        """Whether recurring runs become graphs, and a stream whose work each run waits for."""
+        if self._pool:
+            self._pool.replays, self._pool.caller_stream = replays, caller_stream
+
+    def close(self) -> None:
+        self._pool, self._programs = None, SegmentCache()
+
     def _lease(self) -> contextlib.AbstractContextManager[Context | None]:
         return self._pool.lease() if self._pool else contextlib.nullcontext()
 
@@ -186,6 +196,8 @@ class Executor:
         while True:
             if path is not None:
                 path.append(segment)
+            if segment.reads_weights_on_host:
+                self.model.source.check()
             if context and segment.uses_device:
                 fetched = context.execute(segment, run)
             else:
@@ -210,6 +222,7 @@ class Executor:
             yield segment
 
     def _specialise(self, frontier: Frontier, arrivals: Mapping[ir.Value, Value]) -> Segment:
+        self.model.source.check()
         return specialise(frontier, arrivals, self._device_provider, self._inplace)
 
     def _successor(self, pause: Pause, yields: Sequence[Any], host: list[Any]) -> Segment:
@@ -248,6 +261,7 @@ class Executor:
     def _analysis(self, overridden: frozenset[str]) -> Analysis:
         """An input with a default is a constant unless it is fed."""
         if overridden not in self._analyses:
+            self.model.source.check()
             ports = [
                 p
                 for name, p in self.model.inputs.items()
@@ -278,7 +292,7 @@ class Executor:
         self, nodes: Sequence[Node], constants: dict[ir.Value, Array], wanted: Sequence[ir.Value]
     ) -> list[Array] | None:
         """Run nodes that read only constants. Whatever stops them is left for a run to report."""
-        model = Model(tuple(nodes), {}, {}, tuple(wanted), constants, self.model.opsets)
+        model = Model(tuple(nodes), {}, {}, tuple(wanted), constants, self.model.opsets, self.model.source)
         with contextlib.suppress(InputError, OutOfMemoryError):
             return Executor(
                 model,

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 import onnx_ir as ir
 
 from ep_cuda.core.sizes import Bindings, Undecided
-from ep_cuda.core.tensor import Buffer, Tensor, Value
+from ep_cuda.core.tensor import Buffer, Tensor, Value, tensors_in
 from ep_cuda.device.launch import Launch
 from ep_cuda.executor.analysis import Analysis
 from ep_cuda.executor.families import find_families
@@ -204,6 +204,10 @@ class Segment:
     @property
     def uses_device(self) -> bool:
         return bool(self.launches or self.downloads or self.left_on_device)
+
+    @functools.cached_property
+    def reads_weights_on_host(self) -> bool:
+        return any(tensor.buffer.is_weight for result in self.results for tensor in tensors_in(result))
 
     @property
     def has_words(self) -> bool:

@@ -3,12 +3,13 @@
 import itertools
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from ep_cuda.core.arrays import flattened
 from ep_cuda.core.errors import OutOfMemoryError
+from ep_cuda.core.mapped import release_pages
 from ep_cuda.core.tensor import Buffer
 from ep_cuda.device.interface import Device, Memory, Stream
 from ep_cuda.memory.packing import aligned
@@ -39,8 +40,8 @@ class Allocator:
 class Constants:
     """Read-only buffers, uploaded in batches of one allocation each."""
 
-    def __init__(self, allocator: Allocator) -> None:
-        self._allocator = allocator
+    def __init__(self, allocator: Allocator, check_files: Callable[[], None]) -> None:
+        self._allocator, self.check_files = allocator, check_files
         self._memory: list[Memory] = []
         self.addresses: dict[Buffer, int] = {}
 
@@ -48,6 +49,7 @@ class Constants:
         missing = [buffer for buffer in dict.fromkeys(buffers) if buffer not in self.addresses]
         if not missing:
             return
+        self.check_files()
         *offsets, nbytes = itertools.accumulate((aligned(buffer.nbytes) for buffer in missing), initial=0)
         memory = self._allocator.allocate(nbytes, "weights and constants")
         for buffer, offset in zip(missing, offsets, strict=True):
@@ -56,6 +58,7 @@ class Constants:
             stream.upload(memory.address + offset, flat.view(np.uint8))
             if not contents.flags.c_contiguous:
                 stream.synchronize()  # before the copy goes
+            release_pages(buffer.nbytes)
         stream.synchronize()
         self._memory.append(memory)
         self.addresses |= {

@@ -73,11 +73,6 @@ def _array(tensor: ir.TensorProtocol | None) -> Array:
         return np.array([text.decode() for text in tensor.string_data()], object).reshape(
             tensor.shape.numpy()
         )
-    if isinstance(tensor, ir.ExternalTensor):
-        # A mapping would change with its file, and kill the process if the file were cut short.
-        array = tensor.numpy().copy()
-        tensor.release()
-        return array
     return tensor.numpy()
 
 

@@ -1,30 +1,22 @@
 """From a path, bytes or a ModelProto to a Model."""
 
-import copy
-import math
-import os
-from typing import TypeAlias
-
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from ep_cuda.core.errors import Error, InputError, ModelError, printable
+from ep_cuda.core.errors import Error, ModelError, printable
 from ep_cuda.graph.convert import Converter, standard_domain
 from ep_cuda.graph.model import Model, Port, declared_type
 from ep_cuda.graph.normalise import normalise
+from ep_cuda.graph.source import ModelSource, Source, describe_origin, read_source
 from ep_cuda.graph.validate import check_definitions, check_opsets
 from ep_cuda.registry.declaration import MICROSOFT
 
-ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
-_FEWEST_WEIGHT_ELEMENTS = 4096
 
-
-def load_model(source: ModelSource) -> Model:
-    origin = f"'{os.fspath(source)}'" if isinstance(source, str | os.PathLike) else "the model"
+def load_model(source: "ModelSource | Source") -> Model:
+    origin = describe_origin(source)
     try:
-        directory = os.path.dirname(source) if isinstance(source, str | os.PathLike) else ""
-        return _convert(*_without_weights(_read(source)), directory)
+        return _convert(read_source(source))
     except Error:
         raise
     except OSError as error:
@@ -39,28 +31,8 @@ def load_model(source: ModelSource) -> Model:
         ) from error
 
 
-def _read(source: ModelSource) -> onnx.ModelProto:
-    if isinstance(source, str | os.PathLike):
-        return onnx.load(source, format="protobuf", load_external_data=False)
-    if isinstance(source, bytes | bytearray | memoryview):
-        return onnx.load_model_from_string(bytes(source))
-    if not isinstance(source, onnx.ModelProto):
-        raise InputError(f"model must be a path, bytes or an onnx.ModelProto, not {type(source).__name__}.")
-    return copy.deepcopy(source)  # loading changes it
-
-
-def _without_weights(proto: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, ir.TensorProtocol]]:
-    """The nodes keep parts of the message, and any part keeps all of its memory, even what was cleared."""
-    weights: dict[str, ir.TensorProtocol] = {}
-    for tensor in proto.graph.initializer:
-        is_large = math.prod(tensor.dims) >= _FEWEST_WEIGHT_ELEMENTS
-        if is_large and tensor.HasField("raw_data") and tensor.data_location != tensor.EXTERNAL:
-            weights[tensor.name] = ir.Tensor(ir.serde.TensorProtoTensor(tensor).numpy())
-            tensor.ClearField("raw_data")
-    return copy.deepcopy(proto) if weights else proto, weights
-
-
-def _convert(proto: onnx.ModelProto, weights: dict[str, ir.TensorProtocol], directory: str) -> Model:
+def _convert(source: Source) -> Model:
+    proto = source.proto()
     if not proto.graph.output:
         raise ValueError("it has no graph with outputs")
     defaulted = {tensor.name for tensor in proto.graph.initializer}
@@ -70,11 +42,9 @@ def _convert(proto: onnx.ModelProto, weights: dict[str, ir.TensorProtocol], dire
     normalise(proto)
     model = ir.serde.deserialize_model(proto)
     graph = model.graph
-    for name in weights.keys() & graph.initializers.keys():
-        graph.initializers[name].const_value = weights[name]
     if model.functions:
         InlinePass()(model)
-    ir.external_data.set_base_dir(graph, os.path.abspath(directory))
+    source.attach(graph)
     graph.sort()
     opsets = {standard_domain(domain): version for domain, version in model.opset_imports.items()}
     opsets.setdefault(MICROSOFT, 1)  # onnxruntime's optimizer does not always import it
@@ -88,6 +58,7 @@ def _convert(proto: onnx.ModelProto, weights: dict[str, ir.TensorProtocol], dire
         tuple(graph.outputs),
         converter.constants,
         opsets,
+        source,
     )
     check_definitions(converted)
     return converted

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from ep_cuda.core.dtypes import Array, ValueType
 from ep_cuda.core.errors import printable
+from ep_cuda.graph.source import Source
 
 # Host values are arrays, lists of arrays, and None for an empty optional.
 HostFunction = Callable[[Mapping[ir.Value, Any]], list[Any]]
@@ -67,6 +68,16 @@ class Model:
     returned: tuple[ir.Value, ...]  # the outputs in order; one may be listed twice
     constants: Mapping[ir.Value, Array]  # those of subgraphs too
     opsets: Mapping[str, int]
+    source: Source
+
+    @property
+    def header(self) -> onnx.ModelProto:
+        """Its metadata, with the graph's name and doc string."""
+        proto = self.source.proto()
+        name, doc_string = proto.graph.name, proto.graph.doc_string
+        proto.ClearField("functions")
+        proto.graph.CopyFrom(onnx.GraphProto(name=name, doc_string=doc_string))
+        return onnx.load_model_from_string(proto.SerializeToString())  # which lets go of the rest
 
 
 def declared_type(value: ir.Value) -> ValueType:
