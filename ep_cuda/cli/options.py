@@ -1,0 +1,97 @@
+"""The arguments and options that several commands share, as annotations for typer."""
+
+import re
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+_BYTES = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_INPUTS, _SESSION = "Inputs", "Session"
+
+
+class Provider(StrEnum):
+    cuda = "cuda"
+    emulator = "emulator"
+    cpu = "cpu"
+
+
+class Precision(StrEnum):
+    tf32 = "tf32"
+    fp32 = "fp32"
+    fp16 = "fp16"
+
+
+def parse_bytes(text: str) -> int:
+    match = _BYTES.fullmatch(text.strip())
+    if not match:
+        raise typer.BadParameter(f"{text!r} is not a size such as 1000000, 500MB or 2GiB.")
+    power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
+    return round(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+ModelArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL", help="An .onnx file, or hf://OWNER/REPOSITORY/FILE for one on Hugging Face."
+    ),
+]
+InputOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input",
+        "-i",
+        metavar="[NAME=]FILE",
+        help="A .npy, .npz or .pb file, a folder of them, or a value as in rate=16000. Repeatable.",
+        rich_help_panel=_INPUTS,
+    ),
+]
+ShapeOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shape",
+        "-s",
+        metavar="NAME=SIZES",
+        help="For generated inputs: a shape as in x=1x3x224x224, or a named size as in batch=8. Repeatable.",
+        rich_help_panel=_INPUTS,
+    ),
+]
+SeedOption = Annotated[
+    int, typer.Option("--seed", min=0, help="For generated inputs.", rich_help_panel=_INPUTS)
+]
+ProviderOption = Annotated[
+    Provider,
+    typer.Option(
+        "--provider",
+        "-p",
+        help="A GPU, the same kernels on the CPU, or onnx.reference.",
+        rich_help_panel=_SESSION,
+    ),
+]
+PrecisionOption = Annotated[
+    Precision, typer.Option("--precision", help="Of a float32 model's products.", rich_help_panel=_SESSION)
+]
+FuseOption = Annotated[
+    bool,
+    typer.Option("--fuse/--no-fuse", help="Let one kernel compute several nodes.", rich_help_panel=_SESSION),
+]
+InplaceOption = Annotated[
+    bool,
+    typer.Option(
+        "--inplace/--no-inplace", help="Let outputs overwrite spent inputs.", rich_help_panel=_SESSION
+    ),
+]
+DeviceIdOption = Annotated[
+    int, typer.Option("--device-id", min=0, help="Which GPU.", rich_help_panel=_SESSION)
+]
+MemoryLimitOption = Annotated[
+    int | None,
+    typer.Option(
+        "--memory-limit",
+        parser=parse_bytes,
+        metavar="SIZE",
+        help="The most device memory to hold, such as 500MB or 2GiB.",
+        rich_help_panel=_SESSION,
+    ),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document, also on failure.")]

@@ -1,0 +1,53 @@
+"""Opens the session that a command works with."""
+
+from pathlib import Path
+
+import onnx
+
+from ep_cuda.cli.models import find_model
+from ep_cuda.core.errors import Error
+from ep_cuda.device.interface import Device
+from ep_cuda.session import InferenceSession
+
+
+def open_session(
+    model: str | Path | onnx.ModelProto,
+    provider: str = "cuda",
+    precision: str = "tf32",
+    fuse: bool = True,
+    inplace: bool = True,
+    device_id: int = 0,
+    memory_limit: int | None = None,
+    device: Device | None = None,
+) -> InferenceSession:
+    """A string is the argument MODEL. A `device` stands in for the provider's."""
+
+    class OnDevice(InferenceSession):
+        def _open_device(self, provider: str, device_id: int) -> Device | None:
+            return device
+
+    if isinstance(model, str):
+        if device is None:
+            require_device(provider, device_id)
+        model = find_model(model)
+    return (OnDevice if device else InferenceSession)(
+        model,
+        str(provider),
+        precision=str(precision),
+        fuse=fuse,
+        inplace=inplace,
+        device_id=device_id,
+        memory_limit=memory_limit,
+    )
+
+
+def require_device(provider: str, device_id: int) -> None:
+    """So that a missing GPU is reported before a long download."""
+    if provider == "cuda":
+        from ep_cuda.device.gpu import open_gpu
+
+        try:
+            open_gpu(device_id)
+        except Error as error:
+            advice = "" if "emulator" in str(error) else ' To run without a GPU, pass provider="emulator".'
+            raise type(error)(f"{error}{advice}\n`ep-cuda doctor` checks the installation.") from error
