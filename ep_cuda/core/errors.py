@@ -25,6 +25,22 @@ class OutOfMemoryError(DeviceError):
     """An allocation exceeds the device's memory or the session's limit."""
 
 
+class FatalDeviceError(DeviceError):
+    """This process cannot use the device again: CUDA met a sticky error, or the process was forked."""
+
+
+class VoidCaptureError(DeviceError):
+    """Another thread or library spoilt the capture of a graph. The work can still be launched."""
+
+
+class ClosedError(Error):
+    """The session was closed."""
+
+
+class StoppedError(Error):
+    """The caller asked a run to stop."""
+
+
 class FallbackWarning(UserWarning):
     """Some nodes have no CUDA kernel and run on the CPU."""
 

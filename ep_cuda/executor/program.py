@@ -200,6 +200,10 @@ class Segment:
     left_on_device: Mapping[Tensor, tuple[int, int] | None]  # among the results, each with a cache's room
     pause: Pause | None = None
     lengths: range | None = None  # of the caches, if it serves several
+    # These three are for reports alone.
+    handovers: tuple[tuple[Buffer, Buffer | None], ...] = ()  # for each verdict: the output, and what it took
+    routes: tuple[Route, ...] = ()  # the one that it starts on, and those of the subgraphs that it enters
+    folded: tuple[Task, ...] = ()  # they have kernels, but the host computed them while specialising
 
     @property
     def uses_device(self) -> bool:
