@@ -1,12 +1,18 @@
 """An ONNX runtime for NVIDIA GPUs.
 
-The names below and ep_cuda.backend are the whole public interface. Every other submodule is private.
+The names below, ep_cuda.ort, ep_cuda.ray and ep_cuda.backend are the whole public interface. Every other
+submodule is private.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from ep_cuda.core.errors import Error, FallbackWarning, TuningWarning
-from ep_cuda.device.arrays import DeviceArray
-from ep_cuda.executor.report import Report
-from ep_cuda.session import InferenceSession, ValueInfo
+
+if TYPE_CHECKING:
+    from ep_cuda.device.arrays import DeviceArray
+    from ep_cuda.executor.report import Report
+    from ep_cuda.session import InferenceSession, ValueInfo
 
 __version__ = "0.1.0"
 __all__ = [
@@ -18,3 +24,22 @@ __all__ = [
     "TuningWarning",
     "ValueInfo",
 ]
+# Imported on first use, so that the command starts at once, and its doctor starts whatever is broken.
+_HOMES = {
+    "DeviceArray": "device.arrays",
+    "InferenceSession": "session",
+    "Report": "executor.report",
+    "ValueInfo": "session",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = found = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return found
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

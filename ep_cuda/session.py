@@ -18,7 +18,7 @@ from ep_cuda.executor.executor import Executor
 from ep_cuda.executor.report import Report
 from ep_cuda.graph.facts import Task
 from ep_cuda.graph.load import load_model
-from ep_cuda.graph.model import Port
+from ep_cuda.graph.model import Model, Port
 from ep_cuda.graph.source import ModelSource, Source
 from ep_cuda.providers.cpu import CpuProvider
 from ep_cuda.providers.cuda import CudaProvider
@@ -77,7 +77,7 @@ class InferenceSession:
             "memory_limit": memory_limit,
         }
         device = self._open_device(provider, int(device_id))
-        loaded = load_model(model)
+        loaded = self._load(model)
         self._executor = Executor(
             loaded,
             CudaProvider(device, permits_tf32=precision != "fp32") if device else None,
@@ -186,17 +186,24 @@ class InferenceSession:
         _check_call(None, input_feed, ())
         return self._executor.tune(input_feed)
 
+    def _load(self, model: ModelSource) -> Model:
+        return load_model(model)
+
     def _open_device(self, provider: str, device_id: int) -> Device | None:
-        # Imported on demand, so that each provider needs only its own tools.
-        if provider == "cuda":
-            from ep_cuda.device.gpu import open_gpu
+        return open_device(provider, device_id)
 
-            return open_gpu(device_id)
-        if provider == "emulator":
-            from ep_cuda.device.emulator import EmulatorDevice
 
-            return EmulatorDevice(check=os.environ.get("EP_CUDA_EMULATOR_CHECK") == "1", shares_memory=True)
-        return None
+def open_device(provider: str, device_id: int) -> Device | None:
+    # Imported on demand, so that each provider needs only its own tools.
+    if provider == "cuda":
+        from ep_cuda.device.gpu import open_gpu
+
+        return open_gpu(device_id)
+    if provider == "emulator":
+        from ep_cuda.device.emulator import EmulatorDevice
+
+        return EmulatorDevice(check=os.environ.get("EP_CUDA_EMULATOR_CHECK") == "1", shares_memory=True)
+    return None
 
 
 def _check_options(provider: str, precision: str, device_id: int, memory_limit: int | None) -> None:

@@ -72,11 +72,11 @@ class Model:
 
     @property
     def header(self) -> onnx.ModelProto:
-        """Its metadata, with the graph's name and doc string."""
+        """The message without its nodes and weights: metadata, inputs and outputs."""
         proto = self.source.proto()
-        name, doc_string = proto.graph.name, proto.graph.doc_string
         proto.ClearField("functions")
-        proto.graph.CopyFrom(onnx.GraphProto(name=name, doc_string=doc_string))
+        for field in ("node", "initializer", "sparse_initializer", "value_info"):
+            proto.graph.ClearField(field)
         return onnx.load_model_from_string(proto.SerializeToString())  # which lets go of the rest
 
 
