@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 from ep_cuda.device.interface import ALIGNMENT
-from ep_cuda.memory.packing import Block, pack, peak_bytes
+from ep_cuda.memory.packing import Block, pack, pack_in_order, peak_bytes
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_live_blocks_never_overlap(seed):
+@pytest.mark.parametrize("pack", [pack, pack_in_order])
+def test_live_blocks_never_overlap(pack, seed):
     generator = np.random.default_rng(seed)
     blocks = [Block(1000, -1, 9, offset=2048), Block(10, -1, 30, offset=512)]
     for _ in range(80):
@@ -27,5 +28,14 @@ def test_live_blocks_never_overlap(seed):
     assert peak_bytes(blocks) == max(alive)
 
 
-def test_a_chain_needs_two_buffers():
+@pytest.mark.parametrize("pack", [pack, pack_in_order])
+def test_a_chain_needs_two_buffers(pack):
     assert set(pack([Block(1024, time, time + 1) for time in range(10)]).values()) == {0, 1024}
+
+
+def test_a_crowd_of_blocks_leaves_its_space_to_later_ones():
+    crowd = [Block(ALIGNMENT, time, 4000 - time) for time in range(2000)]
+    later = Block(2000 * ALIGNMENT, 4001, 4002)
+    offsets = pack([*crowd, later])
+    assert sorted(offsets[block] for block in crowd) == list(range(0, later.nbytes, ALIGNMENT))
+    assert offsets[later] == 0
