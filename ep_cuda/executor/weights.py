@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from ep_cuda.core.arrays import flattened
 from ep_cuda.core.dtypes import STRING, Array
+from ep_cuda.core.mapped import release_pages
 from ep_cuda.core.tensor import Buffer, Tensor, dense_strides, inverse
 
 _SMALLEST_SHARED_BYTES = 64 << 10
@@ -37,6 +38,7 @@ class Weights:
             assert first.contents is not None
             if first is not buffer and _have_equal_bytes(first.contents, stored):
                 buffer = first
+            release_pages(stored.nbytes)
         return Tensor(buffer, stored.dtype, stored.shape, dense_strides(stored.shape)).permuted(
             inverse(order)
         )

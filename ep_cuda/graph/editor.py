@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from ep_cuda.core.dtypes import INT64, Array, DType, ValueType
+from ep_cuda.core.mapped import release_pages
 from ep_cuda.core.sizes import Shape
 from ep_cuda.graph.facts import Fact, Origin, Role, Task, call_on, is_fixed
 from ep_cuda.graph.model import Node
@@ -102,6 +103,7 @@ class Editor:
 
     def constant(self, array: Array, name: str, order: Sequence[int] | None = None) -> ir.Value:
         """`order` lists its axes as they are to lie in memory, outermost first."""
+        release_pages(array.nbytes)
         value = ir.Value(name=name)
         self.facts[value] = Fact(ValueType(array.dtype), Origin.CONSTANTS, array.shape, array, order)
         return value

@@ -12,6 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from ep_cuda.core.dtypes import FLOAT16, FLOAT32, ONNX_CODES, DType, ValueType
+from ep_cuda.core.mapped import release_pages
 from ep_cuda.graph.editor import Examine
 from ep_cuda.graph.facts import Fact, Origin, Task, call_on
 from ep_cuda.graph.half.choice import choose_halves, narrowed_inputs
@@ -117,6 +118,7 @@ class _Graph:
         if fact.origin is Origin.CONSTANTS and fact.data is not None:
             if value not in self._constants:
                 data = fact.data.astype(FLOAT16)
+                release_pages(data.nbytes)
                 self._constants[value] = self._new(value.name, replace(fact, type=_HALF, data=data))
             return self._constants[value]
         if value not in self._twins:

@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ep_cuda.core.dtypes import INTEGERS, Array
+from ep_cuda.core.mapped import release_pages
 from ep_cuda.graph.facts import Origin
 from ep_cuda.graph.half.flows import AVERAGES, TOTALS, Facts, Flow, Need, exponent_of, op_types, settle
 
@@ -64,6 +65,7 @@ class Ranges:
         """The largest of a constant's."""
         if value not in self._magnitudes and (array := self._array(value)) is not None:
             self._magnitudes[value] = _magnitude(array)
+            release_pages(array.nbytes)
         return self._magnitudes.get(value)
 
     def _range(self, value: ir.Value) -> Range:
