@@ -7,7 +7,7 @@ submodule is private.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ep_cuda.core.errors import Error, FallbackWarning, TuningWarning
+from ep_cuda.core.errors import Error, FallbackWarning, FatalDeviceError, OutOfMemoryError, TuningWarning
 
 if TYPE_CHECKING:
     from ep_cuda.device.arrays import DeviceArray
@@ -19,7 +19,9 @@ __all__ = [
     "DeviceArray",
     "Error",
     "FallbackWarning",
+    "FatalDeviceError",
     "InferenceSession",
+    "OutOfMemoryError",
     "Report",
     "TuningWarning",
     "ValueInfo",

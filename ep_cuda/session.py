@@ -2,6 +2,8 @@
 
 import gc
 import os
+import sys
+import traceback
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -250,8 +252,15 @@ def _warn_of_fallback(tasks: list[Task]) -> None:
         f"{len(tasks)} of the model's nodes will run on the CPU, with copies around them: "
         f"{_name_fallbacks(tasks)}. explain() lists them all, and cpu_fallback=False makes this an error.",
         FallbackWarning,
-        stacklevel=6,
+        stacklevel=_caller_level(),
     )
+
+
+def _caller_level() -> int:
+    """The stacklevel of the first frame outside the package."""
+    package = os.path.dirname(__file__) + os.sep
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next((level for level, file in enumerate(files, 1) if not file.startswith(package)), 1)
 
 
 def _refuse_fallback(tasks: list[Task]) -> None:
