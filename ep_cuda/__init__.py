@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 from ep_cuda.core.errors import Error, FallbackWarning, FatalDeviceError, OutOfMemoryError, TuningWarning
 
 if TYPE_CHECKING:
+    from ep_cuda.custom import register_op
     from ep_cuda.device.arrays import DeviceArray
     from ep_cuda.executor.report import Report
+    from ep_cuda.registry.user_launches import Launch
     from ep_cuda.session import InferenceSession, ValueInfo
 
 __version__ = "0.1.0"
@@ -21,17 +23,21 @@ __all__ = [
     "FallbackWarning",
     "FatalDeviceError",
     "InferenceSession",
+    "Launch",
     "OutOfMemoryError",
     "Report",
     "TuningWarning",
     "ValueInfo",
+    "register_op",
 ]
 # Imported on first use, so that the command starts at once, and its doctor starts whatever is broken.
 _HOMES = {
     "DeviceArray": "device.arrays",
     "InferenceSession": "session",
+    "Launch": "registry.user_launches",
     "Report": "executor.report",
     "ValueInfo": "session",
+    "register_op": "custom",
 }
 
 if not TYPE_CHECKING:

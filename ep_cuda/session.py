@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 
 from ep_cuda.core.dtypes import STORABLE
 from ep_cuda.core.errors import FallbackWarning, InputError, ModelError
+from ep_cuda.custom import pickled_ops, unpickled_ops
 from ep_cuda.device.interface import Device
 from ep_cuda.executor.executor import Executor
 from ep_cuda.executor.report import Report
@@ -113,6 +114,7 @@ class InferenceSession:
             "model": source.skeleton,
             "weights": dict(source.blobs),
             "options": self._options,
+            "ops": pickled_ops(self._executor.model.nodes),
             "attributes": {k: v for k, v in vars(self).items() if k not in ("_executor", "_options")},
         }
 
@@ -121,7 +123,8 @@ class InferenceSession:
             raise ModelError("This session was pickled by a newer ep-cuda. Upgrade ep-cuda to load it.")
         vars(self).update(state["attributes"])
         source: Any = Source(state["model"], state["weights"])
-        InferenceSession.__init__(self, source, **state["options"])
+        with unpickled_ops(state.get("ops")):
+            InferenceSession.__init__(self, source, **state["options"])
 
     @property
     def device_name(self) -> str:

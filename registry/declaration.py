@@ -8,11 +8,13 @@ from typing import Any
 import onnx
 from onnx.defs import OpSchema
 
-from ep_cuda.core.dtypes import FLOATS, INDICES, DType, ValueType
+from ep_cuda.core.dtypes import FLOATS, INDICES, Array, DType, ValueType
+from ep_cuda.registry.call import Call
 from ep_cuda.registry.draft import Draft
+from ep_cuda.registry.op import Op
 
 MICROSOFT = "com.microsoft"
-_ATTRIBUTE_TYPES: dict[Any, OpSchema.AttrType] = {
+ATTRIBUTE_TYPES: dict[Any, OpSchema.AttrType] = {
     int: OpSchema.AttrType.INT,
     float: OpSchema.AttrType.FLOAT,
     str: OpSchema.AttrType.STRING,
@@ -20,6 +22,12 @@ _ATTRIBUTE_TYPES: dict[Any, OpSchema.AttrType] = {
     list[float]: OpSchema.AttrType.FLOATS,
 }
 _Option = OpSchema.FormalParameterOption
+
+
+class DeclaredSchema(OpSchema):
+    """Through it a node keeps the declaration that it was loaded with, whatever is registered later."""
+
+    declaration: "Declaration"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -41,6 +49,11 @@ class Declaration:
     # Computes the outputs with standard ops, where no entry claims the node and on the CPU.
     define: Callable[[Draft], Sequence[str | None]] | None = None
 
+    # A user's op stands in no module's OPS, so it brings its entry, and perhaps NumPy code for the CPU.
+    entry: Op | None = None
+    compute: Callable[[Call], Sequence[Array | None]] | None = None
+    registration: Mapping[str, Any] | None = None  # the arguments of register_op
+
     @functools.cached_property
     def allowed(self) -> Mapping[str, frozenset[DType]]:
         return {"T": FLOATS, "I": INDICES, **self.types}
@@ -49,7 +62,7 @@ class Declaration:
     def schema(self) -> OpSchema:
         """Of version 1. It stays out of onnx's registry, which the whole process shares."""
         inputs, outputs = (list(map(_formal, names.split())) for names in (self.inputs, self.outputs))
-        return OpSchema(
+        schema = DeclaredSchema(
             self.name,
             self.domain,
             1,
@@ -61,11 +74,13 @@ class Declaration:
             ],
             attributes=[self._attribute(name, given) for name, given in self.attributes.items()],
         )
+        schema.declaration = self
+        return schema
 
     def _attribute(self, name: str, given: Any) -> OpSchema.Attribute:
         if isinstance(given, int | float | str | list):
             return OpSchema.Attribute(name, onnx.helper.make_attribute(name, given))
-        return OpSchema.Attribute(name, _ATTRIBUTE_TYPES[given], required=name in self.required)
+        return OpSchema.Attribute(name, ATTRIBUTE_TYPES[given], required=name in self.required)
 
 
 def _formal(text: str) -> OpSchema.FormalParameter:

@@ -1,15 +1,21 @@
-"""Finds the entry for a node. Each module of the registry lists its entries in OPS."""
+"""Finds the entry for a node. Each module of the registry lists its entries in OPS; users register more."""
 
+import contextlib
 import functools
 import importlib
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from ep_cuda.registry.call import Call
 from ep_cuda.registry.declaration import Declaration
 from ep_cuda.registry.op import Op
+
+_Declarations = Mapping[tuple[str, str], Declaration]
+_registered: dict[tuple[str, str], Declaration] = {}
+_substitutes: ContextVar[_Declarations] = ContextVar("substitutes")
 
 
 @functools.cache
@@ -23,8 +29,35 @@ def entries() -> dict[tuple[str, str], list[Op]]:
 
 @functools.cache
 def declarations() -> dict[tuple[str, str], Declaration]:
-    """By domain and name."""
-    return {(found.domain, found.name): found for found in _listed("DECLARATIONS")}
+    """The built-in ones, by domain and name."""
+    return _by_name(_listed("DECLARATIONS"))
+
+
+def register(declaration: Declaration) -> None:
+    _registered[declaration.domain, declaration.name] = declaration
+
+
+def registered() -> _Declarations:
+    """The users' ops, by domain and name."""
+    return _substitutes.get(_registered)
+
+
+@contextlib.contextmanager
+def only_registered(substitutes: Iterable[Declaration]) -> Iterator[None]:
+    """Meanwhile this thread sees these in place of the users' ops."""
+    token = _substitutes.set(_by_name(substitutes))
+    try:
+        yield
+    finally:
+        _substitutes.reset(token)
+
+
+def find_declaration(domain: str, name: str) -> Declaration | None:
+    return registered().get((domain, name)) or declarations().get((domain, name))
+
+
+def _by_name(found: Iterable[Declaration]) -> dict[tuple[str, str], Declaration]:
+    return {(declaration.domain, declaration.name): declaration for declaration in found}
 
 
 def _listed(name: str) -> Iterator[Any]:
@@ -32,9 +65,10 @@ def _listed(name: str) -> Iterator[Any]:
         yield from getattr(importlib.import_module(f"{__package__}.{module.name}"), name, ())
 
 
-def find_entry(domain: str, call: Call) -> Op | str:
+def find_entry(domain: str, call: Call, declaration: Declaration | None = None) -> Op | str:
     """The entry that fits the call, or else the reason why there is none."""
-    candidates = entries().get((domain, call.op_type))
+    own = declaration and declaration.entry
+    candidates = [own] if own else entries().get((domain, call.op_type))
     if not candidates:
         return "no kernel"
     candidates = [op for op in candidates if op.since <= call.version <= op.until]

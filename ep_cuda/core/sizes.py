@@ -141,6 +141,12 @@ def provable(condition: Condition | bool) -> bool:
         return False
 
 
+def opaque_condition(name: str, test: Callable[..., bool], operands: list[Size]) -> Condition:
+    """Holds where `test` accepts the operands' values. Different tests need different names."""
+    text = f"{name}({','.join(map(repr, operands))})"
+    return Condition(Expr({(_Atom(text, 0, 1, test, tuple(operands)),): 1}), operator.ne)
+
+
 def symbol(number: int) -> Expr:
     return Expr({(_Atom(f"s{number}", 0, _LARGEST_SIZE),): 1})
 

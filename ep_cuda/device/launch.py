@@ -41,6 +41,12 @@ class Pointer:
     access: Final[Access]
 
 
+class BarePointer(Pointer):
+    """A plain T* argument, which cannot follow a word into the parameter block."""
+
+    __slots__ = ()
+
+
 # Inside a struct, which is a tuple, an int is 64 bits wide and a NumPy scalar keeps its width.
 # Bytes are 64-bit words that were packed beforehand.
 Argument: TypeAlias = "int | float | bytes | np.generic | Pointer | Stretch | tuple[Argument, ...]"
@@ -149,8 +155,10 @@ class Launch:
 
     @property
     def can_read_words(self) -> bool:
-        """A library cannot, and nor can a kernel that would take one of its numbers for a word's address."""
+        """Not a library, nor a kernel with bare pointers, or with a number that looks like a word's mark."""
         if isinstance(self.kernel, LibraryCall) or self._arguments.has_marked_number:
+            return False
+        if BarePointer in map(type, self._arguments.pointers):
             return False
         return not (self.stretches() and _STEADY_SIZES in self.kernel.source.text)
 

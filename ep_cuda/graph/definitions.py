@@ -1,6 +1,6 @@
 """Declared ops: the types of their outputs, and their definitions as models."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import onnx
@@ -8,14 +8,21 @@ import onnx
 from ep_cuda.core.dtypes import DType, ValueType
 from ep_cuda.core.errors import ModelError
 from ep_cuda.graph.model import Node
-from ep_cuda.registry.declaration import Declaration
+from ep_cuda.registry.declaration import Declaration, DeclaredSchema
 from ep_cuda.registry.draft import DRAFT_OPSET, Draft
-from ep_cuda.registry.table import declarations
 
 
 def declaration_of(node: Node) -> Declaration | None:
-    found = declarations().get((node.domain, node.op_type))
-    return found if found and found.schema is node.schema else None
+    return node.schema.declaration if isinstance(node.schema, DeclaredSchema) else None
+
+
+def declared_nodes(nodes: Iterable[Node]) -> Iterator[tuple[Node, Declaration]]:
+    """Those of subgraphs too."""
+    for node in nodes:
+        if declaration := declaration_of(node):
+            yield node, declaration
+        for body in node.bodies.values():
+            yield from declared_nodes(body.nodes)
 
 
 def declared_types(node: Node, declaration: Declaration, dtypes: Sequence[DType | None]) -> list[ValueType]:
@@ -23,8 +30,11 @@ def declared_types(node: Node, declaration: Declaration, dtypes: Sequence[DType 
     bound = {name: next(iter(allowed)) for name, allowed in declaration.allowed.items() if len(allowed) == 1}
     for formal, dtype in zip(declaration.schema.inputs, dtypes, strict=False):
         if dtype is not None:
-            if dtype not in declaration.allowed[formal.type_str]:
-                raise ModelError(f"Input '{formal.name}' of {node.label} cannot be a {ValueType(dtype)}.")
+            if dtype not in (allowed := declaration.allowed[formal.type_str]):
+                raise ModelError(
+                    f"Input '{formal.name}' of {node.label} cannot be a {ValueType(dtype)}. "
+                    f"The op takes {', '.join(sorted(map(str, allowed)))}."
+                )
             bound[formal.type_str] = dtype
     formals = declaration.schema.outputs[: len(node.outputs)]
     return [ValueType(bound.get(formal.type_str)) for formal in formals]

@@ -11,6 +11,7 @@ from ep_cuda.graph.normalise import normalise
 from ep_cuda.graph.source import ModelSource, Source, describe_origin, read_source
 from ep_cuda.graph.validate import check_definitions, check_opsets
 from ep_cuda.registry.declaration import MICROSOFT
+from ep_cuda.registry.table import registered
 
 
 def load_model(source: "ModelSource | Source") -> Model:
@@ -42,6 +43,8 @@ def _convert(source: Source) -> Model:
     normalise(proto)
     model = ir.serde.deserialize_model(proto)
     graph = model.graph
+    for key in [key for key in model.functions if key[:2] in registered()]:
+        del model.functions[key]  # a user's kernel takes the place of the model's own definition
     if model.functions:
         InlinePass()(model)
     source.attach(graph)

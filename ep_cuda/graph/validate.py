@@ -10,7 +10,7 @@ from ep_cuda.core.dtypes import ValueType
 from ep_cuda.core.errors import ModelError, printable
 from ep_cuda.graph.model import Model, Node
 from ep_cuda.registry.declaration import Declaration
-from ep_cuda.registry.table import declarations
+from ep_cuda.registry.table import find_declaration
 
 _Option = onnx.defs.OpSchema.FormalParameterOption
 
@@ -39,7 +39,7 @@ def schema_of(node: ir.Node, name: str, domain: str, opsets: Mapping[str, int]) 
         raise invalid(f"is in the domain '{domain}', which the model does not import")
     schema = find_schema(node.op_type, opsets[domain], domain)
     if schema is None:
-        declaration = declarations().get((domain, node.op_type))
+        declaration = find_declaration(domain, node.op_type)
         if declaration is None:
             return None
         _refuse_unsupported(node, name, declaration)

@@ -1,7 +1,7 @@
 """The CPU provider: onnx.reference, node by node."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,19 @@ import onnx_ir as ir
 from ep_cuda.core.dtypes import ONNX_CODES, ValueType
 from ep_cuda.core.errors import InputError, ModelError, printable
 from ep_cuda.core.sizes import Undecided
-from ep_cuda.graph.definitions import declaration_of, declared_types, defining_model
+from ep_cuda.graph.definitions import declaration_of, declared_nodes, declared_types, defining_model
 from ep_cuda.graph.facts import Fact, Origin, blaming
 from ep_cuda.graph.model import HostFunction, Node, declared_type
 from ep_cuda.providers.interface import HostProvider
+from ep_cuda.registry.call import Call
 from ep_cuda.registry.declaration import Declaration
 from ep_cuda.registry.draft import DRAFT_OPSET
 
 _INFERENCE_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
+_REMEDY = (
+    "Export the model with standard ONNX ops only. For an op of your own, first call ep_cuda.register_op "
+    "or import the module that does."
+)
 
 
 class CpuProvider(HostProvider):
@@ -68,10 +73,14 @@ class CpuProvider(HostProvider):
 
     def prepare(self, node: Node, types: Mapping[ir.Value, ValueType]) -> HostFunction:
         # Imported here because it takes a while, and a model that runs wholly on the device never needs it.
-        from ep_cuda.providers.reference import Evaluator
+        from ep_cuda.providers.reference import evaluator_class
 
-        if (declaration := declaration_of(node)) and declaration.define:
-            return functools.partial(_compute_definition, node, declaration, types)
+        declared = {
+            found: _declared_function(found, declaration) for found, declaration in declared_nodes([node])
+        }
+        if function := declared.get(node):
+            return lambda values: function(*(value and values[value] for value in node.inputs))
+        nested = [(self._proto(found), function) for found, function in declared.items() if function]
 
         def declare(value: ir.Value) -> onnx.ValueInfoProto:
             return onnx.helper.make_value_info(value.name or "", types[value].to_proto())
@@ -81,7 +90,7 @@ class CpuProvider(HostProvider):
             [self._proto(node)], "node", list(map(declare, reads)), list(map(declare, named))
         )
         try:
-            evaluator = Evaluator(graph, opsets=self._opsets_of(node))
+            evaluator = evaluator_class(nested)(graph, opsets=self._opsets_of(node))
         # onnx.reference raises what it pleases, here and below.
         except Exception as error:
             op = printable(
@@ -89,7 +98,7 @@ class CpuProvider(HostProvider):
             )
             raise ModelError(
                 f"Cannot run {node.label}: {op} has no CUDA kernel, and the CPU provider does not "
-                f"support it. Export the model with standard ONNX ops only. ({printable(str(error)[:160])})"
+                f"support it. {_REMEDY} ({printable(str(error)[:160])})"
             ) from error
 
         return lambda values: _evaluate(node, evaluator, {v.name or "": values[v] for v in reads}, types)
@@ -115,17 +124,31 @@ class CpuProvider(HostProvider):
         return [inferred.get(value.name or "", onnx.TypeProto()) for value in node.outputs]
 
 
-def _compute_definition(
-    node: Node, declaration: Declaration, types: Mapping[ir.Value, ValueType], values: Mapping[ir.Value, Any]
-) -> list[Any]:
+def _declared_function(node: Node, declaration: Declaration) -> Callable[..., list[Any]] | None:
+    """From the node's inputs, with None for those omitted, to its outputs."""
+    if declaration.define or declaration.compute:
+        return functools.partial(_compute_declared, node, declaration)
+    if declaration.registration:
+        raise ModelError(
+            f"Cannot run {node.label} on the CPU: its op was registered without a reference. "
+            'Pass reference= to ep_cuda.register_op, or use provider="emulator".'
+        )
+    return None
+
+
+def _compute_declared(node: Node, declaration: Declaration, *arrays: Any) -> list[Any]:
     from ep_cuda.providers.reference import Evaluator
 
-    arrays = [None if value is None else values[value] for value in node.inputs]
     facts = [None if a is None else Fact(ValueType(a.dtype), Origin.DATA, a.shape, a) for a in arrays]
+    types = declared_types(node, declaration, [fact and fact.dtype for fact in facts])
     with blaming(node.label, InputError):
+        if declaration.compute:
+            names = [value.name or "" for value in node.outputs]
+            return list(declaration.compute(Call(node.op_type, node.version, node.attributes, facts, names)))
         graph = defining_model(node, declaration, facts).graph
-    feeds = {port.name: values[value] for port, value in zip(graph.input, node.reads, strict=True)}
-    return _evaluate(node, Evaluator(graph, opsets={"": DRAFT_OPSET}), feeds, types)
+    feeds = dict(zip((port.name for port in graph.input), (a for a in arrays if a is not None), strict=True))
+    evaluator = Evaluator(graph, opsets={"": DRAFT_OPSET})
+    return _evaluate(node, evaluator, feeds, dict(zip(node.outputs, types, strict=True)))
 
 
 def _evaluate(

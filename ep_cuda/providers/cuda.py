@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ep_cuda.core.tensor import Tensor, Value
 from ep_cuda.device.interface import Device
+from ep_cuda.graph.definitions import declaration_of
 from ep_cuda.graph.model import Node
 from ep_cuda.providers.interface import DeviceProvider
 from ep_cuda.registry.call import Call
@@ -21,7 +22,7 @@ class CudaProvider(DeviceProvider):
         self.target = Target(device.multiprocessors, device.architecture, permits_tf32)
 
     def claim(self, node: Node, call: Call) -> Op | str:
-        return find_entry(node.domain, call)
+        return find_entry(node.domain, call, declaration_of(node))
 
     def lower(self, op: Op, step: Step) -> Sequence[Value]:
         step.choices = self.choices

@@ -2,10 +2,12 @@
 
 import itertools
 import math
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
+import onnx
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 from onnx.reference.ops.op_batch_normalization import BatchNormalization_14
@@ -222,6 +224,24 @@ _REPLACEMENTS = [
 class Evaluator(ReferenceEvaluator):
     """Subgraphs and function bodies are given evaluators of the same class, and so the same replacements."""
 
+    replacements: Sequence[type[OpRun]] = _REPLACEMENTS
+
     def __init__(self, proto: Any, **options: Any) -> None:
-        options["new_ops"] = _REPLACEMENTS
+        options["new_ops"] = list(self.replacements)
         super().__init__(proto, **options)
+
+
+def evaluator_class(nodes: Sequence[tuple[onnx.NodeProto, Callable[..., list[Any]]]]) -> type[Evaluator]:
+    """One that also computes these nodes, whose ops the reference does not know, each with its function."""
+    if not nodes:
+        return Evaluator
+
+    class Declared(Optional):
+        op_schema = None  # whatever standard op has the same name
+
+        def _run(self, *inputs: Any, **attributes: Any) -> Any:
+            return tuple(next(function for proto, function in nodes if proto == self.onnx_node)(*inputs))
+
+    names = dict.fromkeys((proto.domain, proto.op_type) for proto, _ in nodes)
+    ops = [type(name, (Declared,), {"op_domain": domain}) for domain, name in names]
+    return type("Evaluator", (Evaluator,), {"replacements": [*_REPLACEMENTS, *ops]})
