@@ -167,6 +167,7 @@ class Device(ABC):
     architecture: int  # compute capability, as 90 for sm_90
     multiprocessors: int
     dlpack_device = (CPU, 0)
+    compiles_ahead = True  # whether loading a model compiles the kernels that its runs are expected to need
 
     @property
     def memory_space(self) -> object:

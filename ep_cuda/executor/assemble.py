@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ep_cuda.core.tensor import Buffer, Tensor, Value, tensors_in
-from ep_cuda.executor.program import Segment
+from ep_cuda.executor.program import Route, Segment
+from ep_cuda.graph.facts import Task
 from ep_cuda.graph.model import Node
 from ep_cuda.memory.planner import Place, plan_memory
 from ep_cuda.registry.merged_maps import mergeable_runs, merged_launch
@@ -18,6 +19,8 @@ class Assembler:
         self._inherited, self._collected_before = inherited, collected_bytes
         self._owners: list[tuple[tuple[str, ...], str]] = []  # for each launch, its nodes' names and a label
         self._offerers: list[Node] = []  # for each offer
+        self.routes: dict[Route, None] = {}
+        self.folded: list[Task] = []
 
     def attribute_launches(self, label: str, *names: str) -> None:
         """Those recorded since the last call."""
@@ -70,6 +73,10 @@ class Assembler:
             if tensor not in left_on_device and tensor.size
         )
         downloads = (t for t in fetched if t.buffer.contents is None and t.buffer.host_index is None)
+        handovers = [
+            (offer.output.buffer, None if verdict.taken is None else offer.sources[verdict.taken].buffer)
+            for (offer, _), verdict in zip(offers.values(), memory.verdicts, strict=True)
+        ]
         return Segment(
             tuple(launches[time] for time in needed),
             tuple(self._owners[time][0] for time in needed),
@@ -83,6 +90,9 @@ class Assembler:
             tuple(dict.fromkeys(downloads)),
             tuple([(node, offer.positions, offer.index) for offer, node in offers.values()]),
             left_on_device,
+            handovers=tuple(handovers),
+            routes=tuple(self.routes),
+            folded=tuple(self.folded),
         )
 
     def _merge_maps(self) -> None:

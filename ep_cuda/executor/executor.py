@@ -196,6 +196,8 @@ class Executor:
         while True:
             if path is not None:
                 path.append(segment)
+                if segment.pause is None:
+                    return []  # the path is known, so the last segment need not run
             if segment.reads_weights_on_host:
                 self.model.source.check()
             if context and segment.uses_device:
@@ -307,7 +309,7 @@ class Executor:
 
     def _compile_ahead(self, route: Route) -> None:
         """Compile what a dry run at made-up sizes launches, and what the entries expect of other sizes."""
-        if self._device_provider is None:
+        if self._device_provider is None or not self._device_provider.device.compiles_ahead:
             return
         kernels = list(route.analysis.anticipated_kernels())
         values = [stand_in(port, _TRIAL_SIZE) for port in route.analysis.ports]

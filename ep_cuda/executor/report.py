@@ -1,11 +1,15 @@
 """What `explain` returns."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ep_cuda.core.errors import printable
+from ep_cuda.core.tensor import Buffer
+from ep_cuda.executor.placement import Placements, Where
 from ep_cuda.executor.program import Segment
+from ep_cuda.graph.model import Node
 
 
 class Report:
@@ -17,8 +21,8 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The same facts, ready for JSON."""
-        segments = self._segments
-        records = [record for segment in segments for record in _inplace_records(segment)]
+        segments, placements = self._segments, self._placements
+        records = [decision.to_record() for segment in segments for decision in decisions(segment)]
         return {
             "launches": [
                 {"kernel": launch.kernel.expression, "nodes": list(nodes)}
@@ -32,11 +36,36 @@ class Report:
             "live_bytes": max(segment.memory.live_bytes for segment in segments),
             "host_syncs": sum(segment.uses_device for segment in segments[:-1]),
             "cache_lengths": [lengths[0], lengths[-1]] if (lengths := segments[0].lengths) else None,
+            "nodes": [
+                {"node": node.name, "op_type": node.op_type, "placement": where.value, "reason": reason}
+                for node, (where, reason) in zip(placements.nodes, placements.fates(), strict=True)
+            ],
+            "fusions": list(self._fusions()),
         }
+
+    @functools.cached_property
+    def _placements(self) -> Placements:
+        return Placements(self._segments)
+
+    def _fusions(self) -> Iterator[dict[str, list[str]]]:
+        """Each set of nodes that share launches, once, however often a loop repeats it."""
+        kernels: dict[tuple[str, ...], dict[str, None]] = {}
+        for segment in self._segments:
+            for launch, names in zip(segment.launches, segment.launch_nodes, strict=True):
+                kernels.setdefault(names, {})[launch.kernel.expression] = None
+        for names, expressions in kernels.items():
+            if len(nodes := self._placements.owners(names)) > 1:
+                yield {
+                    "nodes": [node.name for node in nodes],
+                    "op_types": [node.op_type for node in nodes],
+                    "kernels": list(expressions),
+                }
 
     def __str__(self) -> str:
         facts = self.to_dict()
         kernels = Counter(launch["kernel"] for launch in facts["launches"])
+        places = Counter(node["placement"] for node in facts["nodes"])
+        on_cpu = [node for node in facts["nodes"] if node["placement"] == Where.CPU]
         lines = [
             f"Device: {self._device}",
             f"Arena: {facts['arena_bytes']:,} bytes ({facts['live_bytes']:,} live at the peak)",
@@ -46,10 +75,12 @@ class Report:
                 if (served := facts["cache_lengths"])
                 else []
             ),
+            f"Nodes: {', '.join(f'{places[where]} {where}' for where in Where if places[where]) or 0}",
+            f"Fusions: {len(facts['fusions'])}",
             f"Launches: {len(facts['launches'])}",
             *(f"  {count:4} x {kernel}" for kernel, count in kernels.most_common()),
-            f"Nodes on the CPU: {len(facts['fallback_nodes'])}",
-            *(f"  {name}" for name in facts["fallback_nodes"]),
+            f"Nodes on the CPU: {len(on_cpu)}",
+            *("  {node} ({op_type}): {reason}".format_map(node) for node in on_cpu),
             f"In place: {len(facts['inplace'])}",
             *("  {node} ({op_type}): {output} overwrites {input}".format_map(r) for r in facts["inplace"]),
             f"Not in place: {len(facts['refused_inplace'])}",
@@ -58,15 +89,29 @@ class Report:
         return "\n".join(map(printable, lines))
 
 
-def _inplace_records(segment: Segment) -> Iterator[dict[str, str]]:
+class Decision(NamedTuple):
+    """What the planner made of one output's MayInplace declarations."""
+
+    node: Node
+    output: str
+    buffer: Buffer  # the output's
+    taken: str | None  # the input that it overwrites
+    refusals: list[tuple[str, str]]  # (input, reason) for each that was tried in vain
+
+    def to_record(self) -> dict[str, str]:
+        record = {"node": self.node.name, "op_type": self.node.op_type}
+        if self.taken is not None:
+            return record | {"input": self.taken, "output": self.output}
+        reasons = (f"input '{name}': {why}" for name, why in self.refusals)
+        return record | {"reason": printable("; ".join(reasons))}
+
+
+def decisions(segment: Segment) -> Iterator[Decision]:
     """The parts of a composed op make offers that no report mentions."""
-    for (node, positions, output), verdict in zip(segment.declarations, segment.memory.verdicts, strict=True):
-        if output is None:
-            continue
-        record = {"node": node.name, "op_type": node.op_type}
-        names = [(value.name or "") if (value := node.inputs[index]) else "" for index in positions]
-        if verdict.taken is not None:
-            yield record | {"input": names[verdict.taken], "output": node.outputs[output].name or ""}
-        else:
-            reasons = (f"input '{name}': {why}" for name, why in zip(names, verdict.refusals, strict=True))
-            yield record | {"reason": printable("; ".join(dict.fromkeys(reasons)))}
+    outcomes = zip(segment.declarations, segment.memory.verdicts, segment.handovers, strict=True)
+    for (node, positions, output), verdict, (buffer, _) in outcomes:
+        if output is not None:
+            names = [(value.name or "") if (value := node.inputs[index]) else "" for index in positions]
+            taken = None if verdict.taken is None else names[verdict.taken]
+            refusals = list(dict.fromkeys(zip(names, verdict.refusals, strict=False)))
+            yield Decision(node, node.outputs[output].name or "", buffer, taken, refusals)

@@ -79,6 +79,7 @@ class _Specialiser:
         self._target = provider.target if provider else NO_DEVICE
         self._assembler = Assembler(frontier.places, frontier.collected_bytes, self._analysis.fuses)
         self._recording = self._assembler.recording
+        self._assembler.routes[self._route] = None
         self._producers: dict[ir.Value, Task] = {}
         self._precedents: dict[Hashable, Precedent | None] = {}
         self._extended = {value: tensor for value, (tensor, _) in kept.items()}
@@ -177,6 +178,7 @@ class _Specialiser:
         self._callers.append(Caller(self._route, self._position, outcome.state))
         body = self._route.bodies[task, outcome.body]
         self._route, self._position = body.fitted(self._sizes, self._trusts_symbols), 0
+        self._assembler.routes[self._route] = None
         self._values.update(zip(task.node.bodies[outcome.body].inputs, outcome.inputs, strict=True))
 
     def _leave_body(self) -> Segment | None:
@@ -256,6 +258,7 @@ class _Specialiser:
         if task.role is not Role.DEVICE or (
             op.fold and shapes and not is_stretched and self._folds(task, step)
         ):
+            self._assembler.folded.append(task)
             return [Tensor.constant(step.output_names[0], fold(op, step, shapes[0], step.output_dtypes[0]))]
         if task.placement:
             step.destination = self._wholes.destination(task.placement, step)
