@@ -1,25 +1,26 @@
 """The registry against ONNX's schemas."""
 
+from ep_cuda.providers.support import allowed_dtypes, entries_for, schemas, support
 from ep_cuda.registry.table import declarations, entries
 from tests import op_table
 from tests.models import needs_newest_onnx
 
 
 def gaps(schema):
-    ops = op_table.entries_for(schema)
+    ops = entries_for(schema)
     if not ops:
-        return [] if op_table.support(schema)[1] != "CPU" else ["no entry"]
+        return [] if support(schema).on_device else ["no entry"]
     found = []
     for index, formal in enumerate(schema.inputs):
         covered = {dtype for op in ops for dtype in op.dtypes[min(index, len(op.dtypes) - 1)]}
-        found += [f"{formal.name}: {dtype}" for dtype in op_table.allowed_dtypes(schema, formal) - covered]
+        found += [f"{formal.name}: {dtype}" for dtype in allowed_dtypes(schema, formal) - covered]
     return found
 
 
 def test_every_numeric_op_is_registered_in_every_opset_and_dtype():
     missing = {
         f"{name}-{schema.since_version}": gaps(schema)
-        for name, versions in op_table.schemas().items()
+        for name, versions in schemas().items()
         for schema in versions.values()
         if name not in op_table.TEXT_AND_IMAGES and gaps(schema)
     }

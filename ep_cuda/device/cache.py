@@ -69,6 +69,16 @@ def store_entry(key: str, payload: bytes) -> None:
             raise
 
 
+def check_writable() -> Path:
+    """The folder that entries go to, once a write there has worked. Raises OSError."""
+    key = cache_key("nvrtc", "a trial")
+    store_entry(key, b"")
+    with open_folder(create=True) as folder:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(key, dir_fd=folder.descriptor)
+        return folder.path
+
+
 def _open_in(folder: Folder, name: str, flags: int) -> int:
     """Without blocking, in case a pipe has taken an entry's place."""
     return os.open(name, flags | os.O_NONBLOCK, 0o600, dir_fd=folder.descriptor)

@@ -19,7 +19,10 @@ from ep_cuda.device.kernel import KERNEL_DIRECTORY, CompiledKernel, Kernel, Sour
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
-INSTALL_HINT = 'Install ep-cuda with its "cuda13" extra, or with "cuda12" for a driver older than 580.'
+INSTALL_HINT = (
+    'Install ep-cuda with its "cuda13" extra, or with "cuda12" for a driver older than 580. '
+    "`ep-cuda doctor` gives the exact command."
+)
 _OPTIONS = (
     "--std=c++17",
     "--ftz=false",
@@ -36,7 +39,7 @@ _LOCAL_INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
 def import_cupy() -> Any:
     try:
         import cupy
-    except ImportError as error:
+    except Exception as error:  # a build for another NumPy, or two builds mixed, may raise anything
         raise CompileError(
             f"CuPy, which compiles the kernels, cannot be imported. {INSTALL_HINT}\n{error}"
         ) from error
@@ -75,8 +78,8 @@ def compile_kernels(kernels: Sequence[Kernel], architecture: int, *, cubin: bool
     return [built[kernel] for kernel in kernels]
 
 
-def compile_kernel(kernel: Kernel, architecture: int, *, cubin: bool) -> CompiledKernel:
-    """Build one instance, or fetch it from the disk cache."""
+def _job(kernel: Kernel, architecture: int, cubin: bool) -> tuple[str, tuple[Source, ...], list[str]]:
+    """The cache's key, the headers and the options."""
     options = [*_OPTIONS, f"--gpu-architecture={'sm' if cubin else 'compute'}_{architecture}"]
     if cubin:
         options.append("--ptxas-options=-v")
@@ -84,7 +87,23 @@ def compile_kernel(kernel: Kernel, architecture: int, *, cubin: bool) -> Compile
         options.append("-DEP_PARAMETER_BLOCK")
     options += [f"--pre-include={name}" for word, name in _TYPE_HEADERS.items() if word in kernel.expression]
     headers = _included_headers(kernel.source)
-    key = cache_key("nvrtc", repr((kernel, headers, options, nvrtc_version())))
+    return cache_key("nvrtc", repr((kernel, headers, options, nvrtc_version()))), headers, options
+
+
+def is_cached(kernel: Kernel, architecture: int) -> bool:
+    """Whether a GPU would find its cubin."""
+    return read_entry(_job(kernel, architecture, True)[0]) is not None
+
+
+def compile_afresh(kernel: Kernel, architecture: int) -> CompiledKernel:
+    """Past the cache, which could hide a compiler that no longer works."""
+    _, headers, options = _job(kernel, architecture, True)
+    return _run_nvrtc(kernel, headers, options, True)
+
+
+def compile_kernel(kernel: Kernel, architecture: int, *, cubin: bool) -> CompiledKernel:
+    """Build one instance, or fetch it from the disk cache."""
+    key, headers, options = _job(kernel, architecture, cubin)
     if (entry := read_entry(key)) is not None:
         description, _, binary = entry.partition(b"\0")
         return CompiledKernel(**json.loads(description), cubin=binary)
@@ -108,7 +127,7 @@ def _included_headers(source: Source) -> tuple[Source, ...]:
 
 
 @functools.cache
-def _toolkit_headers() -> str:
+def toolkit_headers() -> str:
     from cuda.pathfinder import find_nvidia_header_directory
 
     directory = find_nvidia_header_directory("cudart")
@@ -127,7 +146,7 @@ def _run_nvrtc(kernel: Kernel, headers: Sequence[Source], options: list[str], cu
     )
     try:
         nvrtc.addNameExpression(program, kernel.expression)
-        nvrtc.compileProgram(program, [*options, f"--include-path={_toolkit_headers()}"])
+        nvrtc.compileProgram(program, [*options, f"--include-path={toolkit_headers()}"])
         return CompiledKernel(
             name=kernel.expression,
             symbol=nvrtc.getLoweredName(program, kernel.expression),

@@ -20,7 +20,7 @@ class RecordedFunction(Function):
         pass
 
 
-class _RecordingStream(Stream, Graph):
+class RecordingStream(Stream, Graph):
     def __init__(self, calls: Counter[str]) -> None:
         self._calls = calls
 
@@ -81,4 +81,4 @@ class RecordingDevice(Device):
         return np.zeros(nbytes, np.uint8)
 
     def create_stream(self) -> Stream:
-        return _RecordingStream(self.calls)
+        return RecordingStream(self.calls)

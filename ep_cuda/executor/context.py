@@ -77,12 +77,7 @@ class Context:
 
     def _try_to_bind(self, segment: Segment, run: Run) -> tuple[Binding, Constants]:
         words = Words(segment)
-        functions = self.device.load(
-            [
-                launch.kernel._replace(reads_parameter_block=True) if reads_words else launch.kernel
-                for launch, reads_words in zip(segment.launches, words.readers, strict=True)
-            ]
-        )
+        functions = self.device.load(words.kernels)
         inputs = {Slot.INPUTS: words_offset(segment) + words.nbytes} if words.nbytes else {}
         self._reserve(segment, segment.memory.extents | inputs, staging_bytes(segment, words))
         self._weights.add(segment.weights, self.stream)  # loading has uploaded those that it foresaw

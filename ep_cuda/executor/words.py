@@ -31,6 +31,10 @@ class Words:
                 self._words += [(None, size) for size in buffer.contents]
         # For each launch, whether it needs the kernel that looks for words.
         self.readers = [segment.has_words and self._add(launch) for launch in segment.launches]
+        self.kernels = [
+            launch.kernel._replace(reads_parameter_block=True) if reads_words else launch.kernel
+            for launch, reads_words in zip(segment.launches, self.readers, strict=True)
+        ]
         self.nbytes = 8 * len(self._words)
         self.run = Run()  # the one under way
 

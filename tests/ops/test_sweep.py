@@ -9,9 +9,9 @@ import onnx_ir
 import pytest
 
 from ep_cuda.core.dtypes import ONNX_CODES
+from ep_cuda.providers.support import allowed_dtypes
 from ep_cuda.registry.op import NEWEST_OPSET
 from tests.models import build, f32, i64, random
-from tests.op_table import allowed_dtypes
 
 SHAPE = 3, 4, 37, 31
 PICKS = np.random.default_rng(0).integers(-37, 37, 45)

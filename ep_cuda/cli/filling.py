@@ -1,0 +1,138 @@
+"""Finds and compiles every kernel that a model will need on a card, by planning its runs."""
+
+import contextlib
+import fnmatch
+import io
+import itertools
+import re
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ep_cuda.cli.feeds import make_feeds
+from ep_cuda.cli.output import note
+from ep_cuda.cli.rehearsal import Card, NeedsResults, PlanningCard, RunningCard
+from ep_cuda.core.dtypes import STORABLE
+from ep_cuda.core.errors import DeviceError, InputError
+from ep_cuda.device.compiler import import_cupy, nvrtc_version
+from ep_cuda.device.gpu import OLDEST_ARCHITECTURE, open_gpu
+from ep_cuda.device.interface import Device
+from ep_cuda.device.kernel import Kernel
+from ep_cuda.executor.words import Words
+from ep_cuda.session import InferenceSession
+
+# Tiles and splits follow the number of multiprocessors, so each of these usual cards is planned for.
+_MULTIPROCESSORS = {
+    75: [40],  # T4
+    80: [108, 56],  # A100, A30
+    86: [72, 80, 82, 84],  # A10, A10G, RTX 3090, A40 and RTX A6000
+    89: [58, 128, 142],  # L4, RTX 4090, L40S and RTX 6000 Ada
+    90: [132, 114],  # H100 SXM and H200, H100 PCIe
+    100: [148],  # B200
+    120: [170, 188],  # RTX 5090, RTX PRO 6000
+}
+_RANGE = re.compile(r"(.+)=(\d+)\.\.(\d+)(?::([1-9]\d*))?", re.DOTALL)
+
+
+def choose_cards(architectures: Sequence[str], counts: Sequence[int]) -> list[Card]:
+    if not architectures:
+        try:
+            gpu = open_gpu(0)
+        except DeviceError as error:
+            raise InputError(
+                "There is no usable GPU here, so name one with --arch, such as sm_90."
+            ) from error
+        return [Card(gpu.architecture, count) for count in counts or [gpu.multiprocessors]]
+    cards = []
+    for architecture in map(_parse_architecture, architectures):
+        if not counts and architecture not in _MULTIPROCESSORS:
+            raise InputError(
+                f"sm_{architecture} needs --multiprocessors. `ep-cuda doctor` prints the number for a card."
+            )
+        cards += [Card(architecture, count) for count in counts or _MULTIPROCESSORS[architecture]]
+    return list(dict.fromkeys(cards))
+
+
+def _parse_architecture(written: str) -> int:
+    version = "{}.{}".format(*nvrtc_version())
+    known = [n for n in import_cupy().cuda.nvrtc.getSupportedArchs() if n >= OLDEST_ARCHITECTURE]
+    match = re.fullmatch(r"(?:sm_?)?(\d+)\.?(\d)[af]?", written.lower())
+    if not match or (architecture := int(match[1] + match[2])) not in known:
+        choices = ", ".join(f"sm_{n}" for n in known)
+        raise InputError(f"--arch cannot be {written!r}. With NVRTC {version} the choices are {choices}.")
+    return architecture
+
+
+def expand_ranges(ranges: Sequence[str]) -> list[tuple[str, ...]]:
+    """Every combination, as values of --shape."""
+    axes = []
+    for written in ranges:
+        match = _RANGE.fullmatch(written)
+        if not match or (first := int(match[2])) > (last := int(match[3])):
+            raise InputError(f"Cannot read --range {written!r}. Write it like batch=1..8 or past=0..2048:64.")
+        axes.append([f"{match[1]}={size}" for size in (*range(first, last, int(match[4] or 1)), last)])
+    return list(itertools.product(*axes))
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The runs that a service will make."""
+
+    open_session: Callable[[Device], InferenceSession]
+    inputs: Sequence[str]
+    shapes: Sequence[Sequence[str]]  # the values of --shape for each run
+    donated: Sequence[str]  # names or patterns
+    device_arrays: bool
+
+
+class Filler:
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
+        self.depends_on_data = False
+        self._emulates = self._has_warned = self._has_noted = False
+
+    def fill(self, card: Card) -> list[Kernel]:
+        planner = PlanningCard(card)
+        if not self._emulates:
+            try:
+                self._plan(planner)
+                return list(planner.functions)
+            except NeedsResults:
+                note("The choice of kernels depends on what the model computes, so the emulator runs it.")
+                self._emulates = True
+        self._plan(RunningCard(planner))
+        return list(planner.functions)
+
+    def _plan(self, device: Device) -> None:
+        with warnings.catch_warnings(action="ignore" if self._has_warned else None):
+            session, self._has_warned = self._workload.open_session(device), True
+        kernels: dict[Kernel, None] = {}
+        with session:
+            for shapes in self._workload.shapes:
+                with contextlib.redirect_stderr(io.StringIO() if self._has_noted else sys.stderr):
+                    feeds, self._has_noted = make_feeds(session, self._workload.inputs, shapes), True
+                for fed, options in self._calls(session, feeds):
+                    for segment in session.explain(fed, **options)._segments:
+                        kernels |= dict.fromkeys(Words(segment).kernels)
+                        self.depends_on_data |= bool(segment.pause and any(segment.pause.keyed))
+        device.load(list(kernels))
+
+    def _calls(
+        self, session: InferenceSession, feeds: dict[str, Any]
+    ) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+        """A kernel that touches an array on the device is another instance."""
+        donated = []
+        for pattern in self._workload.donated:
+            if not (names := [pattern] if pattern in feeds else fnmatch.filter(feeds, pattern)):
+                raise InputError(f"--donate {pattern!r} matches none of the inputs {list(feeds)}.")
+            donated += names
+        yield feeds, {"donate": donated}
+        if self._workload.device_arrays:
+            moved = {
+                name: session.to_device(fed) if getattr(fed, "dtype", None) in STORABLE else fed
+                for name, fed in feeds.items()
+            }
+            for fed, on_device in ((feeds, True), (moved, False), (moved, True)):
+                yield fed, {"donate": donated, "on_device": on_device}
