@@ -81,6 +81,13 @@ class DequantizeLinear(DequantizeLinear_25):
     """The reference lacks the opsets before 19, which the later ones only extend."""
 
 
+class Flatten(OpRun):
+    """The reference fails on an empty tensor."""
+
+    def _run(self, x: Array, axis: int) -> tuple[Array]:
+        return (x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:])),)
+
+
 class GatherElements(OpRun):
     """Before onnx 1.24, the reference fails on a negative axis."""
 
@@ -205,6 +212,7 @@ _REPLACEMENTS = [
     AveragePool,
     BatchNormalization,
     DequantizeLinear,
+    Flatten,
     GatherElements,
     Hardmax,
     Identity,

@@ -1,0 +1,152 @@
+"""Runs a case in every way that should give the same results, and verifies each plan that it runs."""
+
+import contextlib
+import copy
+import warnings
+from typing import ClassVar
+from unittest import mock
+
+import numpy as np
+
+import ep_cuda
+from ep_cuda.core.tensor import COLLECTED
+from ep_cuda.executor.context import Context
+from ep_cuda.executor.executor import Executor
+from tests.generated.verifier import Verifier
+from tests.harness import as_bytes, assert_same
+
+_REPEATED_CALL = 3
+
+
+class _Session(ep_cuda.InferenceSession):
+    """Sessions share a device, which spares them reading each kernel from the disk again."""
+
+    _devices: ClassVar = {}
+
+    def _open_device(self, provider, device_id):
+        if provider not in self._devices:
+            self._devices[provider] = super()._open_device(provider, device_id)
+        return self._devices[provider]
+
+
+def check_case(case, provider="emulator"):
+    """Raises if anything disagrees. Returns the names of the features that the case turned out to have."""
+    model = case.model.SerializeToString()
+    oracle = ep_cuda.InferenceSession(model, "cpu")
+    expected = []
+    for number, call in enumerate(case.calls):
+        expected.append(expected[0] if number == _REPEATED_CALL else oracle.run(call.outputs, call.feeds))
+    results, paths = {}, {}
+    for inplace, fuse in ((True, True), (True, False), (False, case.fused_twin)):
+        with _noting(f"with inplace={inplace}, fuse={fuse}"):
+            results[inplace, fuse], paths[inplace, fuse] = _run_calls(case, model, provider, inplace, fuse)
+            _compare(case, results[inplace, fuse], expected)
+    with _noting(f"between inplace=True and inplace=False, with fuse={case.fused_twin}"):
+        assert as_bytes(results[True, case.fused_twin]) == as_bytes(results[False, case.fused_twin])
+    with _noting("between fuse=True and fuse=False"):
+        _compare(case, results[True, True], results[True, False])
+    return _features(case, paths[True, True], paths[True, False])
+
+
+def open_session(model, provider="emulator", **options):
+    """Without compiling ahead: most of those kernels would never run."""
+    with warnings.catch_warnings(), mock.patch.object(Executor, "_compile_ahead"):
+        warnings.simplefilter("ignore", ep_cuda.FallbackWarning)
+        return _Session(model, provider, precision="fp32", **options)
+
+
+def _run_calls(case, model, provider, inplace, fuse):
+    """Results are read after the last call, so that one which a later run overwrites shows."""
+    results, paths, kept = [], [], []
+    execute = Context.execute
+
+    def traced(context, segment, *arguments):
+        paths[-1].append(segment)
+        return execute(context, segment, *arguments)
+
+    with Verifier().watching() as verifier:
+        session = open_session(model, provider, inplace=inplace, fuse=fuse)
+        for number, call in enumerate(case.calls):
+            feeds = copy.deepcopy(call.feeds)
+            feeds |= {name: _each(session.to_device, feeds[name]) for name in call.device_feeds}
+            paths.append([])
+            with _noting(f"in call {number}"), mock.patch.object(Context, "execute", traced):
+                results.append(session.run(call.outputs, feeds, donate=call.donate, on_device=call.on_device))
+                if paths[-1] not in paths[:-1]:
+                    verifier.verify(paths[-1], inplace)
+            spent = set(call.donate) & set(call.device_feeds)
+            kept += [(name, feeds[name], call.feeds[name]) for name in feeds if name not in spent]
+    for name, fed, original in kept:
+        assert as_bytes(_each(_on_host, fed)) == as_bytes(original), f"the feed {name} has changed"
+    results = _each(_on_host, results)
+    assert as_bytes(results[_REPEATED_CALL]) == as_bytes(results[0]), "a replay differs from the first run"
+    return results, paths
+
+
+def _each(change, value):
+    return [_each(change, item) for item in value] if isinstance(value, list) else change(value)
+
+
+def _on_host(array):
+    return array.numpy() if isinstance(array, ep_cuda.DeviceArray) else array
+
+
+def _compare(case, results, expected):
+    for number, call in enumerate(case.calls):
+        for name, got, wanted in zip(
+            call.outputs or case.tolerances, results[number], expected[number], strict=True
+        ):
+            if as_bytes(got) != as_bytes(wanted) or _each(_form, got) != _each(_form, wanted):
+                with _noting(f"at output {name} of call {number}"):
+                    assert_same(got, wanted, atol=case.tolerances[name])
+
+
+def _form(array):
+    return array.dtype, array.shape
+
+
+@contextlib.contextmanager
+def _noting(circumstance):
+    try:
+        yield
+    except Exception as error:
+        error.add_note(circumstance)
+        raise
+
+
+def _features(case, paths, unfused_paths):
+    segments = {segment for path in paths for segment in path}
+    launches = [launch for segment in segments for launch in segment.launches]
+    verdicts = [verdict for segment in segments for verdict in segment.memory.verdicts]
+    graph = case.model.graph
+    feeds = [x for call in case.calls for value in call.feeds.values() for x in _listed(value)]
+    found = {
+        "an output in place": any(verdict.taken is not None for verdict in verdicts),
+        "a refusal to work in place": any(verdict.taken is None for verdict in verdicts),
+        "a generated kernel": any("Fused_" in launch.kernel.expression for launch in launches),
+        "fewer launches with fusion": _count(paths[0]) < _count(unfused_paths[0]),
+        "several segments": any(len(path) > 1 for path in paths),
+        "a subgraph": any(a.HasField("g") for node in graph.node for a in node.attribute),
+        "values that a loop collects": any(COLLECTED in launch.buffers for launch in launches),
+        "a sequence": bool(case.moves & {"make_sequence"}),
+        "an empty feed": any(not x.size for x in feeds),
+        "changing shapes": _each(_form, [*case.calls[0].feeds.values()])
+        != _each(_form, [*case.calls[2].feeds.values()]),
+        "several dtypes": len({value.type.tensor_type.elem_type for value in graph.output} - {0}) > 1,
+        "an input that is an output": bool({x.name for x in graph.input} & set(case.tolerances)),
+        "an output that rounds": any(case.tolerances.values()),
+        "a subset of the outputs": any(call.outputs for call in case.calls),
+        "a feed on the device": any(call.device_feeds for call in case.calls),
+        "a donated buffer overwritten": any(segment.memory.overwritten for segment in segments),
+        "an output left on the device": any(segment.left_on_device for segment in segments),
+        "one program for many lengths": any(segment.lengths for segment in segments),
+    }
+    return {feature for feature, is_there in found.items() if is_there}
+
+
+def _listed(value):
+    return value if isinstance(value, list) else [np.asarray(value)]
+
+
+def _count(path):
+    return sum(len(segment.launches) for segment in path)

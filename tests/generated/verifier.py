@@ -1,0 +1,236 @@
+"""Proves that a run's memory plans are sound, from its launches' arguments and the places given to buffers.
+
+It shares no logic with ep_cuda/memory. It lays a run's segments end to end, finds when each buffer holds data
+that is still needed, and compares every two that share bytes. The rule for working in place is checked on the
+address of each element.
+"""
+
+import contextlib
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass
+from unittest import mock
+
+import numpy as np
+
+from ep_cuda.core.stretch import Stretch
+from ep_cuda.core.tensor import COLLECTED, Buffer, tensors_in
+from ep_cuda.device.interface import ALIGNMENT, Access
+from ep_cuda.device.launch import PARAMETER_BLOCK
+from ep_cuda.executor.assemble import Assembler
+from ep_cuda.memory.planner import Slot
+
+_OURS = (Slot.INPUTS, Slot.ARENA)
+
+
+class UnsoundPlanError(AssertionError):
+    pass
+
+
+def _demand(condition, complaint):
+    if not condition:
+        raise UnsoundPlanError(complaint)
+
+
+@dataclass
+class _Life:
+    buffer: Buffer
+    slot: Slot
+    position: int  # of a byte in our slots, and of an allocation in the others
+    first: int
+    last: int
+
+    @property
+    def allocation(self):
+        return self.slot if self.slot in _OURS else (self.slot, self.position)
+
+    @property
+    def start(self):
+        return self.position if self.slot in _OURS else 0
+
+    @property
+    def end(self):
+        return self.start + self.buffer.nbytes
+
+    def __str__(self):
+        return f"{self.buffer.name!r} ({self.slot.name} {self.position}, times {self.first} to {self.last})"
+
+
+class Verifier:
+    """Plans must be made while `watching`, since a segment forgets its offers and dropped copies."""
+
+    def __init__(self):
+        self._recordings = {}
+
+    @contextlib.contextmanager
+    def watching(self):
+        assemble = Assembler.assemble
+
+        def watched(assembler, *arguments, **options):
+            segment = assemble(assembler, *arguments, **options)
+            self._recordings[id(segment.memory)] = segment.memory, assembler.recording
+            return segment
+
+        with mock.patch.object(Assembler, "assemble", watched):
+            yield self
+
+    def verify(self, segments, inplace=True):
+        """Raises UnsoundPlanError, or returns how many buffers took the place of a live one."""
+        timeline = _Timeline()
+        for segment in segments:
+            timeline.add(segment, self._recordings[id(segment.memory)][1])
+        timeline.check_preserved()
+        handovers = list(timeline.meetings())
+        for old, new in handovers:
+            _demand(inplace, f"{old} and {new} share memory in spite of inplace=False")
+            _demand(old.last == new.first and old.last in timeline.launches, f"{old} and {new} overlap")
+            _check_in_place(old, new, *timeline.launches[old.last])
+        return len(handovers)
+
+
+class _Timeline:
+    """Each segment's uploads, each of its launches and its downloads take one unit of time."""
+
+    def __init__(self):
+        self._clock = itertools.count()
+        self._lives, self._current = [], {}
+        self._starts = {}  # the plan of each segment, by the time of its uploads
+        self._collected = {}  # for each byte that a loop has collected, when it was written
+        self.launches = {}  # by time, each with its segment's offers
+
+    def add(self, segment, recording):
+        plan, self._began = segment.memory, next(self._clock)
+        self._starts[self._began] = plan
+        for buffer in (PARAMETER_BLOCK, *segment.uploads):
+            self._begin(buffer, plan, self._began)
+        executed = set(map(id, segment.launches))
+        for launch in recording.launches:
+            time, pointers = next(self._clock), launch.pointers()
+            self.launches[time] = launch, recording.offers
+            if id(launch) not in executed:
+                places = {(plan.places.get(p.tensor.buffer), _bytes_of(p.tensor).tobytes()) for p in pointers}
+                _demand(len(pointers) == 2 and len(places) == 1, f"{launch.kernel.expression} is needed")
+            for pointer in sorted(pointers, key=lambda pointer: pointer.access is not Access.READ):
+                self._touch(pointer.tensor, pointer.access is not Access.READ, plan, time)
+        end = next(self._clock)
+        self._current[PARAMETER_BLOCK].last = end
+        for tensor in (*segment.downloads, *segment.left_on_device):
+            self._touch(tensor, False, plan, end)
+        self._check_departures(segment)
+
+    def _begin(self, buffer, plan, time):
+        _demand(buffer in plan.places, f"{buffer.name!r} has no place")
+        life = self._current[buffer] = _Life(buffer, *plan.places[buffer], time, time)
+        self._lives.append(life)
+        _demand(life.start % ALIGNMENT == 0, f"{life} is misaligned")
+        if life.slot is Slot.RESULTS:
+            _demand(buffer.nbytes <= plan.results[life.position], f"{life} outgrows its allocation")
+        return life
+
+    def _touch(self, tensor, writes, plan, time):
+        buffer = tensor.buffer
+        if buffer.contents is not None:
+            _demand(not writes, f"the constant {buffer.name!r} is written")
+        if buffer.contents is not None or 0 in _longest(tensor.shape):
+            return
+        if buffer is COLLECTED:
+            self._touch_collected(tensor, writes, plan, time)
+            return
+        life = self._current.get(buffer)
+        if life is None and buffer.device_index is not None:
+            life = self._begin(buffer, plan, -1)
+            _demand((life.slot, life.position) == (Slot.CALLER, buffer.device_index), f"{life} has moved")
+        elif life is None:
+            _demand(writes, f"{buffer.name!r} is read before anything writes it")
+            life = self._begin(buffer, plan, time)
+            if life.slot is Slot.CALLER:
+                _demand(
+                    life.position in plan.overwritten, f"a failed run would not know that {life} is spent"
+                )
+        life.last = time
+        _demand(plan.places.get(buffer) == (life.slot, life.position), f"{life} has moved")
+        _demand(life.slot not in _OURS or life.end <= plan.extents[life.slot], f"{life} is outside its slot")
+        if writes and buffer.device_index is not None:
+            _demand(buffer.is_donated, f"{life} is written, but was not donated")
+
+    def _touch_collected(self, tensor, writes, plan, time):
+        """Its parts have no buffers, so this shows only that they are there when they are read."""
+        firsts = _bytes_of(tensor).tolist()
+        _demand(max(firsts) < plan.extents.get(Slot.COLLECTED, 0), "a loop collects beyond its slot")
+        if writes:
+            self._collected |= dict.fromkeys(firsts, time)
+            return
+        for byte in firsts:
+            _demand(byte in self._collected, "what no loop has collected is read")
+            later = [plan for start, plan in self._starts.items() if start > self._collected[byte]]
+            _demand(
+                all(_preserves(p, Slot.COLLECTED, byte, byte + 1) for p in later), "a loop's rows are lost"
+            )
+
+    def _check_departures(self, segment):
+        """What the caller receives on the device lies alone, in memory that no later run uses."""
+        places = [segment.memory.places[tensor.buffer] for tensor in segment.left_on_device]
+        _demand(len(set(places)) == len(places), "two outputs share an allocation")
+        _demand(
+            all(slot in (Slot.CALLER, Slot.RESULTS) for slot, _ in places), "an output stays in the arena"
+        )
+        for tensor in (tensor for result in segment.results for tensor in tensors_in(result)):
+            if tensor in segment.left_on_device and tensor.buffer.device_index is not None:
+                _demand(tensor.buffer.is_donated, f"{tensor.buffer.name!r} is returned, but was not donated")
+
+    def check_preserved(self):
+        """A slot may be moved before any segment, and only what the plan lists is taken along."""
+        for life in self._lives:
+            for start, plan in self._starts.items():
+                if life.slot in _OURS and life.first < start <= life.last:
+                    _demand(_preserves(plan, life.slot, life.start, life.end), f"{life} is not preserved")
+
+    def meetings(self):
+        """The pairs that hold the same bytes at the same time, the older first."""
+        by_allocation = defaultdict(list)
+        for life in sorted(self._lives, key=lambda life: life.first):
+            if life.buffer.device_index is not None and not life.buffer.is_donated:
+                life.last = float("inf")
+            by_allocation[life.allocation].append(life)
+        for lives in by_allocation.values():
+            for old, new in itertools.combinations(lives, 2):
+                if new.first <= old.last and max(old.start, new.start) < min(old.end, new.end):
+                    yield old, new
+
+
+def _preserves(plan, slot, start, end):
+    return any(home is slot and at <= start and end <= at + nbytes for home, at, nbytes in plan.preserved)
+
+
+def _check_in_place(old, new, launch, offers):
+    """The kernel allows it, and each element is read only by the thread that overwrites it."""
+    what = f"{launch.kernel.expression} writes {new} over {old}"
+    _demand((old.start, old.end) == (new.start, new.end), f"{what}, but their bytes differ")
+    offer = next((offer for offer in reversed(offers) if offer.output.buffer is new.buffer), None)
+    sources = [source for source in offer.sources if source.buffer is old.buffer] if offer else []
+    _demand(sources, f"{what}, which it does not declare")
+    _demand(all(other.buffer is not old.buffer for other in offer.others), f"{what}, which any thread reads")
+    for source in sources:
+        _demand(_walk_alike(source, offer.output), f"{what}, whose elements lie in another order")
+    pointers = launch.pointers()
+    written = [pointer.tensor for pointer in pointers if pointer.tensor.buffer is new.buffer]
+    for pointer in pointers:
+        if pointer.tensor.buffer is old.buffer:
+            _demand(any(_walk_alike(pointer.tensor, x) for x in written), f"{what}, and reads it out of step")
+
+
+def _walk_alike(a, b):
+    return a.dtype.itemsize == b.dtype.itemsize and np.array_equal(_bytes_of(a), _bytes_of(b))
+
+
+def _longest(sizes):
+    """A program for many lengths of a cache is checked at the greatest."""
+    return [int(size.values[-1]) if isinstance(size, Stretch) else size for size in sizes]
+
+
+def _bytes_of(tensor):
+    """Where in its buffer each element starts, in row-major order."""
+    offsets = np.array(_longest([tensor.offset]))
+    for size, stride in zip(_longest(tensor.shape), _longest(tensor.strides), strict=True):
+        offsets = (offsets[:, None] + stride * np.arange(size)).ravel()
+    return offsets * tensor.dtype.itemsize
