@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import ep_cuda
-from bench import bandwidth, decode, decode_host, gemm, host, inference, targets
+from bench import bandwidth, decode, decode_host, gemm, host, inference, scale, targets
 from bench.record import Results, ResultsFile, Row, Timing, results_path
 from bench.rig import Rig
 
@@ -16,6 +16,10 @@ _GPU_GROUPS: dict[str, Callable[[Rig], Iterable[Row]]] = {
     "gemm": gemm.rows,
     "model": inference.rows,
     "decode": decode.rows,
+}
+_HOST_GROUPS: dict[str, Sequence[Callable[..., None]]] = {
+    "host": (host.report, decode_host.report),
+    "scale": (scale.report,),
 }
 _REHEARSAL_NOTICE = (
     "Rehearsal at tiny sizes, on the emulator and with the peers on the CPU.\n"
@@ -83,9 +87,9 @@ def _pattern(text: str) -> re.Pattern[str]:
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description="Check results, then time them.")
-    known = [*_GPU_GROUPS, "host"]
+    known = [*_GPU_GROUPS, *_HOST_GROUPS]
     parser.add_argument(
-        "groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(known)} (default: all but host)"
+        "groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(known)} (default: those for a GPU)"
     )
     parser.add_argument(
         "--out", type=Path, help="the results file, or a directory for <card>.json (default: bench/results)"
@@ -110,19 +114,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if options.rehearse:
         print(_REHEARSAL_NOTICE)
     failed = []
-    if on_device := [group for group in options.groups if group != "host"]:
+    if on_device := [group for group in options.groups if group in _GPU_GROUPS]:
         try:
             failed += _run_on_device(on_device, options)
         except ep_cuda.Error as error:
-            print(f"{error}\nOnly the group host and --rehearse work without a GPU.", file=sys.stderr)
+            print(
+                f"{error}\nOnly {', '.join(_HOST_GROUPS)} and --rehearse work without a GPU.", file=sys.stderr
+            )
             return 1
-    if "host" in options.groups:
+    for group in options.groups:
         try:
-            host.report(rehearsal=options.rehearse)
-            decode_host.report(rehearsal=options.rehearse)
+            for report in _HOST_GROUPS.get(group, ()):
+                report(rehearsal=options.rehearse)
         except Exception as error:
-            print(f"host FAILED: {type(error).__name__}: {error}")
-            failed.append("host")
+            print(f"{group} FAILED: {type(error).__name__}: {error}")
+            failed.append(group)
     if failed:
         print(f"\n{len(failed)} failed: {'; '.join(failed)}", file=sys.stderr)
     return 1 if failed else 0

@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 
-from bench import cli, decode, decode_peers, decoders, record, resnet, targets
+from bench import cli, decode, decode_peers, decoders, long_graphs, record, resnet, targets
 from bench.checks import CheckError, require_close
 from bench.record import ResultsFile, Row, Timing, results_path
 from bench.rig import Contender, Problem, Rig
@@ -56,6 +56,12 @@ def test_a_rehearsal_of_decoding(capsys):
     assert all(
         word in printed for word in ("tokens/s", "; onnxruntime-gpu-graph ", "A token of tiny decoder")
     )
+
+
+@pytest.mark.full
+def test_a_rehearsal_of_scaling(capsys):
+    printed = rehearse(capsys, "scale")
+    assert (printed.count("| 15 times, "), printed.count("| 1.3 times, ")) == (len(long_graphs.FORMS), 2)
 
 
 def test_a_generator_that_forgets_its_cache_is_not_timed():

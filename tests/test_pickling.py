@@ -79,7 +79,7 @@ def test_a_newer_format_asks_for_an_upgrade(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("ep_cuda.session._PICKLE_FORMAT", 1000)
         data = pickle.dumps(session)
-    with pytest.raises(ep_cuda.Error, match="newer ep-cuda. Upgrade"):
+    with pytest.raises(ep_cuda.Error, match=r"newer ep-cuda\. Upgrade"):
         pickle.loads(data)
 
 
