@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 import ep_cuda
+from ep_cuda.cli.explain import explain
 from ep_cuda.cli.failures import Commands
 from ep_cuda.cli.progress import showing_compiles
 
@@ -32,3 +33,6 @@ def _root(
 ) -> None:
     """Run, explain and time ONNX models on NVIDIA GPUs."""
     context.with_resource(showing_compiles())
+
+
+app.command()(explain)

@@ -1,0 +1,38 @@
+"""Phrases that the terminal's explanation and the page share."""
+
+from collections.abc import Sequence
+
+from ep_cuda.core.dtypes import DType
+from ep_cuda.executor.placement import Where
+from ep_cuda.executor.program import Segment
+
+PLACES = {
+    Where.DEVICE: "in kernels",
+    Where.VIEW: "views, with no launch",
+    Where.HOST: "shape arithmetic on the host",
+    Where.FOLDED: "folded at load",
+    Where.CONTROL: "control flow, inlined",
+    Where.SKIPPED: "skipped",
+    Where.CPU: "on the CPU",
+}
+
+
+def form(dtype: DType, shape: Sequence[int]) -> str:
+    return f"{dtype}{list(shape)}"
+
+
+def ending(segment: Segment) -> str:
+    """Why the segment ends."""
+    pause = segment.pause
+    if pause is None:
+        return "The outputs are returned."
+    if pause.tasks:
+        return f"The CPU runs {some([task.node.label for task in pause.tasks])}."
+    if pause.reads:
+        return f"The host reads {some([repr(value.name) for value in pause.reads])}, to plan what follows."
+    return "A long loop is cut here."
+
+
+def some(names: Sequence[str], most: int = 3) -> str:
+    rest = len(names) - most
+    return ", ".join(names[:most]) + (f" and {rest:,} more" if rest > 0 else "")
