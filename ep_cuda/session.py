@@ -84,7 +84,7 @@ class InferenceSession:
         self._executor = Executor(
             loaded,
             CudaProvider(device, permits_tf32=precision != "fp32") if device else None,
-            CpuProvider(loaded.opsets),
+            CpuProvider(loaded.opsets, memory_limit),
             inplace=inplace,
             fuse=fuse,
             memory_limit=memory_limit,
@@ -192,7 +192,7 @@ class InferenceSession:
         return self._executor.tune(input_feed)
 
     def _load(self, model: ModelSource) -> Model:
-        return load_model(model)
+        return load_model(model, self._options["memory_limit"])
 
     def _open_device(self, provider: str, device_id: int) -> Device | None:
         return open_device(provider, device_id)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from ep_cuda.core.dtypes import INT32, INT64, DType
+from ep_cuda.core.limits import Allowance
 from ep_cuda.core.tensor import Buffer, Tensor, TensorSequence
 from ep_cuda.device.interface import Dim3
 from ep_cuda.device.kernel import Kernel
@@ -62,6 +63,7 @@ class Recording:
     maps: dict[int, Map] = field(default_factory=dict)  # by position: the launches that could be merged
     joined: set[Buffer] = field(default_factory=set)  # the outputs of Concats, whose parts are written once
     draws: int = 0  # random streams handed out
+    allowance: Allowance = field(default_factory=Allowance)
 
 
 @dataclass(kw_only=True)
@@ -114,6 +116,10 @@ class Step(Call):
 
     def new_scratch(self, dtype: DType, shape: tuple[int, ...]) -> Tensor:
         return Tensor.allocate(f"scratch of {self.label}", dtype, shape)
+
+    def reserve_on_host(self, nbytes: int) -> None:
+        """Call before making tables, views or launches whose number follows a size, which may be huge."""
+        self.recording.allowance.spend(nbytes, f"the planning of {self.label}")
 
     def launch(
         self, kernel: Kernel, blocks: int, threads: int | Dim3, *arguments: Argument, shared_bytes: int = 0

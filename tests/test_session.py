@@ -214,7 +214,7 @@ def test_bad_options(options):
             r"node 'y' \(Frobnicate\).*no CUDA kernel.*standard ONNX ops",
         ),
         (lambda: build("y = other.Op(x)", {"x": X}), "domain 'other', which the model does not import"),
-        (lambda: build("y = Neg(ghost)", {"x": X}), "Nothing computes 'ghost'"),
+        (lambda: build("y = Neg(ghost)", {"x": X}), "nothing computes 'ghost'"),
         (lambda: build("y = Neg(t)  t = Neg(y)", {"x": X}), "cycle"),
         (lambda: build("y = Add(x)", {"x": X}), "cannot take 1 inputs"),
         (lambda: build("y = Shrink <lamda = 1.0> (x)", {"x": X}), "no attribute 'lamda'"),

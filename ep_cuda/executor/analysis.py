@@ -7,6 +7,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from ep_cuda.core.dtypes import FLOATS, STRING
+from ep_cuda.core.errors import ModelError
 from ep_cuda.core.sizes import Shape, Undecided, product, provable
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.kernel import Kernel
@@ -18,6 +19,7 @@ from ep_cuda.graph.facts import (
     Origin,
     Role,
     Task,
+    blaming,
     call_on,
     is_fixed,
     with_nested,
@@ -28,12 +30,12 @@ from ep_cuda.graph.passes.constant_folding import Evaluate, fold_constants
 from ep_cuda.graph.passes.pipeline import run_passes
 from ep_cuda.graph.schedule import readers_first
 from ep_cuda.providers.interface import DeviceProvider, HostProvider
-from ep_cuda.registry.call import RuleError
 
 
 class Analysis:
     """A model, given which of its inputs are fed."""
 
+    @blaming("the analysis of the model", ModelError)
     def __init__(
         self,
         model: Model,
@@ -48,6 +50,7 @@ class Analysis:
         """All analyses of a model share `weights`."""
         self.ports = tuple(ports)
         self.fuses, self._evaluate = fuse and device_provider is not None, evaluate
+        self.memory_limit = host_provider.memory_limit
         self._model, self._store = model, weights
         self._tensors: dict[ir.Value, Tensor] = {}
 
@@ -98,7 +101,7 @@ class Analysis:
         kept = (with_optimised_bodies(task) for task in tasks if task.role is not Role.SYMBOLIC)
         editor = Editor(kept, returned, self.facts, examiner.examine_new, self._target)
         if self.fuses:
-            fold_constants(editor, self._evaluate)
+            fold_constants(editor, self._evaluate, examiner.allowance)
             editor.tidy()
         run_passes(editor, self.fuses)
         return self._schedule(list(editor), returned)
@@ -117,7 +120,8 @@ class Analysis:
             if task.role is Role.DEVICE and task.op and task.op.anticipate:
                 values = (*task.node.reads, *task.node.outputs)
                 if not all(is_fixed(self.facts[value].shape) for value in values):
-                    with suppress(Undecided, RuleError):  # a run that reaches the node will complain
+                    # A run that reaches the node will complain.
+                    with suppress(Undecided, ModelError), blaming(task.node.label, ModelError):
                         yield from task.op.anticipate(call_on(self.facts, task.node, self._target))
 
     def _move_to_host(self, tasks: list[Task]) -> set[ir.Value]:

@@ -12,21 +12,26 @@ import onnx_ir as ir
 
 from ep_cuda.core.dtypes import STORABLE, Array, ValueType
 from ep_cuda.core.errors import ModelError
+from ep_cuda.core.limits import FOLDED_BYTES, Allowance
 from ep_cuda.core.sizes import Expr, Size, Undecided, symbol
 from ep_cuda.core.tensor import TensorSequence, Value
 from ep_cuda.graph.definitions import declaration_of, defining_model
 from ep_cuda.graph.facts import (
+    LARGEST_FOLD_BYTES,
+    MOST_GROWTH,
     Fact,
     Origin,
     Role,
     Task,
     blaming,
     call_on,
+    check_host_inputs,
     check_shapes,
     fold,
     is_fixed,
     is_worth_folding,
 )
+from ep_cuda.graph.foresight import foreseen_bytes
 from ep_cuda.graph.functions import Expansion, expand, inline
 from ep_cuda.graph.model import HostFunction, Model, Node, Port, declared_type
 from ep_cuda.graph.validate import check_input_types
@@ -38,6 +43,8 @@ from ep_cuda.registry.target import NO_DEVICE
 
 # Shape arithmetic has about one element for each axis.
 MOST_SYMBOLIC_ELEMENTS = 64
+# Beyond FOLDED_BYTES, what is computed at load may take a multiple of what the model's own constants take.
+_FOLDED_PER_CONSTANT_BYTE = 32
 
 
 class Examiner:
@@ -51,6 +58,9 @@ class Examiner:
         self._device_provider, self._host_provider = device_provider, host_provider
         self.target = device_provider.target if device_provider else NO_DEVICE
         self._opset = model.opsets.get("", 0)
+        own_bytes = sum({id(array): array.nbytes for array in model.constants.values()}.values())
+        total = FOLDED_BYTES + _FOLDED_PER_CONSTANT_BYTE * own_bytes
+        self.allowance = Allowance(host_provider.memory_limit, total)
         self._depth = 0  # of subgraphs
         self.facts: dict[ir.Value, Fact] = {}
         self._add_constants(model.constants)
@@ -84,7 +94,8 @@ class Examiner:
         """Record the facts of the node's outputs. There is no task if they are constants."""
         call = self.call(node)
         check_input_types(node, [fact and fact.type for fact in call.inputs])
-        claimed = self._device_provider.claim(node, call) if self._device_provider else 'provider="cpu"'
+        with blaming(node.label, ModelError):
+            claimed = self._device_provider.claim(node, call) if self._device_provider else 'provider="cpu"'
         if isinstance(claimed, str):
             parts = self._examine_definition(node)
             return self._examine_unclaimed(node, claimed) if parts is None else parts
@@ -102,6 +113,7 @@ class Examiner:
         data = None
         excused = (Undecided, ModelError) if may_be_invalid else (Undecided,)
         with suppress(*excused), blaming(node.label, ModelError):
+            check_host_inputs(op, call)
             if op.shape:
                 task.shapes = op.shape(call)
                 check_shapes(task.shapes)
@@ -144,7 +156,8 @@ class Examiner:
 
     def _examine_control(self, node: Node, op: Op, control: Control) -> list[Task]:
         call, bodies, signatures = self.call(node), {}, {}
-        types = control.input_types(call)
+        with blaming(node.label, ModelError):
+            types = control.input_types(call)
         self._depth += 1
         for name, body in node.bodies.items():
             if len(body.inputs) != len(types) or len(body.outputs) < len(control.host_results):
@@ -202,6 +215,8 @@ class Examiner:
     def _examine_unclaimed(self, node: Node, why: str) -> list[Task]:
         types = self._host_provider.output_types(node, self._types(*node.reads))
         origin = self._origin(node, types)
+        if origin is Origin.CONSTANTS and not self._may_compute(node):
+            origin = Origin.SIZES
         self.facts |= {value: Fact(found, origin) for value, found in zip(node.outputs, types, strict=True)}
         if origin > Origin.CONSTANTS:
             return [Task(node, Role.FALLBACK if origin is Origin.DATA else Role.STATIC, None, why)]
@@ -209,6 +224,13 @@ class Examiner:
         for value, array in zip(node.outputs, results, strict=True):
             self.facts[value].shape, self.facts[value].data = array.shape, array
         return []
+
+    def _may_compute(self, node: Node) -> bool:
+        """Whether the CPU provider's work on constants is small enough to be done at load."""
+        with blaming(node.label, ModelError):
+            nbytes = foreseen_bytes(node, [fact and fact.data for fact in self.call(node).inputs])
+        largest = max((cast(Array, self.facts[value].data).nbytes for value in node.reads), default=0)
+        return nbytes <= max(LARGEST_FOLD_BYTES, MOST_GROWTH * largest) and self.allowance.affords(nbytes)
 
     def _origin(self, node: Node, results: Collection[ValueType]) -> Origin:
         """The schemas count control flow, as well as random ops, as not deterministic."""
@@ -228,7 +250,7 @@ class Examiner:
         arrays = cast(list[Array], inputs)
         if any(array.dtype == object for array in arrays):
             return math.prod(shape) <= MOST_SYMBOLIC_ELEMENTS
-        return is_worth_folding(shape, result.dtype, arrays)
+        return is_worth_folding(shape, result.dtype, arrays, self.allowance)
 
 
 def _type_proto(fact: Fact) -> onnx.TypeProto:

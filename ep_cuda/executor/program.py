@@ -122,6 +122,7 @@ class Frontier:
     places: Mapping[Buffer, Place] = field(default_factory=dict)
     collected_bytes: int = 0
     cost: int = 0  # of the segments that lead here
+    is_trial: bool = False  # of the dry run at load
 
     @property
     def is_worth_caching(self) -> bool:

@@ -20,10 +20,11 @@ from ep_cuda.core.tensor import Buffer, Tensor, TensorSequence, Value, dense_str
 from ep_cuda.executor.assemble import Assembler
 from ep_cuda.executor.departures import Departures
 from ep_cuda.executor.families import Member
+from ep_cuda.executor.host_work import HostWork
 from ep_cuda.executor.precedents import Mark, Precedent, situation
 from ep_cuda.executor.program import Caller, Frontier, Pause, Segment
 from ep_cuda.executor.wholes import Wholes
-from ep_cuda.graph.facts import Role, Task, blaming, check_shapes, fold, is_worth_folding
+from ep_cuda.graph.facts import Role, Task, blaming, check_host_inputs, check_shapes
 from ep_cuda.memory.planner import OUTSIDE, Place, Slot
 from ep_cuda.providers.interface import DeviceProvider
 from ep_cuda.registry.op import Visit
@@ -35,6 +36,7 @@ _Shapes = tuple[tuple[int, ...], ...]
 _LONGEST_UNROLLING = 2048
 
 
+@blaming("the planning of the program", InputError)
 def specialise(
     frontier: Frontier, arrivals: Mapping[ir.Value, Value], provider: DeviceProvider | None, inplace: bool
 ) -> Segment:
@@ -80,6 +82,8 @@ class _Specialiser:
         self._assembler = Assembler(frontier.places, frontier.collected_bytes, self._analysis.fuses)
         self._recording = self._assembler.recording
         self._assembler.routes[self._route] = None
+        self._host = HostWork(self._analysis.memory_limit, frontier.is_trial)
+        self._recording.allowance = self._host.for_lowerings
         self._producers: dict[ir.Value, Task] = {}
         self._precedents: dict[Hashable, Precedent | None] = {}
         self._extended = {value: tensor for value, (tensor, _) in kept.items()}
@@ -239,27 +243,27 @@ class _Specialiser:
         node, op = task.node, task.op
         is_stretched = self._start.lengths is not None and self._is_stretched(task)
         if task.on_host is not None:
-            results = task.on_host({value: _data(self._value(value)) for value in node.reads})
-            return [
-                None if array is None else Tensor.constant(value.name or "", array)
-                for value, array in zip(node.outputs, results, strict=True)
-            ]
+            return self._host.compute(task, {value: _data(self._value(value)) for value in node.reads})
 
         assert op is not None and self._provider is not None
         step = self._step(task)
         if task.shapes is not None and (self._route.is_optimised or self._trusts_symbols):
             shapes = tuple(tuple([evaluate(size, self._sizes) for size in shape]) for shape in task.shapes)
         else:
+            check_host_inputs(op, step)
             shapes = cast(_Shapes, tuple(op.shape(step))) if op.shape else ()
         step.output_shapes = shapes
         check_shapes(shapes)
         if op.measure:
             step.measured = [tensor for value in node.captured for tensor in tensors_in(self._value(value))]
         if task.role is not Role.DEVICE or (
-            op.fold and shapes and not is_stretched and self._folds(task, step)
+            op.fold
+            and shapes
+            and not is_stretched
+            and self._host.folds(step, list(map(self._value, node.reads)))
         ):
             self._assembler.folded.append(task)
-            return [Tensor.constant(step.output_names[0], fold(op, step, shapes[0], step.output_dtypes[0]))]
+            return self._host.fold(task, step)
         if task.placement:
             step.destination = self._wholes.destination(task.placement, step)
         if self._extended and op.appends:
@@ -286,14 +290,6 @@ class _Specialiser:
         if not (task.role is Role.DEVICE and task.op and task.op.stretches and has_shapes):
             raise Undecided
         return True
-
-    def _folds(self, task: Task, step: Step) -> bool:
-        """A value that depends only on what the program fixes is computed once, here."""
-        values = [self._value(value) for value in task.node.reads]
-        if not all(isinstance(value, Tensor) and value.buffer.contents is not None for value in values):
-            return False
-        arrays = cast(list[Array], list(map(_data, values)))
-        return is_worth_folding(step.output_shapes[0], step.output_dtypes[0], arrays)
 
     def _pause_for_fallbacks(self) -> Segment:
         """Neighbouring CPU nodes pass values among themselves without visiting the device."""

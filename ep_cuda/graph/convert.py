@@ -4,38 +4,53 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
-from ep_cuda.core.dtypes import Array, ValueType
+from ep_cuda.core.dtypes import FLOAT32, INT64, STRING, Array, ValueType
 from ep_cuda.graph.model import Body, Node, declared_type
+from ep_cuda.graph.protos import Flaw
+from ep_cuda.graph.tensors import elements
 from ep_cuda.graph.validate import schema_of
 
-
-def standard_domain(domain: str) -> str:
-    return "" if domain == "ai.onnx" else domain
+_LISTED_DTYPES = {"value_float": FLOAT32, "value_int": INT64, "value_string": STRING}
 
 
 class Converter:
     def __init__(self, opsets: Mapping[str, int]) -> None:
         self._opsets = opsets
         self.constants: dict[ir.Value, Array] = {}  # of all graphs converted, subgraphs included
+        # The copies of a function's body share what their attributes hold.
+        self._arrays: dict[tuple[str, int], Array] = {}
 
     def body(self, graph: ir.Graph) -> Body:
-        self.constants |= {value: _array(value.const_value) for value in graph.initializers.values()}
+        for value in graph.initializers.values():
+            assert value.const_value is not None
+            self.constants[value] = elements(value.const_value)
         nodes = []
         for position, original in enumerate(graph):
-            if (original.op_type, standard_domain(original.domain)) == ("Constant", ""):
-                self.constants[original.outputs[0]] = _array(
-                    ir.convenience.get_const_tensor(original.outputs[0])
-                )
+            name = original.name or f"{original.op_type}_{position}"
+            if (original.op_type, original.domain) == ("Constant", ""):
+                self._constant(original, name)
             else:
-                nodes.append(self._node(original, position))
+                nodes.append(self._node(original, name))
         # Before IR version 4, a graph lists its initializers among its inputs.
         inputs = tuple(value for value in graph.inputs if value not in self.constants)
         return Body(tuple(nodes), inputs, tuple(graph.outputs))
 
-    def _node(self, original: ir.Node, position: int) -> Node:
-        name, domain = original.name or f"{original.op_type}_{position}", standard_domain(original.domain)
+    def _constant(self, node: ir.Node, name: str) -> None:
+        schema_of(node, name, "", {"": onnx.defs.onnx_opset_version()})
+        if len(node.attributes) != 1:
+            raise Flaw(f"node '{name}' (Constant) has {len(node.attributes)} values instead of one")
+        (attribute,) = node.attributes.values()
+        if (key := (attribute.name, id(attribute.value))) not in self._arrays:
+            listed = _LISTED_DTYPES.get(attribute.name.rstrip("s"))
+            array = elements(attribute.value) if listed is None else np.array(attribute.value, listed)
+            self._arrays[key] = array
+        self.constants[node.outputs[0]] = self._arrays[key]
+
+    def _node(self, original: ir.Node, name: str) -> Node:
+        domain = original.domain
         schema = schema_of(original, name, domain, self._opsets)
         attributes = {
             key: _attribute(ir.serde.deserialize_attribute(declared.default_value))
@@ -66,19 +81,9 @@ class Converter:
         )
 
 
-def _array(tensor: ir.TensorProtocol | None) -> Array:
-    if tensor is None:
-        raise ValueError("a constant has no value")
-    if isinstance(tensor, ir.StringTensor):
-        return np.array([text.decode() for text in tensor.string_data()], object).reshape(
-            tensor.shape.numpy()
-        )
-    return tensor.numpy()
-
-
 def _attribute(attribute: ir.Attr) -> Any:
     if attribute.type == ir.AttributeType.TENSOR:
-        return _array(attribute.value)
+        return elements(attribute.value)
     if attribute.type == ir.AttributeType.TYPE_PROTO:
         return declared_type(ir.Value(type=attribute.value.type)) if attribute.value.type else ValueType(None)
     return attribute.value

@@ -11,8 +11,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ep_cuda.core.dtypes import Array, DType, ValueType
-from ep_cuda.core.errors import Error, printable
-from ep_cuda.core.sizes import Condition, Expr, Shape
+from ep_cuda.core.errors import Error, OutOfMemoryError, printable
+from ep_cuda.core.limits import HIGHEST_RANK, LONGEST_LIST, MOST_ELEMENTS, Allowance
+from ep_cuda.core.sizes import Condition, Expr, Shape, Undecided
 from ep_cuda.graph.model import HostFunction, Node
 from ep_cuda.registry.call import Call, RuleError
 from ep_cuda.registry.op import Op
@@ -20,8 +21,7 @@ from ep_cuda.registry.target import Target
 
 # A folded value may be this large, or as large as its inputs. Beyond that a kernel or a view is cheaper.
 LARGEST_FOLD_BYTES = 4 << 20
-_HIGHEST_RANK = 64  # NumPy's
-_MOST_ELEMENTS = 2**48
+MOST_GROWTH = 4  # of a weight that is computed at load: from one byte to float32
 
 
 class Origin(IntEnum):
@@ -110,11 +110,21 @@ def call_on(facts: Mapping[ir.Value, Fact], node: Node, target: Target) -> Call:
 
 @contextmanager
 def blaming(label: str, kind: type[Error]) -> Iterator[None]:
-    """Say which node a rule complained about."""
+    """Say which node a rule complained about, or stumbled over."""
     try:
         yield
     except RuleError as error:
         raise kind(f"At {label}: {printable(str(error))}.") from None
+    except (Error, Undecided, Warning):
+        raise
+    except MemoryError as error:
+        raise OutOfMemoryError(f"The host ran out of memory at {label}. Use smaller sizes.") from error
+    # The last net: no rule can foresee all that an invalid node may hold.
+    except Exception as error:
+        raise kind(
+            f"At {label}: {type(error).__name__}: {printable(str(error)[:300])}. Check the attributes and "
+            "inputs against ONNX's specification, and report this if they are valid."
+        ) from error
 
 
 def is_fixed(shape: Shape | None) -> bool:
@@ -123,15 +133,30 @@ def is_fixed(shape: Shape | None) -> bool:
 
 def check_shapes(shapes: Iterable[Shape]) -> None:
     for shape in shapes:
-        if len(shape) > _HIGHEST_RANK:
-            raise RuleError(f"an output has {len(shape)} axes, and at most {_HIGHEST_RANK} are supported")
+        if len(shape) > HIGHEST_RANK:
+            raise RuleError(f"an output has {len(shape)} axes, and at most {HIGHEST_RANK} are supported")
         # Also if it is empty, since its strides must fit.
-        if math.prod([size for size in shape if isinstance(size, int) and size]) > _MOST_ELEMENTS:
+        if math.prod([size for size in shape if isinstance(size, int) and size]) > MOST_ELEMENTS:
             raise RuleError(f"an output of shape {shape} is too large")
 
 
-def is_worth_folding(shape: Sequence[int], dtype: DType, inputs: Sequence[Array]) -> bool:
-    return math.prod(shape) * dtype.itemsize <= max(LARGEST_FOLD_BYTES, sum(array.nbytes for array in inputs))
+def check_host_inputs(op: Op, call: Call) -> None:
+    """Rules go through these one element at a time, and a broadcast view can have any number."""
+    for index in op.host_inputs:
+        shape = getattr(call.inputs[index], "shape", None) if call.has(index) else None
+        if shape and all(type(size) is int for size in shape) and math.prod(shape) > LONGEST_LIST:
+            raise RuleError(f"input {index} has shape {shape}, and the limit is {LONGEST_LIST:,} elements")
+
+
+def is_worth_folding(
+    shape: Sequence[int], dtype: DType, inputs: Sequence[Array], allowance: Allowance
+) -> bool:
+    """If so, its bytes are taken from the allowance."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    # A broadcast input takes less memory than its shape says, until a rule has worked on it.
+    repeated = [array.nbytes for array in inputs if 0 in array.strides and array.nbytes > LARGEST_FOLD_BYTES]
+    is_small = nbytes <= LARGEST_FOLD_BYTES or nbytes <= sum(array.nbytes for array in inputs)
+    return is_small and not repeated and allowance.affords(nbytes)
 
 
 def fold(op: Op, call: Call, shape: Shape, dtype: DType) -> Array:

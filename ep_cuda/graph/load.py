@@ -2,24 +2,30 @@
 
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
-from ep_cuda.core.errors import Error, ModelError, printable
-from ep_cuda.graph.convert import Converter, standard_domain
+from ep_cuda.core.dtypes import ValueType
+from ep_cuda.core.errors import Error, ModelError, OutOfMemoryError, printable
+from ep_cuda.graph.convert import Converter
+from ep_cuda.graph.inlining import inlined
 from ep_cuda.graph.model import Model, Port, declared_type
-from ep_cuda.graph.normalise import normalise
+from ep_cuda.graph.normalise import decode_names, normalise
+from ep_cuda.graph.protos import Flaw
 from ep_cuda.graph.source import ModelSource, Source, describe_origin, read_source
-from ep_cuda.graph.validate import check_definitions, check_opsets
+from ep_cuda.graph.structure import check_extent, check_versions, check_wiring
 from ep_cuda.registry.declaration import MICROSOFT
 from ep_cuda.registry.table import registered
 
 
-def load_model(source: "ModelSource | Source") -> Model:
+def load_model(source: "ModelSource | Source", memory_limit: int | None = None) -> Model:
     origin = describe_origin(source)
     try:
-        return _convert(read_source(source))
+        return _convert(read_source(source), memory_limit)
     except Error:
         raise
+    except Flaw as flaw:
+        raise ModelError(f"Cannot load {printable(origin)}: {flaw}") from None
+    except MemoryError as error:
+        raise OutOfMemoryError(printable(f"The host has too little memory to load {origin}.")) from error
     except OSError as error:
         raise ModelError(printable(f"Cannot read {origin}: {error}. Check the path.")) from error
     # protobuf and onnx-ir report a damaged model with many kinds of exception.
@@ -32,29 +38,29 @@ def load_model(source: "ModelSource | Source") -> Model:
         ) from error
 
 
-def _convert(source: Source) -> Model:
+def _convert(source: Source, memory_limit: int | None) -> Model:
     proto = source.proto()
     if not proto.graph.output:
         raise ValueError("it has no graph with outputs")
-    defaulted = {tensor.name for tensor in proto.graph.initializer}
-    for declaration in proto.graph.input:
-        if not declaration.type.WhichOneof("value") and declaration.name not in defaulted:
-            raise ValueError(f"its input '{declaration.name}' has no type")
-    normalise(proto)
+    if not proto.opset_import:
+        raise ValueError("it imports no opset")
+    decode_names(proto)
+    check_versions(proto)
+    _settle_input_types(proto.graph)
+    normalise(proto, memory_limit)
+    check_extent(proto)
+    check_wiring(proto)
     model = ir.serde.deserialize_model(proto)
-    graph = model.graph
     for key in [key for key in model.functions if key[:2] in registered()]:
         del model.functions[key]  # a user's kernel takes the place of the model's own definition
-    if model.functions:
-        InlinePass()(model)
+    graph = inlined(model) if model.functions else model.graph
     source.attach(graph)
     graph.sort()
-    opsets = {standard_domain(domain): version for domain, version in model.opset_imports.items()}
-    opsets.setdefault(MICROSOFT, 1)  # onnxruntime's optimizer does not always import it
-    check_opsets(opsets)
+    # onnxruntime's optimizer does not always import its own domain.
+    opsets = {MICROSOFT: 1, **model.opset_imports}
 
     converter = Converter(opsets)
-    converted = Model(
+    return Model(
         converter.body(graph).nodes,
         {port.name: port for port in map(_port, graph.inputs, proto.graph.input)},
         {port.name: port for port in map(_port, graph.outputs, proto.graph.output)},
@@ -63,8 +69,18 @@ def _convert(source: Source) -> Model:
         opsets,
         source,
     )
-    check_definitions(converted)
-    return converted
+
+
+def _settle_input_types(graph: onnx.GraphProto) -> None:
+    """An input that declares no type takes that of its default."""
+    defaults = {tensor.name: tensor for tensor in graph.initializer}
+    for port in graph.input:
+        held = port.type.optional_type.elem_type if port.type.HasField("optional_type") else port.type
+        held = held.sequence_type.elem_type if held.HasField("sequence_type") else held
+        if held.WhichOneof("value") in (None, "tensor_type") and ValueType.from_proto(held).dtype is None:
+            if port.name not in defaults:
+                raise Flaw(f"its input '{port.name}' has no type that ONNX knows")
+            port.type.tensor_type.elem_type = defaults[port.name].data_type
 
 
 def _port(value: ir.Value, declaration: onnx.ValueInfoProto) -> Port:

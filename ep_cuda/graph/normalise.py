@@ -1,59 +1,122 @@
-"""Rewrites what onnx-ir cannot read, or inline, into an equal form that it can."""
+"""Rewrites what onnx-ir cannot read, or would misread, into an equal form that it can."""
 
-import math
-from collections.abc import Iterator
+from typing import Any
 
-import numpy as np
 import onnx
-from onnx import numpy_helper
+from onnx import AttributeProto
 
-from ep_cuda.graph.validate import find_schema
+from ep_cuda.core.dtypes import ONNX_DTYPES
+from ep_cuda.core.limits import Allowance
+from ep_cuda.graph.protos import Flaw, node_label, scopes
+from ep_cuda.graph.structure import check_type
+from ep_cuda.graph.tensors import check_tensor, densified
+
+# Sparse tensors become dense ones within the message.
+_MOST_DENSIFIED_BYTES = 2**31 - 1
 
 
-def normalise(model: onnx.ModelProto) -> None:
-    for graph in _graphs(model.graph):
-        for declaration in (*graph.input, *graph.output, *graph.value_info):
-            if _holds_a_map(declaration.type):
-                declaration.ClearField("type")
-        graph.initializer.extend(map(_dense, graph.sparse_initializer))
-        graph.ClearField("sparse_initializer")
-        for node in graph.node:
-            if node.op_type == "Constant" and [a.name for a in node.attribute] == ["sparse_value"]:
-                value = _dense(node.attribute[0].sparse_tensor)
-                node.attribute[0].CopyFrom(onnx.helper.make_attribute("value", value))
-    opsets = {opset.domain: opset.version for opset in model.opset_import}
+def decode_names(model: onnx.ModelProto) -> None:
+    """Protobuf gives bytes for a name that is not UTF-8. Those bytes become escapes such as \\xe9."""
+    for opset in (opset for owner in (model, *model.functions) for opset in owner.opset_import):
+        _decode(opset, "domain")
+    for scope, _ in scopes(model.graph, *model.functions):
+        _decode(scope, "name")
+        if isinstance(scope, onnx.FunctionProto):
+            _decode(scope, "domain", "overload", lists=("input", "output", "attribute"))
+            named: list[Any] = [*scope.attribute_proto]
+        else:
+            named = [*scope.input, *scope.output, *scope.initializer]
+            named += [sparse.values for sparse in scope.sparse_initializer]
+        for part in (*named, *scope.value_info):
+            _decode(part, "name")
+        for node in scope.node:
+            _decode(node, "name", "op_type", "domain", "overload", lists=("input", "output"))
+            for attribute in node.attribute:
+                _decode(attribute, "name", "ref_attr_name")
+
+
+def _decode(message: Any, *fields: str, lists: tuple[str, ...] = ()) -> None:
+    for field in fields:
+        if type(value := getattr(message, field)) is bytes:
+            setattr(message, field, _text(value))
+    for field in lists:
+        if bytes in map(type, values := getattr(message, field)):
+            values[:] = list(map(_text, values))
+
+
+def _text(value: str | bytes) -> str:
+    return value if isinstance(value, str) else value.decode(errors="backslashreplace")
+
+
+def normalise(model: onnx.ModelProto, memory_limit: int | None) -> None:
+    allowance = Allowance(memory_limit, _MOST_DENSIFIED_BYTES)
+    for owner in (model, *model.functions):
+        for opset in owner.opset_import:
+            _spell_domain(opset)
     for function in model.functions:
-        for opset in function.opset_import:
-            # A function may import another version, as long as its ops mean the same in both.
-            ours = opsets.setdefault(opset.domain, opset.version)
-            if all(
-                _since(node, opset.version) == _since(node, ours)
-                for node in function.node
-                if node.domain == opset.domain and node.op_type != "Constant"
-            ):
-                opset.version = ours
+        _spell_domain(function)
+        for attribute in function.attribute_proto:
+            _attribute(attribute, f"the function '{function.name}'")
+    for scope, _ in scopes(model.graph, *model.functions):
+        for declaration in scope.value_info:
+            _declaration(declaration)
+        if isinstance(scope, onnx.GraphProto):
+            _graph(scope, allowance)
+        for position, node in enumerate(scope.node):
+            _spell_domain(node)
+            for attribute in node.attribute:
+                owner_label = node_label(node, position)
+                if (node.op_type, attribute.name) == ("Constant", "sparse_value"):
+                    value = densified(attribute.sparse_tensor, f"the value of {owner_label}", allowance)
+                    attribute.CopyFrom(onnx.helper.make_attribute("value", value))
+                else:
+                    _attribute(attribute, owner_label)
 
 
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.type == onnx.AttributeProto.GRAPH:
-                yield from _graphs(attribute.g)
+def _spell_domain(part: onnx.NodeProto | onnx.FunctionProto | onnx.OperatorSetIdProto) -> None:
+    if part.domain == "ai.onnx":
+        part.domain = ""
 
 
-def _holds_a_map(proto: onnx.TypeProto) -> bool:
-    return any(part.HasField("map_type") for part in (proto, proto.sequence_type.elem_type))
+def _graph(graph: onnx.GraphProto, allowance: Allowance) -> None:
+    for declaration in (*graph.input, *graph.output):
+        check_type(declaration.type, f"'{declaration.name}'")
+        _declaration(declaration)
+    for tensor in graph.initializer:
+        check_tensor(tensor, f"its initializer '{tensor.name}'")
+    for sparse in graph.sparse_initializer:
+        graph.initializer.append(densified(sparse, f"the sparse tensor '{sparse.values.name}'", allowance))
+    graph.ClearField("sparse_initializer")
 
 
-def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
-    values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
-    shape = tuple(sparse.dims)
-    flat = np.zeros(math.prod(shape), values.dtype)
-    flat[np.ravel_multi_index(tuple(indices.T), shape) if indices.ndim == 2 else indices] = values
-    return numpy_helper.from_array(flat.reshape(shape), sparse.values.name)
+def _declaration(declaration: onnx.ValueInfoProto) -> None:
+    """A type that only the CPU provider could hold, or nobody, counts as not declared."""
+    proto = declaration.type
+    for kind in ("optional_type", "sequence_type"):
+        proto = getattr(proto, kind).elem_type if proto.HasField(kind) else proto  # type: ignore[arg-type]
+    if proto.HasField("sparse_tensor_type"):
+        sparse = proto.sparse_tensor_type
+        shape = sparse.shape if sparse.HasField("shape") else None
+        proto.CopyFrom(onnx.TypeProto(tensor_type={"elem_type": sparse.elem_type, "shape": shape}))
+    code = proto.tensor_type.elem_type
+    if code not in ONNX_DTYPES and (code or not declaration.type.HasField("tensor_type")):
+        declaration.ClearField("type")
+    for dimension in proto.tensor_type.shape.dim:
+        _decode(dimension, "dim_param")
 
 
-def _since(node: onnx.NodeProto, opset: int) -> int | None:
-    schema = find_schema(node.op_type, opset, node.domain)
-    return schema.since_version if schema else None
+def _attribute(attribute: AttributeProto, owner: str) -> None:
+    subject, kind = f"the attribute '{attribute.name}' of {owner}", attribute.type
+    if attribute.ref_attr_name:
+        return
+    if kind == AttributeProto.STRING:
+        attribute.s = _text(attribute.s).encode()
+    elif kind == AttributeProto.STRINGS:
+        attribute.strings[:] = [_text(item).encode() for item in attribute.strings]
+    elif kind in (AttributeProto.TENSOR, AttributeProto.TENSORS):
+        for tensor in [attribute.t] if kind == AttributeProto.TENSOR else attribute.tensors:
+            check_tensor(tensor, subject)
+    elif kind == AttributeProto.TYPE_PROTO:
+        check_type(attribute.tp, subject)
+    elif kind in (AttributeProto.UNDEFINED, AttributeProto.SPARSE_TENSOR, AttributeProto.SPARSE_TENSORS):
+        raise Flaw(f"{subject} cannot have the type {AttributeProto.AttributeType.Name(kind)}")

@@ -8,20 +8,11 @@ import onnx_ir as ir
 
 from ep_cuda.core.dtypes import ValueType
 from ep_cuda.core.errors import ModelError, printable
-from ep_cuda.graph.model import Model, Node
+from ep_cuda.graph.model import Node
 from ep_cuda.registry.declaration import Declaration
 from ep_cuda.registry.table import find_declaration
 
 _Option = onnx.defs.OpSchema.FormalParameterOption
-
-
-def check_opsets(opsets: Mapping[str, int]) -> None:
-    newest = onnx.defs.onnx_opset_version()
-    if opsets.get("", 0) > newest:
-        raise ModelError(
-            f"The model uses opset {opsets['']}, but onnx {onnx.__version__} knows opsets up to {newest}. "
-            "Upgrade onnx and ep-cuda, or export the model with an older opset."
-        )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -55,7 +46,12 @@ def schema_of(node: ir.Node, name: str, domain: str, opsets: Mapping[str, int]) 
     declared = schema.attributes
     if "broadcast" in declared and "axis" in node.attributes:
         raise invalid("broadcasts along an axis, which ONNX dropped in opset 7")
+    for value, formal in zip(node.outputs, schema.outputs, strict=False):
+        if not value.name and formal.option == _Option.Single:
+            raise invalid(f"lacks its output '{formal.name}'")
     for key, attribute in node.attributes.items():
+        if attribute.ref_attr_name:
+            raise invalid(f"takes its attribute '{key}' from a function, but is not in one")
         if key not in declared:
             raise invalid(f"has no attribute '{key}' in opset {opsets[domain]}")
         wanted = ir.AttributeType(int(declared[key].type))  # type: ignore[call-overload]
@@ -85,16 +81,6 @@ def _refuse_unsupported(node: ir.Node, name: str, declaration: Declaration) -> N
 def _formal_inputs(schema: onnx.defs.OpSchema, count: int) -> list[onnx.defs.OpSchema.FormalParameter]:
     formals = list(schema.inputs)
     return (formals + formals[-1:] * count)[:count]
-
-
-def check_definitions(model: Model) -> None:
-    defined = {*model.constants, *(port.value for port in model.inputs.values())}
-    uses = [(node.label, node.reads, node.outputs) for node in model.nodes]
-    for user, reads, outputs in [*uses, ("the graph's output", list(model.returned), ())]:
-        for value in reads:
-            if value not in defined:
-                raise ModelError(printable(f"Nothing computes '{value.name}', which {user} needs."))
-        defined.update(outputs)
 
 
 def check_input_types(node: Node, types: Sequence[ValueType | None]) -> None:

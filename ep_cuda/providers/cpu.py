@@ -27,8 +27,8 @@ _REMEDY = (
 
 
 class CpuProvider(HostProvider):
-    def __init__(self, opsets: Mapping[str, int]) -> None:
-        self._opsets = dict(opsets)
+    def __init__(self, opsets: Mapping[str, int], memory_limit: int | None = None) -> None:
+        self._opsets, self.memory_limit = dict(opsets), memory_limit
 
     def output_types(self, node: Node, types: Mapping[ir.Value, ValueType]) -> list[ValueType]:
         if declaration := declaration_of(node):

@@ -40,6 +40,8 @@ class DeviceProvider(ABC):
 class HostProvider(ABC):
     """Computes nodes on host values, one at a time."""
 
+    memory_limit: int | None = None  # no value that the host computes may have more bytes
+
     @abstractmethod
     def output_types(self, node: Node, types: Mapping[ir.Value, ValueType]) -> list[ValueType]: ...
 

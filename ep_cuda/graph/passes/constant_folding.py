@@ -10,18 +10,16 @@ from typing import cast
 import onnx_ir as ir
 
 from ep_cuda.core.dtypes import Array
+from ep_cuda.core.limits import Allowance
 from ep_cuda.graph.editor import Editor
-from ep_cuda.graph.facts import LARGEST_FOLD_BYTES, Origin, Role, Task, is_fixed
+from ep_cuda.graph.facts import LARGEST_FOLD_BYTES, MOST_GROWTH, Origin, Role, Task, is_fixed
 from ep_cuda.graph.model import Node
 
 # From nodes, their constants and the values wanted, to those values. None if the nodes cannot be run.
 Evaluate = Callable[[Sequence[Node], dict[ir.Value, Array], Sequence[ir.Value]], list[Array] | None]
 
-# From one byte to float32.
-_MOST_GROWTH = 4
 
-
-def fold_constants(editor: Editor, evaluate: Evaluate) -> None:
+def fold_constants(editor: Editor, evaluate: Evaluate, allowance: Allowance) -> None:
     constants: dict[ir.Value, Array] = {}
     # For each value, the bytes of the model's own constants that it may take the place of.
     budgets: dict[ir.Value, int] = {}
@@ -34,7 +32,7 @@ def fold_constants(editor: Editor, evaluate: Evaluate) -> None:
         budget = max(budgets[value] if value in budgets else arrays[value].nbytes for value in node.reads)
         sizes = (math.prod(cast(Sequence[int], editor.shape(value))) for value in node.outputs)
         nbytes = sum(size * editor.dtype(v).itemsize for size, v in zip(sizes, node.outputs, strict=True))
-        if nbytes <= max(LARGEST_FOLD_BYTES, _MOST_GROWTH * budget):
+        if nbytes <= max(LARGEST_FOLD_BYTES, MOST_GROWTH * budget) and allowance.affords(nbytes):
             folded[task] = None
             constants |= arrays
             budgets |= dict.fromkeys(node.outputs, budget)
