@@ -1,6 +1,5 @@
 """onnx.reference, with the ops replaced where it departs from the specification or from our numeric rules."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
@@ -16,6 +15,7 @@ from onnx.reference.ops.op_layer_normalization import LayerNormalization as Refe
 from onnx.reference.ops.op_tfidf_vectorizer import TfIdfVectorizer as ReferenceTfIdfVectorizer
 
 from ep_cuda.core.dtypes import FLOAT32, INTEGERS, Array
+from ep_cuda.providers.reference_control import Loop, Scan, SequenceMap
 from ep_cuda.providers.reference_resize import Resize
 
 
@@ -176,38 +176,6 @@ class AveragePool(OpRun):
         return (mean.astype(x.dtype),)
 
 
-class Loop(OpRun):
-    """The reference never iterates without a condition, and joins scan outputs instead of stacking them."""
-
-    def need_context(self) -> bool:
-        return True
-
-    def _run(
-        self,
-        limit: Array | None,
-        condition: Array | None,
-        *carried: Any,
-        context: dict[str, Any],
-        body: Any,
-        **_: Any,
-    ) -> tuple[Any, ...]:
-        scans: list[list[Array]] = [[] for _ in body.output_names[1 + len(carried) :]]
-        proceed = np.array(True) if condition is None else condition
-        for iteration in itertools.count() if limit is None else range(limit.item()):
-            if not proceed.item() and (condition is not None or limit is None):
-                break
-            inputs = zip(body.input_names, (np.array(iteration, np.int64), proceed, *carried), strict=True)
-            proceed, *results = body.run(None, context | dict(inputs))
-            carried = tuple(results[: len(carried)])
-            for scan, result in zip(scans, results[len(carried) :], strict=True):
-                scan.append(result)
-        declared = [proto.tensor_type.shape.dim for proto in body.output_types[1 + len(carried) :]]
-        return *carried, *(
-            np.stack(scan) if scan else np.empty([0, *(size.dim_value for size in sizes)])
-            for scan, sizes in zip(scans, declared, strict=True)
-        )
-
-
 _REPLACEMENTS = [
     AveragePool,
     BatchNormalization,
@@ -221,7 +189,9 @@ _REPLACEMENTS = [
     Loop,
     Optional,
     Resize,
+    Scan,
     SequenceInsert,
+    SequenceMap,
     Shrink,
     Softmax,
     TfIdfVectorizer,

@@ -37,9 +37,8 @@ def require(condition):
 class Plan:
     """What a graph and its subgraphs share."""
 
-    random: (
-        object  # only randrange is used, and 0 is always the simplest choice, so that hypothesis can shrink
-    )
+    # Only randrange is used, and 0 is always the simplest choice, so that hypothesis can shrink.
+    random: object
     moves: list
     dtype: np.dtype = None
     formulas: list = field(default_factory=list)
