@@ -115,10 +115,12 @@ class CpuProvider(HostProvider):
     def _infer(self, node: Node, types: Mapping[ir.Value, onnx.TypeProto]) -> list[onnx.TypeProto]:
         inferred: dict[str, onnx.TypeProto] = {}
         if node.schema is not None:
+            # A pass may have given the node other inputs than those that its proto names.
+            named = [*zip(node.original.inputs, node.inputs, strict=True), *((v, v) for v in node.captured)]
             inferred = onnx.shape_inference.infer_node_outputs(
                 node.schema,
                 self._proto(node),
-                {value.name or "": proto for value, proto in types.items()},
+                {old.name or "": types[new] for old, new in named if old and new},
                 opset_imports=[onnx.helper.make_opsetid(*opset) for opset in self._opsets_of(node).items()],
             )
         return [inferred.get(value.name or "", onnx.TypeProto()) for value in node.outputs]

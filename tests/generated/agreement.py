@@ -10,12 +10,14 @@ import numpy as np
 
 import ep_cuda
 from ep_cuda.core.tensor import COLLECTED
+from ep_cuda.executor import specialise
 from ep_cuda.executor.context import Context
 from ep_cuda.executor.executor import Executor
+from ep_cuda.memory import packing
 from tests.generated.verifier import Verifier
 from tests.harness import as_bytes, assert_same
 
-_REPEATED_CALL = 3
+_EXPLAINED_CALL, _REPEATED_CALL = 2, 3
 
 
 class _Session(ep_cuda.InferenceSession):
@@ -48,11 +50,27 @@ def check_case(case, provider="emulator"):
     return _features(case, paths[True, True], paths[True, False])
 
 
-def open_session(model, provider="emulator", **options):
-    """Without compiling ahead: most of those kernels would never run."""
-    with warnings.catch_warnings(), mock.patch.object(Executor, "_compile_ahead"):
+def _open_session(model, provider, inplace, fuse):
+    """Loading makes its dry run, but compiles nothing ahead: most of those kernels would never run."""
+    compile_ahead = Executor._compile_ahead
+
+    def dry_run(executor, route):
+        if inplace and fuse:
+            with mock.patch.object(executor._device_provider.device, "load"):
+                compile_ahead(executor, route)
+
+    with warnings.catch_warnings(), mock.patch.object(Executor, "_compile_ahead", dry_run):
         warnings.simplefilter("ignore", ep_cuda.FallbackWarning)
-        return _Session(model, provider, precision="fp32", **options)
+        return _Session(model, provider, precision="fp32", inplace=inplace, fuse=fuse)
+
+
+@contextlib.contextmanager
+def _as_if_large():
+    with (
+        mock.patch.object(specialise, "_LONGEST_UNROLLING", 1),
+        mock.patch.object(packing, "_neighbours", lambda blocks: None),
+    ):
+        yield
 
 
 def _run_calls(case, model, provider, inplace, fuse):
@@ -64,16 +82,25 @@ def _run_calls(case, model, provider, inplace, fuse):
         paths[-1].append(segment)
         return execute(context, segment, *arguments)
 
-    with Verifier().watching() as verifier:
-        session = open_session(model, provider, inplace=inplace, fuse=fuse)
+    with Verifier().watching() as verifier, _as_if_large() if case.as_if_large else contextlib.nullcontext():
+        session = _open_session(model, provider, inplace, fuse)
         for number, call in enumerate(case.calls):
             feeds = copy.deepcopy(call.feeds)
             feeds |= {name: _each(session.to_device, feeds[name]) for name in call.device_feeds}
             paths.append([])
+            # explain plans for all outputs, and takes a donated feed to be on the device.
+            is_comparable = not call.outputs and set(call.donate) <= set(call.device_feeds)
+            is_explained = number == _EXPLAINED_CALL and inplace and fuse and is_comparable
+            report = (
+                session.explain(feeds, donate=call.donate, on_device=call.on_device) if is_explained else None
+            )
             with _noting(f"in call {number}"), mock.patch.object(Context, "execute", traced):
                 results.append(session.run(call.outputs, feeds, donate=call.donate, on_device=call.on_device))
                 if paths[-1] not in paths[:-1]:
                     verifier.verify(paths[-1], inplace)
+            if report:
+                explained = [launch["kernel"] for launch in report.to_dict()["launches"]]
+                assert explained == _kernels(paths[-1]), "explain describes another program"
             spent = set(call.donate) & set(call.device_feeds)
             kept += [(name, feeds[name], call.feeds[name]) for name in feeds if name not in spent]
     for name, fed, original in kept:
@@ -124,7 +151,7 @@ def _features(case, paths, unfused_paths):
         "an output in place": any(verdict.taken is not None for verdict in verdicts),
         "a refusal to work in place": any(verdict.taken is None for verdict in verdicts),
         "a generated kernel": any("Fused_" in launch.kernel.expression for launch in launches),
-        "fewer launches with fusion": _count(paths[0]) < _count(unfused_paths[0]),
+        "fewer launches with fusion": len(_kernels(paths[0])) < len(_kernels(unfused_paths[0])),
         "several segments": any(len(path) > 1 for path in paths),
         "a subgraph": any(a.HasField("g") for node in graph.node for a in node.attribute),
         "values that a loop collects": any(COLLECTED in launch.buffers for launch in launches),
@@ -148,5 +175,5 @@ def _listed(value):
     return value if isinstance(value, list) else [np.asarray(value)]
 
 
-def _count(path):
-    return sum(len(segment.launches) for segment in path)
+def _kernels(path):
+    return [launch.kernel.expression for segment in path for launch in segment.launches]

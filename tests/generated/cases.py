@@ -48,6 +48,7 @@ class Case:
     tolerances: dict  # by output
     moves: frozenset
     fused_twin: bool  # whether inplace=False is tried with fusion or without
+    as_if_large: bool  # whether loops are cut and buffers packed as they are in very long programs
 
     def __repr__(self):
         calls = [replace(c, feeds={n: np.shape(x) for n, x in c.feeds.items()}) for c in self.calls]
@@ -91,7 +92,8 @@ def make_case(choices, vocabulary):
         calls.append(
             replace(_manner(b, feeds[1], returned, vocabulary.on_device), outputs=_some(b, returned))
         )
-    return Case(model, calls, {v.name: v.tolerance for v in returned}, frozenset(plan.made), b.chance(70))
+    tolerances = {value.name: value.tolerance for value in returned}
+    return Case(model, calls, tolerances, frozenset(plan.made), b.chance(70), b.chance(20))
 
 
 def _size(b):
