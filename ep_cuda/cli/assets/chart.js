@@ -51,19 +51,6 @@ class Brush {
       if (this.pen.measureText(tail(name, most)).width <= room) return this.text(colour, tail(name, most), x, y);
     }
   }
-
-  // Steps that share a pixel show their highest value.
-  liveLine(from, to, x, y) {
-    const stride = Math.max(1, Math.floor(1 / (x(1) - x(0))));
-    this.pen.beginPath();
-    for (let step = from; step < to; step += stride) {
-      const level = y(Math.max(...liveAt.subarray(step, step + stride)));
-      this.pen.lineTo(x(step), level);
-      this.pen.lineTo(x(Math.min(step + stride, to)), level);
-    }
-    Object.assign(this.pen, { strokeStyle: this.colour("live"), lineWidth: 1.25 });
-    this.pen.stroke();
-  }
 }
 
 function paintChart(brush) {
@@ -83,8 +70,6 @@ function paintChart(brush) {
   }
   for (const cell of layout.cells) paintCell(brush, cell, marked);
   pen.globalAlpha = 1;
-  const arena = layout.bands.find((band) => band.slot === "arena");
-  if (arena && !state.magnifies && !slotSizes.has("collected")) brush.liveLine(from, to, layout.x, arena.y);
   paintLaunches(brush, launchAt.slice(from, to).filter(Boolean), marked);
   for (const { buffer, left, top, right, bottom } of layout.cells) {
     if (marked.has(buffer)) brush.frame("ink", buffer === state.selected ? 2.5 : 1.5, left, top, right, bottom);
@@ -145,8 +130,8 @@ function paintCell(brush, { buffer, left, top, right, bottom }, marked) {
     const start = Math.max(left, MARGIN.left) + 4;
     const room = Math.min(right, layout.right) - start - 3;
     const hasTwoLines = height > 32;
-    brush.label("ink", buffer.name, start, (top + bottom) / 2 - (hasTwoLines ? 7 : 0), room);
-    if (hasTwoLines && room > 48) brush.text("ink", size(buffer.bytes), start, (top + bottom) / 2 + 7);
+    brush.label("ink", stem(buffer.name), start, (top + bottom) / 2 - (hasTwoLines ? 7 : 0), room);
+    if (hasTwoLines && brush.pen.measureText(size(buffer.bytes)).width <= room) brush.text("ink", size(buffer.bytes), start, (top + bottom) / 2 + 7);
   }
 }
 
@@ -181,10 +166,20 @@ function paintLaunches(brush, visible, marked) {
 function paintOverview(brush) {
   const [top, bottom] = [2, brush.height - 6];
   const x = (step) => MARGIN.left + (step / plan.steps) * (layout.right - MARGIN.left);
-  brush.text("faint", "whole run", MARGIN.left - 8, (top + bottom) / 2, "right");
+  const y = (bytes) => bottom - (bytes / (liveAt[peakStep] || 1)) * (bottom - top - 3);
+  brush.text("faint", "live bytes,", MARGIN.left - 8, (top + bottom) / 2 - 6, "right");
+  brush.text("faint", "whole run", MARGIN.left - 8, (top + bottom) / 2 + 7, "right");
   brush.fill("panel", x(0), top, x(plan.steps), bottom);
-  brush.fill("picked", x(state.from), top, x(state.to), bottom);
   for (const { first } of segments.slice(1)) brush.fill("line", x(first), top, x(first) + 1, bottom);
-  brush.liveLine(0, plan.steps, x, (bytes) => bottom - 2 - (bytes / (liveAt[peakStep] || 1)) * (bottom - top - 4));
+  // Steps that share a pixel show their highest value.
+  const stride = Math.max(1, Math.floor(1 / (x(1) - x(0))));
+  for (let step = 0; step < plan.steps; step += stride) {
+    const [left, right] = [step, Math.min(step + stride, plan.steps)].map((edge) => Math.round(x(edge)));
+    brush.fill("live", left, y(Math.max(...liveAt.subarray(step, step + stride))), right, bottom);
+  }
+  brush.pen.globalAlpha = 0.6;
+  brush.fill("page", x(0), top, x(state.from), bottom);
+  brush.fill("page", x(state.to), top, x(plan.steps), bottom);
+  brush.pen.globalAlpha = 1;
   brush.frame("accent", 1, x(state.from), top, Math.max(x(state.to), x(state.from) + 3), bottom);
 }

@@ -14,7 +14,7 @@ function brief(thing) {
   return [
     tail(thing.name, 64),
     `${size(thing.bytes)} at ${placeOf(thing.box)}`,
-    `${formOf(thing)} ${lifeOf(thing)}`.trim(),
+    [formOf(thing), lifeOf(thing)].filter(Boolean).join(", "),
     before && `In place over ${tail(before.name, 56)}`,
     thing.decision?.kind && `Not in place. ${thing.decision.kind}.`,
   ];
@@ -120,7 +120,7 @@ function overviewPane() {
       finder("Nodes", () => "is:" + place)(text, placed.get(place))),
     ...section("Why not in place", refused, (found) => finder("Not in place", String)(...found)),
     ...section(`Live at the peak, ${stepName(peakStep)}`, atPeak.sort((a, b) => b.bytes - a.bytes).slice(0, 8),
-      (buffer) => pair(entry(buffer, tail(buffer.name, 32)), size(buffer.bytes))),
+      (buffer) => pair(entry(buffer, tail(stem(buffer.name), 32)), size(buffer.bytes))),
     ...section("Segments", segments.length > 1 ? segments : [], (segment) =>
       entry(segment, `Segment ${segment.index + 1}: ${launchesIn(segment)}`, segment.ending)),
     element("h3", {}, "How to read this"),

@@ -19,6 +19,8 @@ function size(bytes) {
 
 // Exporters' names differ at their ends, so a long one loses its beginning.
 const tail = (name, most) => (name.length > most ? "\u2026" + name.slice(1 - most) : name);
+// PyTorch ends nearly every name so, which would be all that a narrow box showed.
+const stem = (name) => name.replace(/(?<=.)_output_0$/, "");
 
 function tally(items, key) {
   const counts = new Map();
