@@ -5,8 +5,11 @@ from typing import Annotated
 import typer
 
 import ep_cuda
+from ep_cuda.cli import cache
+from ep_cuda.cli.doctor.command import doctor
 from ep_cuda.cli.explain import explain
 from ep_cuda.cli.failures import Commands
+from ep_cuda.cli.ops import ops
 from ep_cuda.cli.progress import showing_compiles
 
 app = typer.Typer(
@@ -36,3 +39,6 @@ def _root(
 
 
 app.command()(explain)
+app.command()(doctor)
+app.command()(ops)
+app.add_typer(cache.app)

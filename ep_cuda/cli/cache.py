@@ -2,13 +2,14 @@
 
 import contextlib
 import os
+import stat
 from collections.abc import Mapping
 from typing import Annotated, Any
 
 import typer
-from rich.filesize import decimal
 
 from ep_cuda.cli import options as o
+from ep_cuda.cli.cache_summary import describe, megabytes, summarise
 from ep_cuda.cli.output import emit, note, say, show_table
 from ep_cuda.core.errors import Error
 from ep_cuda.device import cache_upkeep as upkeep
@@ -17,13 +18,6 @@ from ep_cuda.device.cache_folder import chosen_directory, open_folder, why_untru
 
 app = typer.Typer(name="cache", help="Show, clear or fill the cache of compiled kernels.")
 
-_KINDS = {
-    "nvrtc": "kernels",
-    "emulator": "emulator",
-    "emulator-runtime": "emulator",
-    "tuning": "tuning",
-    "partial": "unfinished",
-}
 _CARD, _RUNS = "Card", "Runs"
 
 
@@ -35,33 +29,6 @@ def _default(context: typer.Context, as_json: o.JsonOption = False) -> None:
         raise typer.BadParameter(f"write --json after {context.invoked_subcommand}.")
 
 
-def summarise() -> dict[str, Any]:
-    """Raises OSError if there is a cache that cannot be read."""
-    directory, entries = chosen_directory(), []
-    with contextlib.suppress(FileNotFoundError), open_folder() as folder:
-        directory, entries = folder.path, upkeep.list_entries(folder)
-    kinds = {kind: {"entries": 0, "bytes": 0} for kind in _KINDS.values()}
-    for entry in entries:
-        kinds[_KINDS[entry.kind]]["entries"] += 1
-        kinds[_KINDS[entry.kind]]["bytes"] += entry.status.st_size
-    return {
-        "directory": directory,
-        "entries": len(entries),
-        "bytes": upkeep.total_bytes(entries),
-        "limit_bytes": upkeep.limit_bytes(),
-        "unusable_entries": sum(
-            bool(why_untrusted(entry.status)) or not os.access(directory / entry.name, os.R_OK)
-            for entry in entries
-        ),
-        "kinds": kinds,
-    }
-
-
-def describe(summary: Mapping[str, Any]) -> str:
-    used, limit = decimal(summary["bytes"]), decimal(summary["limit_bytes"])
-    return f"{summary['directory']}: {summary['entries']:,} entries, {used} of at most {limit}"
-
-
 @app.command()
 def show(as_json: o.JsonOption = False) -> None:
     """Say where the cache is, what it holds, and its limit."""
@@ -70,7 +37,7 @@ def show(as_json: o.JsonOption = False) -> None:
     def for_people() -> None:
         say(describe(summary))
         held = {kind: sums for kind, sums in summary["kinds"].items() if sums["entries"]}
-        if rows := [[kind, f"{sums['entries']:,}", decimal(sums["bytes"])] for kind, sums in held.items()]:
+        if rows := [[kind, f"{sums['entries']:,}", megabytes(sums["bytes"])] for kind, sums in held.items()]:
             show_table(["kind", "entries", "size"], rows, right=["entries", "size"])
         if unusable := summary["unusable_entries"]:
             note(f"{unusable:,} of them are ignored because of their owner or mode. See `ep-cuda doctor`.")
@@ -93,7 +60,7 @@ def clear(as_json: o.JsonOption = False) -> None:
     emit(
         as_json,
         {"directory": directory, "removed_entries": len(entries), "removed_bytes": nbytes},
-        lambda: say(f"Removed {len(entries):,} entries ({decimal(nbytes)}) from {directory}."),
+        lambda: say(f"Removed {len(entries):,} entries ({megabytes(nbytes)}) from {directory}."),
     )
 
 
@@ -195,6 +162,11 @@ def _prepare_folder(shared: bool) -> None:
         raise Error(
             f"Nobody would trust a shared cache in {used.parent}, which {why_untrusted(used.parent.stat())}. "
             "Set EP_CUDA_CACHE_DIR to a folder that only root can write."
+        )
+    if shared and (closed := [up for up in used.resolve().parents if not up.stat().st_mode & stat.S_IXOTH]):
+        raise Error(
+            f"Other users cannot reach {used}, since {closed[0]} is closed to them. "
+            "Set EP_CUDA_CACHE_DIR to a folder such as /opt/ep-cuda."
         )
 
 

@@ -17,9 +17,9 @@ from ep_cuda.cli.rehearsal import Card, NeedsResults, PlanningCard, RunningCard
 from ep_cuda.core.dtypes import STORABLE
 from ep_cuda.core.errors import DeviceError, InputError
 from ep_cuda.device.compiler import import_cupy, nvrtc_version
-from ep_cuda.device.gpu import OLDEST_ARCHITECTURE, open_gpu
+from ep_cuda.device.gpu import open_gpu
 from ep_cuda.device.interface import Device
-from ep_cuda.device.kernel import Kernel
+from ep_cuda.device.kernel import OLDEST_ARCHITECTURE, Kernel
 from ep_cuda.executor.words import Words
 from ep_cuda.session import InferenceSession
 

@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, TypeVar
 
 from ep_cuda.core.errors import CompileError
@@ -134,6 +135,12 @@ def toolkit_headers() -> str:
     if directory is None:
         raise CompileError(f"The CUDA headers (cuda_fp16.h and others) were not found. {INSTALL_HINT}")
     return str(directory)
+
+
+def header_version(directory: str) -> tuple[int, int]:
+    found = re.search(rb"#define CUDART_VERSION +(\d+)", Path(directory, "cuda_runtime_api.h").read_bytes())
+    major, rest = divmod(int(found[1]) if found else 0, 1000)
+    return major, rest // 10
 
 
 def _run_nvrtc(kernel: Kernel, headers: Sequence[Source], options: list[str], cubin: bool) -> CompiledKernel:

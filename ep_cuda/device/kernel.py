@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ep_cuda.core.errors import CompileError
 
 KERNEL_DIRECTORY = Path(__file__).parent.parent / "kernels"
+OLDEST_ARCHITECTURE = 75
 
 
 class Source(NamedTuple):

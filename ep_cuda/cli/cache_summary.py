@@ -1,0 +1,49 @@
+"""What the disk cache holds, for `cache` and `doctor`."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ep_cuda.device import cache_upkeep as upkeep
+from ep_cuda.device.cache_folder import chosen_directory, open_folder, why_untrusted
+
+_KINDS = {
+    "nvrtc": "kernels",
+    "emulator": "emulator",
+    "emulator-runtime": "emulator",
+    "tuning": "tuning",
+    "partial": "unfinished",
+}
+
+
+def summarise() -> dict[str, Any]:
+    """Raises OSError if there is a cache that cannot be read."""
+    directory, entries = chosen_directory(), []
+    with contextlib.suppress(FileNotFoundError), open_folder() as folder:
+        directory, entries = folder.path, upkeep.list_entries(folder)
+    kinds = {kind: {"entries": 0, "bytes": 0} for kind in _KINDS.values()}
+    for entry in entries:
+        kinds[_KINDS[entry.kind]]["entries"] += 1
+        kinds[_KINDS[entry.kind]]["bytes"] += entry.status.st_size
+    return {
+        "directory": str(directory),
+        "entries": len(entries),
+        "bytes": upkeep.total_bytes(entries),
+        "limit_bytes": upkeep.limit_bytes(),
+        "unusable_entries": sum(
+            bool(why_untrusted(entry.status)) or not os.access(directory / entry.name, os.R_OK)
+            for entry in entries
+        ),
+        "kinds": kinds,
+    }
+
+
+def describe(summary: Mapping[str, Any]) -> str:
+    used, limit = megabytes(summary["bytes"]), megabytes(summary["limit_bytes"])
+    return f"{summary['directory']}: {summary['entries']:,} entries, {used} of at most {limit}"
+
+
+def megabytes(nbytes: int) -> str:
+    """The unit of EP_CUDA_CACHE_MB."""
+    return f"{nbytes / 1e6:,.1f} MB".replace(".0 ", " ")

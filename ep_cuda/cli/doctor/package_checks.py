@@ -1,0 +1,169 @@
+"""The checks of Python's packages: our dependencies, CuPy, NVRTC and CUDA's headers."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from importlib import metadata
+from typing import Any
+
+from ep_cuda.cli.doctor import installer
+from ep_cuda.cli.doctor.findings import Finding
+from ep_cuda.cli.doctor.prober import ProbeError, Prober
+
+OLDEST_DRIVERS = {12: 525, 13: 580}  # for each CUDA that has an extra
+_OLDEST_NVRTC = [12, 8]
+# Each needs only those before it, so the first that fails is the culprit.
+_MODULES = {
+    "numpy": "numpy",
+    "ml_dtypes": "ml-dtypes",
+    "google.protobuf.message": "protobuf",
+    "onnx": "onnx",
+    "onnx_ir": "onnx-ir",
+    "packaging.requirements": "packaging",
+    "rich.console": "rich",
+    "typer": "typer",
+}
+
+
+def dotted(version: Sequence[int]) -> str:
+    return ".".join(map(str, version))
+
+
+def check_packages(prober: Prober) -> Finding:
+    names = ["onnx", "onnx-ir", "typer", *installer.cupy_packages()]
+    needs = [
+        (name, line) for name in filter(installer.installed, names) for line in metadata.requires(name) or ()
+    ]
+    versions = {name: installer.installed(name) for name in _MODULES.values()}
+    complaints, wanted = _unmet([*(("ep-cuda", line) for line in installer.requirements()), *needs])
+    if complaints:
+        return Finding("problem", "\n".join(complaints), "", installer.install(wanted), versions)
+    for module, name in _MODULES.items():
+        try:
+            prober.ask("load", module)
+        except ProbeError as error:
+            summary = f"{name} cannot be imported: {error}"
+            return Finding("problem", summary, "Install it afresh:", installer.reinstall(name), versions)
+    try:
+        prober.ask("load", "ep_cuda.session")
+    except ProbeError as error:
+        advice = "Install ep-cuda again as you did before, with --force-reinstall."
+        return Finding("problem", f"ep-cuda cannot be imported: {error}", advice, facts=versions)
+    return Finding(
+        "ok", ", ".join(f"{name} {versions[name]}" for name in ("numpy", "onnx", "onnx-ir")), facts=versions
+    )
+
+
+def _unmet(needs: Sequence[tuple[str, str]]) -> tuple[list[str], list[str]]:
+    """Who lacks what, and the requirements that would satisfy everyone."""
+    try:
+        from packaging.requirements import Requirement
+    except ImportError:  # the check of imports reports it
+        return [], []
+    complaints, ranges, unmet = [], defaultdict(list), {}
+    for owner, line in needs:
+        need = Requirement(line)
+        if need.marker and not need.marker.evaluate({"extra": ""}):
+            continue
+        name = installer.name_of(need.name)
+        ranges[name] += map(str, need.specifier)
+        version = installer.installed(name)
+        if not (version and need.specifier.contains(version, prereleases=True)):
+            there = f"{version} is installed" if version else "it is missing"
+            complaints.append(f"{owner} needs {name}{need.specifier}, but {there}.")
+            unmet[name] = ranges[name]
+    return complaints, [name + ",".join(sorted(set(bounds))) for name, bounds in unmet.items()]
+
+
+def choose_cuda(driver_cuda: int | None) -> int:
+    """That of the CuPy which is there, if the driver can run it, and else the newest that it can."""
+    usable = [major for major in OLDEST_DRIVERS if major <= (driver_cuda or 0)] or list(OLDEST_DRIVERS)
+    present = installer.cupy_packages()
+    return max([major for major in usable if f"cupy-cuda{major}x" in present] or usable)
+
+
+def _extra(cuda: int) -> list[str]:
+    return installer.requirements(f"cuda{cuda}")
+
+
+def _part(cuda: int, word: str) -> str:
+    return next(line for line in _extra(cuda) if word in line)
+
+
+def check_cupy(prober: Prober, driver_cuda: int | None) -> Finding:
+    cuda, present = choose_cuda(driver_cuda), installer.cupy_packages()
+    facts: dict[str, Any] = {"packages": {name: installer.installed(name) for name in present}}
+    afresh = list(dict.fromkeys([*installer.uninstall(present), *installer.install(_extra(cuda))]))
+    if not present:
+        guess = "" if driver_cuda else f", which suits drivers from {OLDEST_DRIVERS[cuda]} on"
+        advice = f'It comes with the extra "cuda{cuda}"{guess}:'
+        return Finding("problem", "CuPy is not installed.", advice, afresh, facts)
+    if len(present) > 1:
+        summary = f"{' and '.join(present)} are installed together, and overwrite each other's files."
+        return Finding("problem", summary, "Remove all, and then install one:", afresh, facts)
+    (name,) = present
+    described = f"{name} {installer.installed(name)}"
+    if name != "cupy" and name not in [f"cupy-cuda{major}x" for major in OLDEST_DRIVERS]:
+        return Finding("problem", f"{described} is not for CUDA 12 or 13.", "Replace it:", afresh, facts)
+    if _unmet([("ep-cuda", _part(cuda, "cupy").replace(f"cupy-cuda{cuda}x", name))])[0]:
+        return Finding("problem", f"{described} is too old.", "Replace it:", afresh, facts)
+    try:
+        facts |= prober.ask("cupy")
+    except ProbeError as error:
+        return Finding(
+            "problem", f"{described} cannot be imported: {error}", "Install it afresh:", afresh, facts
+        )
+    built_for = facts["cuda"][0]
+    if driver_cuda and built_for > driver_cuda:
+        summary = (
+            f"{described} is built for CUDA {built_for}, but the driver supports only CUDA {driver_cuda}."
+        )
+        advice = f'Update the driver, or change to the extra "cuda{cuda}":'
+        return Finding("problem", summary, advice, afresh, facts)
+    return Finding("ok", f"{described}, built for CUDA {dotted(facts['cuda'])}", facts=facts)
+
+
+def check_nvrtc(prober: Prober, cuda: int, driver_cuda: int | None, arch: str | None) -> Finding:
+    """`cuda` is CuPy's."""
+    wanted = _part(cuda, "nvrtc")
+    try:
+        facts = prober.ask("nvrtc")
+    except ProbeError as error:
+        if not installer.installed(installer.name_of(wanted)):
+            return Finding("problem", "NVRTC is not installed.", "", installer.install(_extra(cuda)))
+        return Finding(
+            "problem", f"NVRTC does not work: {error}", "Install it afresh:", installer.reinstall(wanted)
+        )
+    described = f"NVRTC {dotted(facts['version'])} in {facts['library']}"
+    upgrade = installer.install([wanted], "--upgrade")
+    if facts["version"] < _OLDEST_NVRTC:
+        return Finding("problem", f"{described} is older than {dotted(_OLDEST_NVRTC)}.", "", upgrade, facts)
+    if driver_cuda and facts["version"][0] > driver_cuda:
+        summary = f"{described} makes code that a driver for CUDA {driver_cuda} cannot load."
+        newer = filter(installer.installed, [installer.name_of(_part(max(OLDEST_DRIVERS), "nvrtc"))])
+        commands = [*installer.uninstall(newer), *installer.install([wanted])]
+        return Finding("problem", summary, "Update the driver, or use the older NVRTC:", commands, facts)
+    if arch and arch not in facts["archs"]:
+        if cuda < (newest := choose_newest(driver_cuda)):
+            upgrade = [*installer.uninstall(installer.cupy_packages()), *installer.install(_extra(newest))]
+        return Finding("problem", f"{described} cannot compile for {arch}.", "", upgrade, facts)
+    return Finding("ok", described, facts=facts)
+
+
+def choose_newest(driver_cuda: int | None) -> int:
+    return min(driver_cuda or max(OLDEST_DRIVERS), max(OLDEST_DRIVERS))
+
+
+def check_headers(prober: Prober, cuda: int) -> Finding:
+    """`cuda` is NVRTC's."""
+    wanted = _part(cuda, "runtime")
+    try:
+        facts = prober.ask("headers")
+    except ProbeError as error:
+        return Finding("problem", f"CUDA's headers do not compile: {error}", "", installer.reinstall(wanted))
+    if facts is None:
+        return Finding("problem", "CUDA's headers were not found.", "", installer.reinstall(wanted))
+    described = f"CUDA {dotted(facts['version'])} in {facts['directory']}"
+    if facts["version"][0] != cuda:
+        summary = f"{described}, though NVRTC is of CUDA {cuda}. A small kernel compiles, but others may not."
+        return Finding("warning", summary, "", installer.reinstall(wanted), facts)
+    return Finding("ok", described, facts=facts)
