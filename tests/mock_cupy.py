@@ -2,12 +2,20 @@
 
 Names, constants and error classes are the real CuPy's. Without a GPU each call also goes to the real
 binding, which converts its arguments before it finds that there is no driver. The rules for contexts and
-captures are those of CUDA's documentation.
+captures are those of CUDA's documentation:
+
+- A thread that is capturing may not allocate, free, load a module or wait, and nor may any thread while
+  another captures in global mode. Such a call fails, and voids the capture.
+- Waiting for a whole GPU fails if any of its streams is being captured, and voids those captures.
+- Work for a voided capture is refused. Only the thread that began a capture can end it.
+- After a sticky error, and in a forked child, every call fails.
 """
 
+import collections
 import contextlib
 import ctypes
 import itertools
+import os
 import threading
 from types import SimpleNamespace
 
@@ -20,7 +28,9 @@ from ep_cuda.device.emulator import EmulatorDevice
 from ep_cuda.device.interface import Access, BoundLaunch, Region
 
 INVALID_VALUE, OUT_OF_MEMORY, NO_CONTEXT, BAD_HANDLE = 1, 2, 201, 400
-CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED = 900, 901
+NOT_INITIALISED, ILLEGAL_STATE, ILLEGAL_ADDRESS, UNKNOWN = 3, 401, 700, 999
+CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED, CAPTURE_WRONG_THREAD = 900, 901, 908
+GLOBAL, THREAD_LOCAL = 0, 1
 RUNTIME, DRIVER = cupy.cuda.runtime, cupy.cuda.driver
 
 
@@ -34,11 +44,10 @@ class Binding:
             return real
 
         def call(*arguments):
-            if not self._cuda.has_real_gpu:
+            if self._cuda.checks_arguments:
                 with contextlib.suppress(RuntimeError):
                     real(*arguments)
-            if status := self._cuda.failures.pop(name, None):
-                raise RUNTIME.CUDARuntimeError(status)
+            self._cuda.admit(name)
             return getattr(self._cuda, name)(*arguments)
 
         return call
@@ -53,13 +62,17 @@ class MockCuda:
     """Two GPUs. The context of GPU n is n + 1."""
 
     def __init__(self):
-        self.has_real_gpu = cupy.cuda.is_available()
+        self.checks_arguments = not cupy.cuda.is_available()
         self.module = SimpleNamespace(
             cuda=SimpleNamespace(
                 runtime=Binding(RUNTIME, self), driver=Binding(DRIVER, self), nvrtc=cupy.cuda.nvrtc
             )
         )
         self.failures = {}  # the status with which a function's next call fails
+        self.before_call = lambda name: None  # may raise, or do what another thread would at that moment
+        self.sticky = None  # the status of every call from now on
+        self.capacity = 2**62  # bytes of device memory
+        self.captures = {}  # by stream
         self.contexts = set()
         self.cubins = {}  # the CompiledKernel of each image
         self.live = {}  # (kind, context, object) by handle
@@ -68,6 +81,7 @@ class MockCuda:
         self.default_stream = self._emulator.create_stream()
         self._handles = itertools.count(2**46)
         self._thread = threading.local()
+        self._process = os.getpid()
 
     def install(self, monkeypatch):
         def compile_and_remember(*arguments, **options):
@@ -79,6 +93,20 @@ class MockCuda:
         monkeypatch.setattr(compiler, "compile_kernel", compile_and_remember)
         monkeypatch.setattr(gpu, "open_gpu", gpu.open_gpu.__wrapped__)  # without its cache
         return self
+
+    def admit(self, name):
+        self.before_call(name)
+        require(os.getpid() == self._process, NOT_INITIALISED)
+        status = self.sticky or self.failures.pop(name, None)
+        require(not status, status)
+
+    def held(self):
+        """How many things of each kind exist, without the kernels, which last as long as the process."""
+        kinds = (kind for kind, _, _ in list(self.live.values()))
+        return collections.Counter(kind for kind in kinds if kind not in ("module", "function"))
+
+    def bytes_in_use(self):
+        return sum(memory.nbytes for memory in self._all("memory").values())
 
     def _add(self, kind, thing, handle=None):
         handle = handle or next(self._handles)
@@ -98,16 +126,26 @@ class MockCuda:
         return {handle: thing for handle, (found, _, thing) in list(self.live.items()) if found == kind}
 
     def _refuse_in_capture(self):
-        if capture := getattr(self._thread, "capture", None):
+        self._void(lambda capture: capture.mode == GLOBAL or capture.thread == threading.get_ident())
+
+    def _void(self, is_affected):
+        affected = list(filter(is_affected, list(self.captures.values())))
+        for capture in affected:
             capture.is_void = True
-            require(False, CAPTURE_UNSUPPORTED)
+        require(not affected, CAPTURE_UNSUPPORTED)
 
     def _enqueue(self, handle, work):
-        stream, capture = self._get("stream", handle), getattr(self._thread, "capture", None)
-        if capture and capture.stream == handle:
+        stream = self._get("stream", handle)
+        if capture := self.captures.get(handle):
+            require(not capture.is_void, CAPTURE_INVALIDATED)
             capture.work.append(work)
         else:
             work(stream)
+
+    def deviceSynchronize(self):
+        self._void(lambda capture: capture.context == self.ctxGetCurrent())
+        # The other streams belong to threads, which wait for them themselves.
+        self.default_stream.synchronize()
 
     def getDeviceCount(self):
         return 2
@@ -128,6 +166,7 @@ class MockCuda:
 
     def malloc(self, nbytes):
         self._refuse_in_capture()
+        require(self.bytes_in_use() + nbytes <= self.capacity, OUT_OF_MEMORY)
         memory = self._emulator.allocate(nbytes)
         return self._add("memory", memory, memory.address)
 
@@ -152,6 +191,7 @@ class MockCuda:
         self._remove("stream", handle)
 
     def streamSynchronize(self, handle):
+        self._void(lambda capture: capture.stream == handle)
         self._refuse_in_capture()
         self._get("stream", handle).synchronize()
 
@@ -179,7 +219,12 @@ class MockCuda:
         )
 
     def moduleLoadData(self, image):
+        self._refuse_in_capture()
         return self._add("module", self.cubins[image])
+
+    def moduleUnload(self, module):
+        self._refuse_in_capture()
+        self._remove("module", module)
 
     def moduleGetFunction(self, module, symbol):
         compiled = self._get("module", module)
@@ -207,13 +252,17 @@ class MockCuda:
         self._enqueue(stream, lambda stream: stream.launch(launch))
 
     def streamBeginCapture(self, handle, mode):
-        assert mode == 1  # cudaStreamCaptureModeThreadLocal
+        assert mode in (GLOBAL, THREAD_LOCAL)
         self._get("stream", handle)
-        self._thread.capture = SimpleNamespace(stream=handle, work=[], is_void=False)
+        require(handle not in self.captures, ILLEGAL_STATE)
+        owner = {"thread": threading.get_ident(), "context": self.ctxGetCurrent()}
+        self.captures[handle] = SimpleNamespace(stream=handle, mode=mode, work=[], is_void=False, **owner)
 
     def streamEndCapture(self, handle):
-        capture, self._thread.capture = self._thread.capture, None
-        require(capture.stream == handle and not capture.is_void, CAPTURE_INVALIDATED)
+        require(handle in self.captures, ILLEGAL_STATE)
+        require(self.captures[handle].thread == threading.get_ident(), CAPTURE_WRONG_THREAD)
+        capture = self.captures.pop(handle)
+        require(not capture.is_void, CAPTURE_INVALIDATED)
         return self._add("graph", capture.work)
 
     def graphInstantiate(self, graph):
@@ -245,6 +294,7 @@ class MockCuda:
         self._get("event", event)[:] = stream, len(stream.queue)
 
     def eventSynchronize(self, event):
+        self._refuse_in_capture()
         self._get("event", event)[0].synchronize()
 
     def eventElapsedTime(self, start, end):

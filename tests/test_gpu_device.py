@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 
 import ep_cuda
-from ep_cuda.core.errors import OutOfMemoryError
 from ep_cuda.device import gpu
 from ep_cuda.device.kernel import Kernel, Source
 from tests.emulator.harness import output, run
 from tests.harness import assert_same
-from tests.mock_cupy import OUT_OF_MEMORY, MockCuda
+from tests.mock_cupy import UNKNOWN, MockCuda
 from tests.models import build, f32, i64, random
 
 
@@ -42,7 +41,7 @@ def test_launch_capture_replay_growth_and_release(cuda):
     assert (kinds.count("executable"), kinds.count("graph"), kinds.count("pinned")) == (1, 0, 1)
     del session
     gc.collect()
-    assert {kind for kind, _, _ in cuda.live.values()} == {"module", "function"}
+    assert not cuda.held()
 
 
 def test_other_threads_get_a_context_and_gpu_0_is_left_alone(cuda):
@@ -77,32 +76,17 @@ def test_a_failed_capture_leaves_the_stream_usable(cuda):
 
 
 @pytest.mark.parametrize(
-    "call",
-    [
-        "memcpyAsync",
-        "launchKernel",
-        "streamBeginCapture",
-        "graphInstantiate",
-        "graphLaunch",
-    ],
+    "call", ["memcpyAsync", "launchKernel", "streamBeginCapture", "graphInstantiate", "graphLaunch"]
 )
 def test_a_refused_call_is_our_error_and_the_next_run_is_right(cuda, call):
     session = open_session()
-    cuda.failures[call] = OUT_OF_MEMORY
-    with pytest.raises(OutOfMemoryError, match=r"GPU 0 failed to .*cudaErrorMemoryAllocation"):
+    cuda.failures[call] = UNKNOWN
+    with pytest.raises(ep_cuda.Error, match=r"GPU 0 failed to .*cudaErrorUnknown"):
         for _ in range(2):
             assert_runs(session)
     for seed in range(3):
         assert_runs(session, seed=seed)
-    assert "graph" not in {kind for kind, _, _ in cuda.live.values()}
-
-
-@pytest.mark.parametrize("call", ["malloc", "hostAlloc"])
-def test_an_allocation_is_tried_again(cuda, call):
-    session = open_session()
-    cuda.failures[call] = OUT_OF_MEMORY
-    assert_runs(session)
-    assert not cuda.failures
+    assert "graph" not in cuda.held()
 
 
 def test_a_pinned_array_lives_as_long_as_any_view(cuda):

@@ -8,22 +8,21 @@ import contextlib
 import ctypes
 import functools
 import threading
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ep_cuda.core.errors import CompileError, DeviceError, OutOfMemoryError
+from ep_cuda.core.errors import CompileError, DeviceError, FatalDeviceError, VoidCaptureError
 from ep_cuda.device import dlpack
 from ep_cuda.device.compiler import compile_kernels, import_cupy, nvrtc_version
 from ep_cuda.device.cublaslt import CublasLt, CublasLtFunction, open_cublaslt
+from ep_cuda.device.gpu_calls import AFTER_FORK, NOT_INITIALISED, Calls
 from ep_cuda.device.interface import BoundLaunch, Bytes, Device, Function, Graph, Lent, Memory, Stream
 from ep_cuda.device.kernel import CompiledKernel, Kernel, read_signature
 from ep_cuda.device.library import LibraryCall
 
 OLDEST_ARCHITECTURE = 75
-_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation and CUDA_ERROR_OUT_OF_MEMORY
 _MAX_DYNAMIC_SHARED_SIZE = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _LONGEST_PITCH = 2**31 - 1
 _WITHOUT_A_GPU = 'To run the same kernels without a GPU, slowly, pass provider="emulator".'
@@ -36,6 +35,8 @@ def open_gpu(device_id: int) -> "GpuDevice":
     try:
         count = runtime.getDeviceCount()
     except runtime.CUDARuntimeError as error:
+        if error.status == NOT_INITIALISED:
+            raise FatalDeviceError(f"CUDA could not start ({error}). {AFTER_FORK}") from error
         raise DeviceError(f"No usable GPU: {_diagnose(runtime)} {_WITHOUT_A_GPU} ({error})") from error
     if not 0 <= device_id < count:
         raise DeviceError(
@@ -57,72 +58,17 @@ def _diagnose(runtime: Any) -> str:
     return "the NVIDIA driver offers no device. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
 
 
-class _Capture(threading.local):
-    """The garbage collector can run a finaliser in mid-capture, where a free on any device would void it."""
-
-    postponed: list[Callable[[], None]] | None = None  # None unless this thread is capturing
-
-    @contextlib.contextmanager
-    def postponing_releases(self) -> Iterator[None]:
-        postponed: list[Callable[[], None]] = []
-        self.postponed = postponed
-        try:
-            yield
-        finally:
-            self.postponed = None
-            for release in postponed:
-                release()
-
-
-_capture = _Capture()
-
-
-class _Calls:
-    """Makes calls on one device from any thread."""
-
-    def __init__(self, device_id: int) -> None:
-        self.cuda = import_cupy().cuda
-        self.runtime = self.cuda.runtime
-        self._device_id = device_id
-
-    @contextlib.contextmanager
-    def to(self, action: str) -> Iterator[None]:
-        """Select the device, put the caller's context back afterwards, and translate errors."""
-        try:
-            previous = self.cuda.driver.ctxGetCurrent()
-            self.runtime.setDevice(self._device_id)
-            try:
-                yield
-            finally:
-                # A thread that had none stays here: selecting device 0 again would create a context on it.
-                if previous:
-                    self.cuda.driver.ctxSetCurrent(previous)
-        except (self.runtime.CUDARuntimeError, self.cuda.driver.CUDADriverError) as error:
-            kind = OutOfMemoryError if error.status == _OUT_OF_MEMORY else DeviceError
-            raise kind(f"GPU {self._device_id} failed to {action}: {error}") from error
-
-    def release(self, destroy: Callable[[int], None], handle: int) -> None:
-        if _capture.postponed is not None:
-            _capture.postponed.append(lambda: self.release(destroy, handle))
-            return
-        # After a fatal error every call fails, and the run that met it has reported it.
-        with contextlib.suppress(DeviceError), self.to("release a resource"):
-            destroy(handle)
-
-    def release_with(self, owner: object, destroy: Callable[[int], None], handle: int) -> None:
-        weakref.finalize(owner, self.release, destroy, handle).atexit = False
-
-
 class _GpuFunction(Function):
-    def __init__(self, calls: _Calls, compiled: CompiledKernel) -> None:
+    def __init__(self, calls: Calls, compiled: CompiledKernel) -> None:
         self.name = compiled.name
         self.signature = read_signature(compiled)
         self._calls = calls
         self._allowed_shared = 0
         self._lock = threading.Lock()
         with calls.to(f"load {self.name}"):
-            # Never unloaded: captured graphs point into it, and devices live as long as the process.
             module = calls.cuda.driver.moduleLoadData(compiled.cubin)
+            # Once it is in use, the device keeps this object as long as the process lives.
+            calls.release_with(self, calls.cuda.driver.moduleUnload, module)
             self.handle: int = calls.cuda.driver.moduleGetFunction(module, compiled.symbol)
 
     def allow_shared(self, nbytes: int) -> None:
@@ -145,12 +91,12 @@ class _GpuGraph(Graph):
 
 
 class _GpuStream(Stream):
-    def __init__(self, calls: _Calls) -> None:
+    def __init__(self, calls: Calls) -> None:
         self.calls = calls
         self._runtime = runtime = calls.runtime
         with calls.to("create a stream"):
             self.handle: int = runtime.streamCreateWithFlags(runtime.streamNonBlocking)
-        calls.release_with(self, runtime.streamDestroy, self.handle)
+            calls.release_with(self, runtime.streamDestroy, self.handle)
 
     def upload(self, address: int, host: Bytes) -> None:
         self._copy(address, host.ctypes.data, host.nbytes, self._runtime.memcpyHostToDevice)
@@ -181,7 +127,7 @@ class _GpuStream(Stream):
                 runtime.eventRecord(event, handle)
                 runtime.streamWaitEvent(self.handle, event)
             finally:
-                runtime.eventDestroy(event)
+                self.calls.release(runtime.eventDestroy, event)
 
     def _copy(self, target: int, source: int, nbytes: int, kind: int) -> None:
         if nbytes:
@@ -210,21 +156,28 @@ class _GpuStream(Stream):
             )
 
     def capture(self, enqueue: Callable[[], None]) -> Graph:
+        return self.calls.capturing(functools.partial(self._record, enqueue))
+
+    def _record(self, enqueue: Callable[[], None]) -> Graph:
         runtime = self._runtime
-        with self.calls.to("capture a graph"), _capture.postponing_releases():
+        try:
             runtime.streamBeginCapture(self.handle, runtime.streamCaptureModeThreadLocal)
-            try:
-                enqueue()
-            except BaseException:
-                # Ending a voided capture fails, but it does take the stream out of capture mode.
-                with contextlib.suppress(runtime.CUDARuntimeError):
-                    runtime.graphDestroy(runtime.streamEndCapture(self.handle))
-                raise
+            enqueue()
             recorded = runtime.streamEndCapture(self.handle)
+        except BaseException as failure:
+            # Ending a voided capture fails, but it does take the stream out of capture mode.
             try:
-                return _GpuGraph(self, runtime.graphInstantiate(recorded))
-            finally:
-                runtime.graphDestroy(recorded)
+                self.calls.release(runtime.graphDestroy, runtime.streamEndCapture(self.handle))
+            except runtime.CUDARuntimeError as error:
+                ending = self.calls.translate("capture a graph", error)
+                # A library such as cuBLASLt reports a voided capture as a failure of its own.
+                if isinstance(ending, VoidCaptureError) and type(failure) is DeviceError:
+                    raise ending from failure
+            raise
+        try:
+            return _GpuGraph(self, runtime.graphInstantiate(recorded))
+        finally:
+            self.calls.release(runtime.graphDestroy, recorded)
 
     def synchronize(self) -> None:
         with self.calls.to("finish its work"):
@@ -233,9 +186,8 @@ class _GpuStream(Stream):
     def elapsed_ms(self, enqueue: Callable[[], None]) -> float:
         runtime = self._runtime
         with self.calls.to("time its work"), contextlib.ExitStack() as events:
-            start, end = runtime.eventCreate(), runtime.eventCreate()
-            events.callback(runtime.eventDestroy, start)
-            events.callback(runtime.eventDestroy, end)
+            events.callback(self.calls.release, runtime.eventDestroy, start := runtime.eventCreate())
+            events.callback(self.calls.release, runtime.eventDestroy, end := runtime.eventCreate())
             runtime.eventRecord(start, self.handle)
             enqueue()
             runtime.eventRecord(end, self.handle)
@@ -245,7 +197,7 @@ class _GpuStream(Stream):
 
 class GpuDevice(Device):
     def __init__(self, device_id: int) -> None:
-        self._calls = calls = _Calls(device_id)
+        self._calls = calls = Calls(import_cupy().cuda, device_id)
         self.dlpack_device = dlpack.CUDA, device_id
         self._functions: dict[Kernel, Function] = {}
         self._lock = threading.Lock()
@@ -267,6 +219,10 @@ class GpuDevice(Device):
             )
 
     def load(self, kernels: Sequence[Kernel]) -> list[Function]:
+        self.require_usable()
+        # Without the lock, under which another session may be compiling for seconds.
+        with contextlib.suppress(KeyError):
+            return [self._functions[kernel] for kernel in kernels]
         with self._lock:
             for call in kernels:
                 if isinstance(call, LibraryCall) and call not in self._functions:
@@ -280,17 +236,25 @@ class GpuDevice(Device):
 
     def allocate(self, nbytes: int) -> Memory:
         calls = self._calls
+        calls.sweep()
         with calls.to(f"allocate {nbytes:,} bytes"):
             address = calls.runtime.malloc(max(nbytes, 1))
-        return Memory(address, nbytes, lambda: calls.release(calls.runtime.free, address))
+            return Memory(address, nbytes, lambda: calls.release(calls.runtime.free, address))
 
     def allocate_pinned(self, nbytes: int) -> Bytes:
         calls = self._calls
         with calls.to(f"pin {nbytes:,} bytes of host memory"):
             address = calls.runtime.hostAlloc(max(nbytes, 1), calls.runtime.hostAllocPortable)
-        owner = (ctypes.c_uint8 * nbytes).from_address(address)
-        calls.release_with(owner, calls.runtime.freeHost, address)
+            owner = (ctypes.c_uint8 * nbytes).from_address(address)
+            calls.release_with(owner, calls.runtime.freeHost, address)
         return np.frombuffer(memoryview(owner), np.uint8)
+
+    def require_usable(self) -> None:
+        self._calls.require_usable()
+
+    def synchronize(self) -> None:
+        with self._calls.to("finish all its work"), self._calls.exclusive:
+            self._calls.runtime.deviceSynchronize()
 
     def export(self, array: Lent, options: Mapping[str, Any]) -> Any:
         cupy = import_cupy()

@@ -148,7 +148,7 @@ class Stream(ABC):
         """Record, without running, what `enqueue` puts on this stream.
 
         Meanwhile the calling thread may not allocate or synchronise. If `enqueue` raises, the capture
-        ends and the stream stays usable.
+        ends and the stream stays usable. So it does after a VoidCaptureError.
         """
 
     @abstractmethod
@@ -173,6 +173,12 @@ class Device(ABC):
     def memory_space(self) -> object:
         """The same for devices that can read each other's arrays."""
         return self
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for all that other libraries have queued. No run needs this."""
+
+    def require_usable(self) -> None:  # noqa: B027
+        """Raises FatalDeviceError if this process can no longer use the device or its pinned memory."""
 
     def export(self, array: Lent, options: Mapping[str, Any]) -> Any:
         """A DLPack capsule. `options` are those of `__dlpack__`, without the stream."""

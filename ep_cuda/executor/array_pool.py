@@ -3,16 +3,13 @@
 import contextlib
 import weakref
 
-import numpy as np
-
-from ep_cuda.core.arrays import flattened
 from ep_cuda.core.dtypes import Array
 from ep_cuda.core.errors import OutOfMemoryError
 from ep_cuda.core.tensor import dense_strides
 from ep_cuda.device.arrays import DeviceArray, Form, Holding
 from ep_cuda.device.dlpack import DEFAULT_STREAMS
 from ep_cuda.device.interface import Memory, Stream
-from ep_cuda.executor.storage import Allocator
+from ep_cuda.executor.storage import Allocator, upload
 
 _MOST_IDLE_BYTES = 256 << 20
 _MOST_IDLE_ARRAYS = 256
@@ -27,7 +24,7 @@ def _give_back(pool: "weakref.ref[ArrayPool]", memory: Memory, consumers: set[in
 
 
 class ArrayPool:
-    """Used under the lease of a context. Loans may come back from any thread, at any moment."""
+    """Used by the call that has its turn. Loans may come back from any thread, at any moment."""
 
     def __init__(self, allocator: Allocator) -> None:
         self._allocator = allocator
@@ -49,9 +46,8 @@ class ArrayPool:
         return loan
 
     def upload(self, array: Array, stream: Stream) -> DeviceArray:
-        holding, flat = self.take(array.nbytes, stream), flattened(array)
-        stream.upload(holding.address, flat.view(np.uint8))
-        stream.synchronize()
+        holding = self.take(array.nbytes, stream)
+        upload([(holding.address, array)], stream)
         return DeviceArray(
             holding, Form(array.dtype, dense_strides(array.shape), 0, array.nbytes), array.shape
         )

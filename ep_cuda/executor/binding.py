@@ -1,5 +1,6 @@
 """A segment with a context's addresses filled in."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ep_cuda.core.dtypes import Array
+from ep_cuda.core.errors import OutOfMemoryError, VoidCaptureError
 from ep_cuda.core.stretch import Stretch
 from ep_cuda.core.tensor import Buffer, Tensor
 from ep_cuda.device.interface import BoundLaunch, Bytes, Function, Graph, Stream
@@ -48,7 +50,8 @@ class Binding:
     ) -> None:
         """`slots` and `constants` give addresses. `values` are those of any run of the segment."""
         self._stream, self._words, self._staging, self._cursor = stream, words, staging, 0
-        self._has_run, self._is_stretched = False, segment.lengths is not None
+        self._is_stretched = segment.lengths is not None
+        self._plain_runs, self._capture_after = 0, 1
         self._graph: Graph | None = None
         places, words_address = segment.memory.places, slots[Slot.INPUTS] + words_offset(segment)
 
@@ -136,11 +139,11 @@ class Binding:
         self._words.run = run
         try:
             replays = replays and launcher is None
-            if self._graph is None and self._has_run and replays:
-                self._graph = self._stream.capture(self._enqueue)
+            if self._graph is None and replays and self._plain_runs >= self._capture_after:
+                self._try_to_capture()
             if self._graph is None or not replays:
                 self._enqueue(launcher)
-                self._has_run = True
+                self._plain_runs += 1
             else:
                 self._graph.replay()
             for staged, place, offset in self._later_downloads:
@@ -148,6 +151,12 @@ class Binding:
             self._stream.synchronize()
         finally:
             self._words.run = _NO_RUN
+
+    def _try_to_capture(self) -> None:
+        """A graph only saves time, so runs go on without one, and try again ever more rarely."""
+        with contextlib.suppress(VoidCaptureError, OutOfMemoryError):
+            self._graph = self._stream.capture(self._enqueue)
+        self._capture_after = 2 * self._plain_runs
 
     def upload(self) -> None:
         for address, staged in self._uploads:

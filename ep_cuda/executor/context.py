@@ -1,12 +1,10 @@
-"""What a run leases: a stream, device memory, staging buffers, and the graphs captured over them."""
+"""What a run has to itself: a stream, device memory, staging buffers, and the graphs captured over them."""
 
-import contextlib
 import functools
 import itertools
-import queue
 import weakref
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,25 +20,73 @@ from ep_cuda.executor.words import Words
 from ep_cuda.memory.planner import Slot
 from ep_cuda.registry.step import FIRST_FAULT_CODE
 
+_Result = TypeVar("_Result")
+
 
 class Context:
-    def __init__(self, allocator: Allocator, weights: Constants) -> None:
-        self._allocator, self.device, self._weights = allocator, allocator.device, weights
+    def __init__(self, allocator: Allocator, check_files: Callable[[], None]) -> None:
+        self.allocator, self.device = allocator, allocator.device
+        self.weights = Constants(allocator, check_files)
         self.stream = self.device.create_stream()
         self._random_runs = itertools.count()
         self._slots: dict[Slot, Memory] = {}
         self._staging: Bytes = np.empty(0, np.uint8)
         self.replays = True
+        self.caller_stream: int | None = None
+        self.can_start_over = True  # whether the call under way has left the caller's arrays as they were
+        self._has_executed = self._may_have_work = False
         self.arrays = ArrayPool(allocator)
         # Each with the constants that only its program has.
         self._bindings = weakref.WeakKeyDictionary[Segment, tuple[Binding, Constants]]()
 
+    def serve(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
+        """One call of the session. Work that a failure leaves queued must not meet the next one's feeds."""
+        self.device.require_usable()
+        self.can_start_over, self._has_executed = True, False
+        if self._may_have_work and not self._settle():
+            self.stream.synchronize()
+        try:
+            self._may_have_work = True
+            if self.caller_stream is not None:
+                self.stream.wait_for(self.caller_stream)
+            result = work(*arguments)
+            self._may_have_work = False
+            return result
+        except BaseException:
+            self._may_have_work = not self._settle()
+            raise
+
+    def evict(self, kept: Collection[Slot] = ()) -> None:
+        """Free all that a later run can make again: graphs, programs' constants, slots and staging."""
+        if self._may_have_work:
+            self._settle()
+        self._bindings.clear()
+        self.arrays.clear()
+        self._slots = {slot: memory for slot, memory in self._slots.items() if slot in kept}
+        self._staging = np.empty(0, np.uint8)
+
+    def close(self) -> None:
+        """Frees the memory even if a traceback still refers to this object."""
+        self.evict()
+        self.weights.clear()
+
+    def _settle(self) -> bool:
+        """Whether the queued work has ended well."""
+        try:
+            self.stream.synchronize()
+        except Error:
+            return False
+        return True
+
     def execute(self, segment: Segment, run: Run) -> list[Any]:
-        binding = self._staged(segment, run)
+        binding = self._staged_in_mid_run(segment, run) if self._has_executed else self._staged(segment, run)
+        self._has_executed = True
         if segment.draws_numbers:
             block = self._staging[: PARAMETER_BLOCK.nbytes].view(np.uint64)
             block[RUN_COUNTER_WORD] = next(self._random_runs)
-        run.overwritten.update(segment.memory.overwritten)
+        if segment.memory.overwritten:
+            self.can_start_over = False
+            run.overwritten.update(segment.memory.overwritten)
         binding.execute(run, self.replays, run.watcher and functools.partial(run.watcher, segment))
         if segment.faults and (code := int(binding.error_word[0])):
             raise InputError(f"At {segment.faults[FIRST_FAULT_CODE - code]}.")
@@ -60,31 +106,30 @@ class Context:
 
     def _staged(self, segment: Segment, run: Run) -> Binding:
         binding, _ = self._bindings.get(segment) or self._bind(segment, run)
-        for nbytes in segment.memory.results:
-            run.results.append(self.arrays.take(nbytes, self.stream))
+        if segment.memory.results:
+            run.results = [self.arrays.take(nbytes, self.stream) for nbytes in segment.memory.results]
         binding.stage(run)
         return binding
 
-    def _bind(self, segment: Segment, run: Run) -> tuple[Binding, Constants]:
-        with contextlib.suppress(OutOfMemoryError):
-            return self._try_to_bind(segment, run)
-        # Other programs' constants, and slots that grew for them, may be in the way.
-        self._bindings.clear()
-        self.arrays.clear()
-        for slot in self._slots.keys() - {slot for slot, _, _ in segment.memory.preserved}:
-            del self._slots[slot]
-        return self._try_to_bind(segment, run)
+    def _staged_in_mid_run(self, segment: Segment, run: Run) -> Binding:
+        """Starting over would not help where the run's own earlier segments are in the way."""
+        try:
+            return self._staged(segment, run)
+        except OutOfMemoryError:
+            self.stream.synchronize()  # before the memory of unfinished uploads goes
+        self.evict({slot for slot, _, _ in segment.memory.preserved})
+        return self._staged(segment, run)
 
-    def _try_to_bind(self, segment: Segment, run: Run) -> tuple[Binding, Constants]:
+    def _bind(self, segment: Segment, run: Run) -> tuple[Binding, Constants]:
         words = Words(segment)
         functions = self.device.load(words.kernels)
         inputs = {Slot.INPUTS: words_offset(segment) + words.nbytes} if words.nbytes else {}
         self._reserve(segment, segment.memory.extents | inputs, staging_bytes(segment, words))
-        self._weights.add(segment.weights, self.stream)  # loading has uploaded those that it foresaw
-        constants = Constants(self._allocator, self._weights.check_files)
+        self.weights.add(segment.weights, self.stream)  # loading has uploaded those that it foresaw
+        constants = Constants(self.allocator, self.weights.check_files)
         constants.add([buffer for buffer in segment.constants if buffer not in words.tensors], self.stream)
         slots = {slot: memory.address for slot, memory in self._slots.items()}
-        addresses = self._weights.addresses | constants.addresses
+        addresses = self.weights.addresses | constants.addresses
         binding = Binding(segment, functions, words, self.stream, self._staging, slots, addresses, run.values)
         self._bindings[segment] = binding, constants
         return binding, constants
@@ -105,8 +150,8 @@ class Context:
             ]
             if not inherited:
                 self._slots.pop(slot, None)  # first, so that old and new need not fit together
-            nbytes = needed if self._allocator.limit is not None else _with_headroom(needed, capacity)
-            grown = self._allocator.allocate(nbytes, f"the {slot.value}")
+            nbytes = needed if self.allocator.limit is not None else _with_headroom(needed, capacity)
+            grown = self.allocator.allocate(nbytes, f"the {slot.value}")
             for offset, length in inherited:
                 self.stream.copy(grown.address + offset, self._slots[slot].address + offset, length)
             if inherited:
@@ -117,28 +162,3 @@ class Context:
 def _with_headroom(needed: int, capacity: int) -> int:
     """Slowly growing inputs should not drop the graphs on every run."""
     return max(needed, capacity + capacity // 4)
-
-
-class ContextPool:
-    def __init__(self, allocator: Allocator, weights: Constants, size: int = 1) -> None:
-        self.replays = True
-        self.caller_stream: int | None = None
-        self._idle: queue.SimpleQueue[Context] = queue.SimpleQueue()
-        for _ in range(size):
-            self._idle.put(Context(allocator, weights))
-
-    @contextlib.contextmanager
-    def lease(self) -> Iterator[Context]:
-        context = self._idle.get()
-        try:
-            context.replays = self.replays
-            if self.caller_stream is not None:
-                context.stream.wait_for(self.caller_stream)
-            yield context
-        except BaseException:
-            # Work that is still queued must not meet the next run's staging buffer.
-            with contextlib.suppress(Error):
-                context.stream.synchronize()
-            raise
-        finally:
-            self._idle.put(context)

@@ -4,15 +4,19 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterable
+from typing import cast
 
-import numpy as np
-
-from ep_cuda.core.arrays import flattened
+from ep_cuda.core.arrays import PIECE_BYTES, pieces
+from ep_cuda.core.dtypes import Array
 from ep_cuda.core.errors import OutOfMemoryError
 from ep_cuda.core.mapped import release_pages
 from ep_cuda.core.tensor import Buffer
 from ep_cuda.device.interface import Device, Memory, Stream
 from ep_cuda.memory.packing import aligned
+
+
+class MemoryLimitError(OutOfMemoryError):
+    """The session's own limit was reached, so freeing other sessions' memory would not help."""
 
 
 class Allocator:
@@ -28,7 +32,7 @@ class Allocator:
         with self._lock:
             held = sum(memory.nbytes for memory in self._held)
             if self.limit is not None and held + nbytes > self.limit:
-                raise OutOfMemoryError(
+                raise MemoryLimitError(
                     f"{nbytes:,} bytes are needed for {purpose}, with {held:,} in use and memory_limit="
                     f"{self.limit:,}. Raise the limit or use smaller inputs."
                 )
@@ -52,15 +56,28 @@ class Constants:
         self.check_files()
         *offsets, nbytes = itertools.accumulate((aligned(buffer.nbytes) for buffer in missing), initial=0)
         memory = self._allocator.allocate(nbytes, "weights and constants")
-        for buffer, offset in zip(missing, offsets, strict=True):
-            assert buffer.contents is not None
-            flat = flattened(contents := buffer.contents)
-            stream.upload(memory.address + offset, flat.view(np.uint8))
-            if not contents.flags.c_contiguous:
-                stream.synchronize()  # before the copy goes
-            release_pages(buffer.nbytes)
-        stream.synchronize()
+        addresses = {buffer: memory.address + at for buffer, at in zip(missing, offsets, strict=True)}
+        upload([(address, cast(Array, buffer.contents)) for buffer, address in addresses.items()], stream)
         self._memory.append(memory)
-        self.addresses |= {
-            buffer: memory.address + offset for buffer, offset in zip(missing, offsets, strict=True)
-        }
+        self.addresses |= addresses
+
+    def clear(self) -> None:
+        self._memory, self.addresses = [], {}
+
+
+def upload(arrays: Iterable[tuple[int, Array]], stream: Stream) -> None:
+    """Copies each array to its address, in row-major order, and waits. Little is in flight at a time."""
+    in_flight: list[Array] = []
+    nbytes = 0
+    for address, array in arrays:
+        for piece in pieces(array):
+            in_flight.append(piece)
+            stream.upload(address, piece)
+            address += piece.size
+            nbytes += piece.size
+            if nbytes >= PIECE_BYTES:
+                stream.synchronize()
+                release_pages(nbytes)
+                in_flight, nbytes = [], 0
+    stream.synchronize()
+    release_pages(nbytes)

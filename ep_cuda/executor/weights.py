@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ep_cuda.core.arrays import flattened
+from ep_cuda.core.arrays import pieces
 from ep_cuda.core.dtypes import STRING, Array
 from ep_cuda.core.mapped import release_pages
 from ep_cuda.core.tensor import Buffer, Tensor, dense_strides, inverse
@@ -44,7 +44,16 @@ class Weights:
         )
 
 
-def _have_equal_bytes(*arrays: Array) -> bool:
-    a, b = (flattened(array).view(np.uint8) for array in arrays)
-    parts = (slice(start, start + _COMPARED_AT_ONCE) for start in range(0, a.size, _COMPARED_AT_ONCE))
-    return all(np.array_equal(a[part], b[part]) for part in parts)
+def _have_equal_bytes(first: Array, second: Array) -> bool:
+    """Piece by piece, so that neither is copied whole. Their pieces may differ in length."""
+    others, other = pieces(second), np.empty(0, np.uint8)
+    for piece in pieces(first):
+        start = 0
+        while start < piece.size:
+            other = other if other.size else next(others)
+            count = min(piece.size - start, other.size, _COMPARED_AT_ONCE)
+            if not np.array_equal(piece[start : start + count], other[:count]):
+                return False
+            start, other = start + count, other[count:]
+        release_pages(piece.size)
+    return True

@@ -69,7 +69,7 @@ def without_compiling(monkeypatch):
 def analyse(without_compiling):
     def analysis_of(model):
         executor = session_on(RecordingDevice(), model, precision="fp16", fuse=False)._executor
-        return executor._analysis(frozenset())
+        return executor.catalogue.route(None, {}).analysis
 
     return analysis_of
 

@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import functools
 import json
+import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -32,6 +33,9 @@ class NativeKernel:
 _kernels: dict[str, NativeKernel] = {}
 _runtimes: list[ctypes.CDLL] = []
 _runtime_lock = threading.Lock()
+os.register_at_fork(
+    before=_runtime_lock.acquire, after_in_parent=_runtime_lock.release, after_in_child=_runtime_lock.release
+)
 
 
 @functools.cache

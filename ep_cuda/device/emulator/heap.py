@@ -5,6 +5,7 @@ import collections
 import contextlib
 import ctypes
 import mmap
+import operator
 import os
 import threading
 from dataclasses import dataclass
@@ -23,6 +24,11 @@ _MAP_NORESERVE = 0x4000  # on Linux; Python names it only from 3.13
 _SHADOW_FACTOR = 12
 _DENSE_SHADOW_FACTOR = 2  # the states and the coarsest cells
 _SMALLEST_HEAP = 1 << 26
+_START = operator.attrgetter("start")
+
+# One for all heaps. A fork waits for it, so that the child finds them whole.
+_lock = threading.Lock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def reserve(nbytes: int) -> mmap.mmap:
@@ -65,15 +71,13 @@ class Heap:
         self._capacity = min(size, physical_memory())
         self._in_use = 0
         self._allocations: list[Allocation] = []  # by address
-        self._starts: list[int] = []
         # A finalizer may run at any moment, even inside `allocate`, so it only leaves a note here.
         self._released: collections.deque[Allocation] = collections.deque()
-        self._lock = threading.Lock()
 
     def allocate(self, nbytes: int) -> Allocation:
         nbytes = max(nbytes, 1)
         reserved = nbytes + -nbytes % ALIGNMENT
-        with self._lock:
+        with _lock:
             self._reclaim()
             index, start = self._first_gap(reserved)
             if self._in_use + reserved > self._capacity or start + reserved > ORIGIN + self.mask + 1:
@@ -85,7 +89,6 @@ class Heap:
             if self._shadowed:
                 _add_shadow(allocation)
             self._allocations.insert(index, allocation)
-            self._starts.insert(index, start)
             self._in_use += reserved
         self.view(start, reserved).fill(JUNK)
         return allocation
@@ -100,8 +103,8 @@ class Heap:
 
     def find(self, start: int, nbytes: int, what: str, kernel: str | None = None) -> Allocation:
         """The live allocation that holds all of a range."""
-        with self._lock:
-            index = bisect.bisect_right(self._starts, start) - 1
+        with _lock:
+            index = bisect.bisect_right(self._allocations, start, key=_START) - 1
             allocation = self._allocations[index] if index >= 0 else None
         if allocation is None or start + nbytes > allocation.start + allocation.nbytes:
             detail = f"{what}, {nbytes} bytes at {start:#x}, does not lie inside one live allocation"
@@ -116,8 +119,7 @@ class Heap:
     def _reclaim(self) -> None:
         while self._released:
             allocation = self._released.popleft()
-            index = bisect.bisect_left(self._starts, allocation.start)
-            del self._allocations[index], self._starts[index]
+            del self._allocations[bisect.bisect_left(self._allocations, allocation.start, key=_START)]
             self._in_use -= allocation.reserved
 
     def _first_gap(self, nbytes: int) -> tuple[int, int]:

@@ -11,14 +11,15 @@ from typing import Any
 import numpy as np
 
 from ep_cuda.core.dtypes import FLOAT32, FLOAT64, Array
-from ep_cuda.core.errors import CompileError, DeviceError, OutOfMemoryError, TuningWarning
-from ep_cuda.executor.context import ContextPool
-from ep_cuda.executor.storage import Allocator
+from ep_cuda.core.errors import CompileError, DeviceError, OutOfMemoryError, TuningWarning, VoidCaptureError
+from ep_cuda.device.interface import Device
+from ep_cuda.executor.context import Context
 from ep_cuda.executor.tuning.agreement import difference, lost_precision, tolerance, unlike
 from ep_cuda.executor.tuning.entries import Entries
 from ep_cuda.executor.tuning.operands import Inventor
 from ep_cuda.executor.tuning.record import Problem, Record, Verdict
 from ep_cuda.executor.tuning.rig import Rig
+from ep_cuda.executor.turns import Turns
 from ep_cuda.registry.candidates import Contest
 
 # A sample repeats the launches until the microseconds that its graph and events take no longer matter.
@@ -30,19 +31,24 @@ _one_at_a_time = threading.Lock()
 
 
 def tune(
-    contests: Mapping[Problem, Entries], record: Record, allocator: Allocator, pool: ContextPool
+    contests: Mapping[Problem, Entries], record: Record, device: Device, turns: Turns
 ) -> list[dict[str, Any]]:
     """Adds each verdict to the record as it is reached. The session's runs get a turn between contests."""
     contests = {problem: e for problem, e in contests.items() if len(e.launches) > 1 or e.failures}
     with contextlib.suppress(CompileError):  # whose it was comes out when each is loaded alone
         every = (launches for entries in contests.values() for launches in entries.launches.values())
-        allocator.device.load([launch.kernel for launches in every for launch in launches])
+        device.load([launch.kernel for launches in every for launch in launches])
+
+    def hold(_: object, context: Context, problem: Problem, rejected: dict[str, str]) -> dict[str, Any]:
+        with Rig(contests[problem], context.allocator, context.stream) as rig:
+            return _hold(problem, contests[problem], rig, record, rejected)
+
     summaries = []
     for problem, entries in contests.items():
         rejected = dict(entries.failures)
         try:
-            with _one_at_a_time, pool.lease() as context, Rig(entries, allocator, context.stream) as rig:
-                summaries.append(_hold(problem, entries, rig, record, rejected))
+            with _one_at_a_time:
+                summaries.append(turns.take(hold, problem, rejected))
         finally:
             for name, why in rejected.items():
                 message = f"The candidate {name!r} for {problem.description} is rejected: {why}."
@@ -81,7 +87,7 @@ def _check(rig: Rig, contest: Contest, rivals: Sequence[str], rejected: dict[str
         for name in (name for name in rivals if name not in rejected):
             try:
                 after = rig.run(name, image)
-            except OutOfMemoryError:
+            except (OutOfMemoryError, VoidCaptureError):  # no fault of the candidate's
                 raise
             except (CompileError, DeviceError) as error:
                 rejected[name] = f"it failed: {str(error).rstrip('.')}"

@@ -73,6 +73,11 @@ void raise(Thread* thread, Fault fault, u32 site, u32 region, const char* format
 }
 
 extern "C" void ep_emulator_run(Launch* launch) {
+  // The thread that held these at a fork does not exist in the child.
+  [[maybe_unused]] static const int unlock_after_fork = pthread_atfork(nullptr, nullptr, [] {
+    pthread_mutex_init(&one_launch, nullptr);
+    pthread_mutex_init(&results_lock, nullptr);
+  });
   pthread_mutex_lock(&one_launch);
   next_block = 0;
   failed_block = kNoBlock;
