@@ -6,11 +6,14 @@ import typer
 
 import ep_cuda
 from ep_cuda.cli import cache
+from ep_cuda.cli.bench import bench
 from ep_cuda.cli.doctor.command import doctor
 from ep_cuda.cli.explain import explain
 from ep_cuda.cli.failures import Commands
 from ep_cuda.cli.ops import ops
 from ep_cuda.cli.progress import showing_compiles
+from ep_cuda.cli.run import run
+from ep_cuda.cli.user_modules import import_user_module
 
 app = typer.Typer(
     name="ep-cuda",
@@ -33,12 +36,22 @@ def _root(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
     ] = False,
+    modules: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--import", metavar="MODULE", help="A module or .py file that registers your own ops. Repeatable."
+        ),
+    ] = None,
 ) -> None:
     """Run, explain and time ONNX models on NVIDIA GPUs."""
     context.with_resource(showing_compiles())
+    for module in modules or ():
+        import_user_module(module)
 
 
+app.command()(run)
 app.command()(explain)
+app.command()(bench)
 app.command()(doctor)
 app.command()(ops)
 app.add_typer(cache.app)

@@ -1,13 +1,81 @@
-"""Progress bars, on stderr and only on a terminal."""
+"""Progress bars, on stderr and only on a terminal. Each is gone before a command prints its result."""
 
 import contextlib
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Collection, Iterator
+from typing import TypeVar
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, TaskID, TimeElapsedColumn
 
 from ep_cuda.cli.output import console
 from ep_cuda.device import progress
+
+_Item = TypeVar("_Item")
+
+
+class _Bars:
+    """Kernels are compiled in the middle of other work, and a terminal has room for one live display."""
+
+    def __init__(self) -> None:
+        self._display: Progress | None = None
+        self._lock = threading.Lock()
+
+    def add(self, label: str) -> TaskID:
+        with self._lock:
+            if self._display is None:
+                self._display = Progress(
+                    "{task.description}",
+                    BarColumn(),
+                    "{task.fields[count]}",
+                    TimeElapsedColumn(),
+                    console=console(stderr=True),
+                    transient=True,
+                    redirect_stdout=False,
+                    refresh_per_second=4,  # drawing takes time from what is being timed
+                )
+                self._display.start()
+            return self._display.add_task(label, total=None, count="")
+
+    def update(self, task: TaskID, done: int, total: int) -> None:
+        if self._display:
+            self._display.update(task, completed=done, total=total, count=f"{done}/{total}")
+
+    def remove(self, task: TaskID) -> None:
+        with self._lock:
+            if self._display:
+                self._display.remove_task(task)
+        if self._display and not self._display.tasks:
+            self.clear()
+
+    def clear(self) -> None:
+        with self._lock:
+            if self._display:
+                self._display.stop()
+            self._display = None
+
+
+_bars = _Bars()
+
+
+@contextlib.contextmanager
+def waiting(label: str) -> Iterator[TaskID | None]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    task = _bars.add(label)
+    try:
+        yield task
+    finally:
+        _bars.remove(task)
+
+
+def counting(items: Collection[_Item], label: str) -> Iterator[_Item]:
+    with waiting(label) as task:
+        for done, item in enumerate(items):
+            if task is not None:
+                _bars.update(task, done, len(items))
+            yield item
 
 
 @contextlib.contextmanager
@@ -16,21 +84,21 @@ def showing_compiles() -> Iterator[None]:
     if not sys.stderr.isatty():
         yield
         return
-    columns = "Compiling kernels", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    bar = Progress(*columns, console=console(stderr=True), transient=True, redirect_stdout=False)
-    task, earlier_builds = bar.add_task(""), 0
+    task: TaskID | None = None
+    earlier = progress.Progress()
 
     def update(counts: progress.Progress) -> None:
-        nonlocal earlier_builds
-        bar.update(task, total=counts.queued, completed=counts.done)
+        nonlocal task, earlier
         if counts.done == counts.queued:
-            earlier_builds = counts.builds
-            bar.live.stop()
-        elif counts.builds > earlier_builds:
-            bar.live.start(refresh=True)
+            if task is not None:
+                _bars.remove(task)
+            task, earlier = None, counts
+        elif counts.builds > earlier.builds:
+            task = _bars.add("Compiling kernels") if task is None else task
+            _bars.update(task, counts.done - earlier.done, counts.queued - earlier.queued)
 
     try:
         with progress.observing(update):
             yield
     finally:
-        bar.live.stop()
+        _bars.clear()  # after a failure, a loop's bar lasts as long as the traceback

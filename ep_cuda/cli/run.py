@@ -1,0 +1,114 @@
+"""`ep-cuda run`: one run, its outputs, and a comparison with the CPU."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ep_cuda.cli import options as o
+from ep_cuda.cli.failures import MISMATCHED
+from ep_cuda.cli.output import emit, note, say
+
+_RESULTS = "Results"
+
+
+def _path_option(*flags: str, help: str) -> Any:
+    return typer.Option(*flags, metavar="PATH", help=help, rich_help_panel=_RESULTS)
+
+
+def _parse_tolerance(text: str) -> float:
+    if not 0 <= float(text) < float("inf"):
+        raise typer.BadParameter(f"{text!r} is not a number from 0.")
+    return float(text)
+
+
+def _tolerance_option(flag: str, help: str) -> Any:
+    return typer.Option(flag, parser=_parse_tolerance, metavar="X", help=help, rich_help_panel=_RESULTS)
+
+
+def run(
+    model: o.ModelArgument,
+    inputs: o.InputOption = None,
+    shapes: o.ShapeOption = None,
+    seed: o.SeedOption = 0,
+    output: Annotated[
+        Path | None,
+        _path_option("--output", "-o", help="Save the outputs: a .npz, .npy or .pb file, or a folder."),
+    ] = None,
+    saved_inputs: Annotated[
+        Path | None, _path_option("--save-inputs", help="Save the inputs likewise, the generated ones too.")
+    ] = None,
+    check: Annotated[
+        bool,
+        typer.Option(
+            "--check",
+            help="Compare with the CPU, and name the first node that diverges.",
+            rich_help_panel=_RESULTS,
+        ),
+    ] = False,
+    rtol: Annotated[
+        float | None, _tolerance_option("--rtol", "For --check. The default follows the precision.")
+    ] = None,
+    atol: Annotated[
+        float | None, _tolerance_option("--atol", "For --check. The default follows each tensor's scale.")
+    ] = None,
+    provider: o.ProviderOption = o.Provider.cuda,
+    precision: o.PrecisionOption = o.Precision.tf32,
+    fuse: o.FuseOption = True,
+    inplace: o.InplaceOption = True,
+    device_id: o.DeviceIdOption = 0,
+    memory_limit: o.MemoryLimitOption = None,
+    as_json: o.JsonOption = False,
+) -> None:
+    """Run a model once, and summarise, save or check its outputs."""
+    if check and provider is o.Provider.cpu:
+        raise typer.BadParameter("it compares with the CPU, so take another provider.", param_hint="--check")
+    if not check and (rtol, atol) != (None, None):
+        raise typer.BadParameter("they need --check.", param_hint="--rtol and --atol")
+    if output and saved_inputs and output.suffix and output.resolve() == saved_inputs.resolve():
+        raise typer.BadParameter("--output names the same file.", param_hint="--save-inputs")
+
+    from ep_cuda.cli.checking import check_outputs, show_check
+    from ep_cuda.cli.feeds import feeds_and_origins
+    from ep_cuda.cli.saving import check_destination, save
+    from ep_cuda.cli.sessions import open_session
+    from ep_cuda.cli.summaries import show_inputs, show_outputs, summarise_inputs, summarise_outputs
+
+    with open_session(model, provider, precision, fuse, inplace, device_id, memory_limit) as session:
+        loaded = session._executor.model
+        feeds, origins = feeds_and_origins(session, inputs, shapes, seed)
+        if output:
+            check_destination(output, loaded.outputs, "output")
+        if saved_inputs:  # first, since inputs that make a run fail are worth having
+            check_destination(saved_inputs, feeds, "input")
+            save(saved_inputs, feeds, loaded.inputs, "input")
+            note(str(saved_inputs), "Wrote", "green")
+        names = list(loaded.outputs)
+        outputs = dict(zip(names, session.run(names, feeds), strict=True))
+        if output:
+            save(output, outputs, loaded.outputs, "output")
+            note(str(output), "Wrote", "green")
+        document: dict[str, Any] = {
+            "device": session.device_name,
+            "inputs": summarise_inputs(feeds, origins),
+            "outputs": summarise_outputs(outputs),
+            "check": check_outputs(session, feeds, outputs, rtol, atol) if check else None,
+        }
+
+    def show() -> None:
+        say(f"Device: {document['device']}")
+        if feeds:
+            say()
+            show_inputs(document["inputs"])
+        say()
+        show_outputs(document["outputs"])
+        for entry in document["outputs"]:
+            if entry["not_finite"]:
+                say(f"{entry['name']!r} has {entry['not_finite']:,} NaN or infinite elements.", "yellow")
+        if check:
+            say()
+            show_check(document["check"])
+
+    emit(as_json, document, show)
+    if check and not document["check"]["agrees"]:
+        raise typer.Exit(MISMATCHED)
