@@ -17,6 +17,7 @@ from ep_cuda.cli.progress import counting
 from ep_cuda.core.dtypes import ValueType
 from ep_cuda.core.errors import FallbackWarning
 from ep_cuda.graph.model import Model, Node, Port
+from ep_cuda.providers.cpu import CpuProvider
 from ep_cuda.session import InferenceSession
 
 # Nothing can be overwritten while it is returned, so a large model is looked at in parts.
@@ -50,8 +51,9 @@ def reopened(session: InferenceSession, model: Model | None = None, **changes: A
         def _load(self, source: object) -> Model:
             return model or session._executor.model
 
+    options: dict[str, Any] = {**session._options, "memory_limit": None, **changes}
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # the user has had it
-        return Loaded(b"", **session._options | {"memory_limit": None} | changes)
+        return Loaded(b"", **options)
 
 
 def find_divergence(
@@ -79,8 +81,8 @@ class _Search:
 
     def wrong_nodes(self) -> Iterator[Divergence]:
         """In the model's order."""
-        host = self._cpu._executor._host_provider
-        facts = self._cpu._executor._route(None, self._feeds).analysis.facts
+        host = CpuProvider(self._model.opsets)
+        facts = self._cpu._executor.catalogue.route(None, self._feeds).analysis.facts
         types = {value: fact.type for value, fact in facts.items()}
         given = {**self._model.constants, **dict.fromkeys(_optionals(self._model))}
         given |= {self._model.inputs[name].value: value for name, value in self._feeds.items()}
