@@ -29,14 +29,9 @@ def dotted(version: Sequence[int]) -> str:
 
 
 def check_packages(prober: Prober) -> Finding:
-    names = ["onnx", "onnx-ir", "typer", *installer.cupy_packages()]
-    needs = [
-        (name, line) for name in filter(installer.installed, names) for line in metadata.requires(name) or ()
-    ]
     versions = {name: installer.installed(name) for name in _MODULES.values()}
-    complaints, wanted = _unmet([*(("ep-cuda", line) for line in installer.requirements()), *needs])
-    if complaints:
-        return Finding("problem", "\n".join(complaints), "", installer.install(wanted), versions)
+    if unmet := _check_versions(versions):
+        return unmet
     for module, name in _MODULES.items():
         try:
             prober.ask("load", module)
@@ -51,6 +46,14 @@ def check_packages(prober: Prober) -> Finding:
     return Finding(
         "ok", ", ".join(f"{name} {versions[name]}" for name in ("numpy", "onnx", "onnx-ir")), facts=versions
     )
+
+
+def _check_versions(facts: dict[str, Any], *more_owners: str) -> Finding | None:
+    owners = filter(installer.installed, ["onnx", "onnx-ir", "typer", *more_owners])
+    needs = [("ep-cuda", line) for line in installer.requirements()]
+    needs += [(owner, line) for owner in owners for line in metadata.requires(owner) or ()]
+    complaints, wanted = _unmet(needs)
+    return Finding("problem", "\n".join(complaints), "", installer.install(wanted), facts) if wanted else None
 
 
 def _unmet(needs: Sequence[tuple[str, str]]) -> tuple[list[str], list[str]]:
@@ -82,17 +85,30 @@ def choose_cuda(driver_cuda: int | None) -> int:
 
 
 def _extra(cuda: int) -> list[str]:
-    return installer.requirements(f"cuda{cuda}")
+    """Of the nearest CUDA that has one."""
+    return installer.requirements(f"cuda{min(OLDEST_DRIVERS, key=lambda major: abs(major - cuda))}")
 
 
 def _part(cuda: int, word: str) -> str:
     return next(line for line in _extra(cuda) if word in line)
 
 
+def _too_new(driver_cuda: int | None) -> list[str]:
+    """CuPy takes the newest NVRTC and headers that it finds, whichever CUDA it was built for."""
+    majors = [major for major in OLDEST_DRIVERS if driver_cuda and major > driver_cuda]
+    names = [installer.name_of(line) for major in majors for line in _extra(major)]
+    return [name for name in names if installer.installed(name)]
+
+
+def _replace(cuda: int, driver_cuda: int | None) -> list[str]:
+    removed = sorted({*installer.cupy_packages(), *_too_new(driver_cuda)})
+    return list(dict.fromkeys([*installer.uninstall(removed), *installer.install(_extra(cuda))]))
+
+
 def check_cupy(prober: Prober, driver_cuda: int | None) -> Finding:
     cuda, present = choose_cuda(driver_cuda), installer.cupy_packages()
     facts: dict[str, Any] = {"packages": {name: installer.installed(name) for name in present}}
-    afresh = list(dict.fromkeys([*installer.uninstall(present), *installer.install(_extra(cuda))]))
+    afresh = _replace(cuda, driver_cuda)
     if not present:
         guess = "" if driver_cuda else f", which suits drivers from {OLDEST_DRIVERS[cuda]} on"
         advice = f'It comes with the extra "cuda{cuda}"{guess}:'
@@ -106,6 +122,8 @@ def check_cupy(prober: Prober, driver_cuda: int | None) -> Finding:
         return Finding("problem", f"{described} is not for CUDA 12 or 13.", "Replace it:", afresh, facts)
     if _unmet([("ep-cuda", _part(cuda, "cupy").replace(f"cupy-cuda{cuda}x", name))])[0]:
         return Finding("problem", f"{described} is too old.", "Replace it:", afresh, facts)
+    if unmet := _check_versions(facts, name):
+        return unmet
     try:
         facts |= prober.ask("cupy")
     except ProbeError as error:
@@ -139,18 +157,16 @@ def check_nvrtc(prober: Prober, cuda: int, driver_cuda: int | None, arch: str | 
         return Finding("problem", f"{described} is older than {dotted(_OLDEST_NVRTC)}.", "", upgrade, facts)
     if driver_cuda and facts["version"][0] > driver_cuda:
         summary = f"{described} makes code that a driver for CUDA {driver_cuda} cannot load."
-        newer = filter(installer.installed, [installer.name_of(_part(max(OLDEST_DRIVERS), "nvrtc"))])
-        commands = [*installer.uninstall(newer), *installer.install([wanted])]
+        commands = [
+            *installer.uninstall(_too_new(driver_cuda)),
+            *installer.install([wanted, _part(cuda, "runtime")]),
+        ]
         return Finding("problem", summary, "Update the driver, or use the older NVRTC:", commands, facts)
     if arch and arch not in facts["archs"]:
-        if cuda < (newest := choose_newest(driver_cuda)):
-            upgrade = [*installer.uninstall(installer.cupy_packages()), *installer.install(_extra(newest))]
+        if driver_cuda and cuda < driver_cuda and cuda + 1 in OLDEST_DRIVERS:
+            upgrade = _replace(cuda + 1, driver_cuda)
         return Finding("problem", f"{described} cannot compile for {arch}.", "", upgrade, facts)
     return Finding("ok", described, facts=facts)
-
-
-def choose_newest(driver_cuda: int | None) -> int:
-    return min(driver_cuda or max(OLDEST_DRIVERS), max(OLDEST_DRIVERS))
 
 
 def check_headers(prober: Prober, cuda: int) -> Finding:
@@ -165,5 +181,6 @@ def check_headers(prober: Prober, cuda: int) -> Finding:
     described = f"CUDA {dotted(facts['version'])} in {facts['directory']}"
     if facts["version"][0] != cuda:
         summary = f"{described}, though NVRTC is of CUDA {cuda}. A small kernel compiles, but others may not."
-        return Finding("warning", summary, "", installer.reinstall(wanted), facts)
+        commands = [*installer.uninstall(_too_new(cuda)), *installer.install([wanted])]
+        return Finding("warning", summary, "", commands, facts)
     return Finding("ok", described, facts=facts)
