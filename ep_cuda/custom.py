@@ -25,6 +25,7 @@ from ep_cuda.registry.user_signature import CPP_TYPES
 
 _DTYPES = {dtype.name: dtype for dtype in CPP_TYPES}
 _OPERAND = re.compile(r"(\w+)(\?)?(?::(\w+))?", re.ASCII)
+_OWN_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*("(?!cuda_).*?")', re.MULTILINE)
 
 
 def register_op(
@@ -46,7 +47,8 @@ def register_op(
     """Let sessions that are created from now on run the op `name` of `domain` with a CUDA kernel.
 
     source: CUDA C++, or a Path to it.
-    kernel: such as "scale<T>", where T becomes the node's type. The default is `name` with all type names.
+    kernel: such as "scale<T>", where T becomes the node's type. The default is `name`, and if that is a
+        template, with all type names in the order of their first mention.
     inputs, outputs: names in order, as in "x bias? index:I count:int64". "?" marks what a node may omit.
         A colon gives a type name or a dtype; the default is T.
     dtypes: what each type name allows. T is any of the four float types unless it is given here.
@@ -123,12 +125,14 @@ def _checked(domain: str, name: str, inputs: str, outputs: str, **rest: Any) -> 
         return None if rest[role] is None else Rule(role, rest[role], names)
 
     file_name, text = _source(name, rest["source"])
+    if own := _OWN_INCLUDE.search(text):
+        raise InputError(f"its source includes {own[1]}. Put your headers' text before it, and CUDA's in <>")
     return UserOp(
         domain=domain,
         name=name,
         file_name=file_name,
         text=text,
-        kernel=_kernel(rest["kernel"], name, variables),
+        kernel=_kernel(rest["kernel"], name, variables, text),
         inputs=ins,
         outputs=outs,
         types=types,
@@ -248,9 +252,10 @@ def _source(name: str, source: str | os.PathLike[str]) -> tuple[str, str]:
     return f"{name}.cu", source
 
 
-def _kernel(given: str | None, name: str, variables: Sequence[str]) -> str:
+def _kernel(given: str | None, name: str, variables: Sequence[str], text: str) -> str:
     if given is None:
-        return f"{name}<{', '.join(variables)}>" if variables else name
+        is_template = re.search(rf"\btemplate\s*<[^;{{}}]*__global__[^;{{}}]*\b{name}\s*\(", text)
+        return f"{name}<{', '.join(variables)}>" if is_template else name
     if not (isinstance(given, str) and KERNEL_EXPRESSION.fullmatch(given)):
         raise InputError(f"kernel must be a name such as 'scale<T>', not {given!r}")
     return given

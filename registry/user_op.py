@@ -142,7 +142,7 @@ class UserOp:
                 )
             tensors |= self._scratch(step, values, tensors)
         else:
-            count = next(tensor.size for tensor in outputs.values() if tensor and tensor.size)
+            count = next(tensor.size for tensor in outputs.values() if tensor)
             arguments = [*tensors, *(values[name] for name in self.attributes), count]
             launches = [Launch(ceil_div(count, THREADS), THREADS, arguments)]
         Launcher(step, tensors, inputs, outputs).add(launches, lambda named: self._kernel(step, named))

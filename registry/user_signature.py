@@ -22,6 +22,10 @@ CPP_TYPES: dict[DType, str] = {
 }
 _BY_CODE = dict(enumerate(CPP_TYPES, 1))
 _CONST, _POINTER = 100, 1000
+_C_HEADERS = "(?:float|math|stddef|stdint|stdio|stdlib)"
+_C_INCLUDE = re.compile(
+    rf"^[ \t]*#[ \t]*include[ \t]*<(?:c{_C_HEADERS}|{_C_HEADERS}\.h|cuda\.h)>", re.MULTILINE
+)
 
 
 class Formal(NamedTuple):
@@ -39,6 +43,7 @@ class Formal(NamedTuple):
 
 def user_source(file_name: str, text: str) -> Source:
     """The compiler's messages and the emulator's count lines from the start of `text`."""
+    text = _C_INCLUDE.sub('#include "user_libc.cuh"', text)
     return Source(file_name, f'#include "user_op.cuh"\n#line 1\n{text}\n')
 
 
@@ -51,7 +56,16 @@ def formals_of(kernel: Kernel, architecture: int) -> tuple[Formal, ...]:
         failure = error
     else:
         return tuple(_formal(int(code)) for code in re.findall(r"Li(\d+)E", symbol))
-    compile_kernel(kernel, architecture, cubin=False)  # says the same in the user's own terms
+    try:
+        compile_kernel(kernel, architecture, cubin=False)  # says the same in the user's own terms
+    except CompileError as error:
+        failure = error
+    # NVRTC puts a kernel's name in a file of its own. A first complaint about that file is about the name.
+    if re.match(r".*\n__nv_name_map", str(failure)):
+        raise CompileError(
+            f"{kernel.source.name} has no __global__ function that fits {kernel.expression}. "
+            f'Name it with kernel=, as in "scale" or "scale<T>".\n{failure}'
+        ) from None
     raise failure
 
 

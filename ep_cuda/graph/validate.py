@@ -10,7 +10,7 @@ from ep_cuda.core.dtypes import ValueType
 from ep_cuda.core.errors import ModelError, printable
 from ep_cuda.graph.model import Node
 from ep_cuda.registry.declaration import Declaration
-from ep_cuda.registry.table import find_declaration
+from ep_cuda.registry.table import find_declaration, registered
 
 _Option = onnx.defs.OpSchema.FormalParameterOption
 
@@ -29,7 +29,7 @@ def schema_of(node: ir.Node, name: str, domain: str, opsets: Mapping[str, int]) 
     if domain not in opsets:
         raise invalid(f"is in the domain '{domain}', which the model does not import")
     schema = find_schema(node.op_type, opsets[domain], domain)
-    if schema is None:
+    if schema is None or (domain, node.op_type) in registered():
         declaration = find_declaration(domain, node.op_type)
         if declaration is None:
             return None
