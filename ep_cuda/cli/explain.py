@@ -1,6 +1,5 @@
 """`ep-cuda explain`: what a run would do, without doing it where that is possible."""
 
-import re
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,26 +8,16 @@ import typer
 
 from ep_cuda.cli import options as o
 from ep_cuda.cli.output import emit, note
-from ep_cuda.core.errors import Error, FallbackWarning
+from ep_cuda.core.errors import FallbackWarning
 
 if TYPE_CHECKING:
     from ep_cuda.device.interface import Device
     from ep_cuda.executor.report import Report
 
-_DEFAULT_ARCHITECTURE = 90
-_OLDEST_ARCHITECTURE = 75
-
-
-def _parse_architecture(text: str) -> int:
-    match = re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)", text.lower())
-    if not match or int(match[1] + match[2]) < _OLDEST_ARCHITECTURE:
-        raise typer.BadParameter(f"{text!r} is not an architecture from sm_75 on, such as sm_80 or sm_90.")
-    return int(match[1] + match[2])
-
 
 def _names_option(flag: str, help: str) -> Any:
     return typer.Option(
-        flag, metavar="NAME", help=f"{help} May hold *. Repeatable.", rich_help_panel="Inputs"
+        flag, metavar="NAME", help=f"{help} Or a pattern like 'past*'. Repeatable.", rich_help_panel="Inputs"
     )
 
 
@@ -50,12 +39,18 @@ def explain(
         ),
     ] = None,
     architecture: Annotated[
+        str | None,
+        typer.Option(
+            "--arch", metavar="sm_90", help="Plan for this card, and use no GPU.", rich_help_panel="Session"
+        ),
+    ] = None,
+    multiprocessors: Annotated[
         int | None,
         typer.Option(
-            "--arch",
-            parser=_parse_architecture,
-            metavar="SM",
-            help="Plan for this architecture, such as sm_80, and use no GPU.",
+            "--multiprocessors",
+            min=1,
+            metavar="N",
+            help="With --arch. By default, of its most usual card.",
             rich_help_panel="Session",
         ),
     ] = None,
@@ -74,65 +69,59 @@ def explain(
     as_json: o.JsonOption = False,
 ) -> None:
     """Show where the nodes run, what is fused, and what works in place. Needs no GPU."""
-    from ep_cuda.cli.explanation import describe_feeds, show_explanation
-    from ep_cuda.cli.feeds import make_feeds
+    from ep_cuda.cli.explanation import describe_inputs, show_explanation
+    from ep_cuda.cli.feeds import feeds_and_origins
+    from ep_cuda.cli.filling import choose_cards
     from ep_cuda.cli.models import find_model
     from ep_cuda.cli.page import render_page
-    from ep_cuda.cli.planning import without_gpu
+    from ep_cuda.cli.planning import H100, has_gpu, plan_for
     from ep_cuda.cli.sessions import open_session
+    from ep_cuda.cli.summaries import summarise_inputs
 
     if architecture and provider:
         raise typer.BadParameter(
             "it plans without a provider, so leave one of them out.", param_hint="--arch"
         )
+    if multiprocessors and not architecture:
+        raise typer.BadParameter("it needs --arch.", param_hint="--multiprocessors")
     if html and not html.parent.is_dir():
         raise typer.BadParameter(f"there is no folder '{html.parent}'.", param_hint="--html")
-    if not (architecture or provider or device_id or _has_gpu()):
-        architecture = _DEFAULT_ARCHITECTURE
-    source = find_model(model) if architecture else model
-    feeds: dict[str, Any] = {}
+    if html and html.suffix.lower() not in (".html", ".htm") and html.is_file():
+        raise typer.BadParameter(f"'{html}' is not a page, and would be overwritten.", param_hint="--html")
+    counts = [multiprocessors] if multiprocessors else []
+    card = choose_cards([architecture], counts)[0] if architecture else H100
+    source: str | Path = model
+    made: list[tuple[dict[str, Any], dict[str, str]]] = []  # once, though planning may start again
 
     def plan(device: "Device | None") -> "Report":
         options = provider or o.Provider.cuda, precision, fuse, inplace, device_id, memory_limit
         with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # they are listed anyway
             session = open_session(source, *options, device=device)
         with session:
-            feeds.update(feeds or make_feeds(session, inputs, shapes, seed))
+            if not made:
+                made.append(feeds_and_origins(session, inputs, shapes, seed))
+            feeds = made[0][0]
             outputs = [port.name for port in session.get_outputs()]
-            donated, staying = _chosen(donate, list(feeds)), _chosen(on_device, outputs)
+            donated = o.matching(donate, feeds, "--donate", "inputs")
+            staying = o.matching(on_device, outputs, "--on-device", "outputs")
             return session.explain(feeds, donate=donated, on_device=staying)
 
-    if html and html.exists() and Path(source).exists() and html.samefile(source):
-        raise typer.BadParameter("that is the model's own file.", param_hint="--html")
-    if architecture:
-        report, basis = without_gpu(architecture, plan)
+    if architecture or not (provider or device_id or has_gpu()):
+        source = find_model(model)
+        report, basis = plan_for(card, plan)
     else:
         report = plan(None)
         basis = f"Planned on the device '{report._device}'."
-    notes = [basis, describe_feeds(feeds)]
+    fed = summarise_inputs(*made[0])
+    notes = [basis, describe_inputs(fed)]
     if html:
-        title = "/".join(Path(model).parts[-2:])
+        # A page is passed on, and the folders above a model may be private.
+        title = model if "://" in model else Path(model).name
         html.write_text(render_page(report, title, notes), encoding="utf-8", newline="\n")
         note(str(html), "Wrote", "green")
     facts = report.to_dict()
-    emit(as_json, {"planned": basis, **facts}, lambda: show_explanation(report, facts, notes, everything))
-
-
-def _has_gpu() -> bool:
-    from ep_cuda.device.gpu import open_gpu
-
-    try:
-        open_gpu(0)
-    except Error:
-        return False
-    return True
-
-
-def _chosen(patterns: list[str] | None, names: list[str]) -> list[str]:
-    """A pattern that matches nothing is passed on, for the session to refuse by name."""
-    chosen = []
-    for pattern in patterns or ():
-        expression = re.compile(".*".join(map(re.escape, pattern.split("*"))), re.DOTALL)
-        matches = [] if pattern in names else list(filter(expression.fullmatch, names))
-        chosen += matches or [pattern]
-    return chosen
+    emit(
+        as_json,
+        {"planned": basis, "inputs": fed, **facts},
+        lambda: show_explanation(report, facts, notes, everything),
+    )

@@ -4,11 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
-
 from ep_cuda.cli.output import say, show_table
 from ep_cuda.cli.refusals import nearest_miss
-from ep_cuda.cli.wording import PLACES, ending, form, some
+from ep_cuda.cli.wording import PLACES, ending, some
 from ep_cuda.executor.placement import Where
 from ep_cuda.executor.report import Report, decisions
 
@@ -18,13 +16,9 @@ _MOST_ROWS = 12
 _MOST_OPS = 5
 
 
-def describe_feeds(feeds: Mapping[str, Any]) -> str:
-    def described(feed: Any) -> str:
-        if isinstance(feed, list):
-            return f"a sequence of {len(feed)}"
-        return form(feed.dtype, feed.shape) if isinstance(feed, np.ndarray) else repr(feed)
-
-    return f"Inputs: {some([f'{name} {described(feed)}' for name, feed in feeds.items()], 6) or 'none'}."
+def describe_inputs(inputs: Iterable[_Facts]) -> str:
+    forms = ["{name} {type}{shape}".format_map(entry) for entry in inputs]
+    return f"Inputs: {some(forms, 6) or 'none'}."
 
 
 def show_explanation(report: Report, facts: _Facts, notes: Sequence[str], everything: bool) -> None:
@@ -42,13 +36,14 @@ def show_explanation(report: Report, facts: _Facts, notes: Sequence[str], everyt
             say(title, "bold")
             shown = rows if everything else rows[:_MOST_ROWS]
             numbers = [header for header, cell in zip(headers, rows[0], strict=True) if isinstance(cell, int)]
-            show_table(headers, shown, numbers)
+            cells = [[f"{cell:,}" if isinstance(cell, int) else cell for cell in row] for row in shown]
+            show_table(headers, cells, numbers)
             if len(shown) < len(rows):
-                say(f"and {len(rows) - len(shown):,} more rows", "dim")
+                say(f"and {len(rows) - len(shown):,} more", "dim")
 
     places = _grouped(nodes, lambda node: node["placement"])
     table(
-        f"Placement of {len(nodes):,} nodes",
+        f"Nodes: {len(nodes):,}",
         ("nodes", "where", "ops"),
         [
             (len(some_nodes), words, _tally(node["op_type"] for node in some_nodes))
@@ -63,7 +58,7 @@ def show_explanation(report: Report, facts: _Facts, notes: Sequence[str], everyt
         [(len(group), *key, group[0]["node"]) for key, group in on_cpu.items()],
     )
     table(
-        f"{len(segments):,} segments",
+        f"Segments: {len(segments):,}",
         ("segment", "launches", "at its end"),
         [(n, len(s.launches), ending(s)) for n, s in enumerate(segments, 1) if len(segments) > 1],
     )
@@ -96,7 +91,7 @@ def show_explanation(report: Report, facts: _Facts, notes: Sequence[str], everyt
         "Launches", ("#", "kernel", "nodes"), [(n, x["kernel"], ", ".join(x["nodes"])) for n, x in launches]
     )
     for title, key, headers in (
-        ("Nodes", "nodes", ("node", "op", "placement", "because")),
+        ("Each node", "nodes", ("node", "op", "placement", "because")),
         ("Outputs in place", "inplace", ("node", "op", "overwrites", "with")),
         ("Outputs not in place", "refused_inplace", ("node", "op", "why")),
     ):

@@ -1,7 +1,6 @@
 """Finds and compiles every kernel that a model will need on a card, by planning its runs."""
 
 import contextlib
-import fnmatch
 import io
 import itertools
 import re
@@ -12,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ep_cuda.cli.feeds import make_feeds
+from ep_cuda.cli.options import matching
 from ep_cuda.cli.output import note
 from ep_cuda.cli.rehearsal import Card, NeedsResults, PlanningCard, RunningCard
 from ep_cuda.core.dtypes import STORABLE
@@ -123,11 +123,7 @@ class Filler:
         self, session: InferenceSession, feeds: dict[str, Any]
     ) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
         """A kernel that touches an array on the device is another instance."""
-        donated = []
-        for pattern in self._workload.donated:
-            if not (names := [pattern] if pattern in feeds else fnmatch.filter(feeds, pattern)):
-                raise InputError(f"--donate {pattern!r} matches none of the inputs {list(feeds)}.")
-            donated += names
+        donated = matching(self._workload.donated, feeds, "--donate", "inputs")
         yield feeds, {"donate": donated}
         if self._workload.device_arrays:
             moved = {

@@ -1,10 +1,14 @@
 """The arguments and options that several commands share, as annotations for typer."""
 
+import fnmatch
 import re
+from collections.abc import Collection, Iterable
 from enum import StrEnum
 from typing import Annotated
 
 import typer
+
+from ep_cuda.core.errors import InputError
 
 _BYTES = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 _INPUTS, _SESSION = "Inputs", "Session"
@@ -28,6 +32,16 @@ def parse_bytes(text: str) -> int:
         raise typer.BadParameter(f"{text!r} is not a size such as 1000000, 500MB or 2GiB.")
     power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
     return round(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def matching(patterns: Iterable[str] | None, names: Collection[str], option: str, kind: str) -> list[str]:
+    """A name stands for itself, even if it holds * or [."""
+    chosen = []
+    for pattern in patterns or ():
+        if not (found := [pattern] if pattern in names else fnmatch.filter(names, pattern)):
+            raise InputError(f"{option} {pattern!r} matches none of the {kind} {list(names)}.")
+        chosen += found
+    return chosen
 
 
 ModelArgument = Annotated[

@@ -1,38 +1,34 @@
 """Plans a program for a GPU that need not be there."""
 
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Callable
 
-from ep_cuda.device.emulator import EmulatorDevice
-from ep_cuda.device.interface import Device, Function
-from ep_cuda.device.kernel import Kernel
-from ep_cuda.device.recording import RecordingDevice
+from ep_cuda.cli.output import note
+from ep_cuda.cli.rehearsal import Card, NeedsResults, PlanningCard, RunningCard
+from ep_cuda.core.errors import DeviceError
+from ep_cuda.device.gpu import open_gpu
+from ep_cuda.device.interface import Device
+from ep_cuda.executor.report import Report
 
-_Result = TypeVar("_Result")
-
-
-class _MustRunError(Exception):
-    """The plan depends on what kernels compute: a shape, a branch, or a constant that is folded at load."""
+H100 = Card(90, 132)
 
 
-class _Idle(RecordingDevice):
-    """Its results would be zeros, and a plan made from those would be wrong. So it refuses to give any."""
-
-    compiles_ahead = False
-
-    def load(self, kernels: Sequence[Kernel]) -> list[Function]:
-        raise _MustRunError
-
-
-class _LazyEmulator(EmulatorDevice):
-    compiles_ahead = False
+def has_gpu() -> bool:
+    try:
+        open_gpu(0)
+    except DeviceError:
+        return False
+    return True
 
 
-def without_gpu(architecture: int, plan: Callable[[Device], _Result]) -> tuple[_Result, str]:
+def plan_for(card: Card, plan: Callable[[Device], Report]) -> tuple[Report, str]:
     """What `plan` gives on the cheapest device that can tell, and a sentence that says which that was."""
-    target = f"Planned for sm_{architecture} with {_Idle.multiprocessors} multiprocessors"
-    with contextlib.suppress(_MustRunError):
-        return plan(_Idle(architecture)), f"{target}, without a GPU. Nothing ran."
-    result = plan(_LazyEmulator(architecture=architecture))
-    return result, f"{target}. The emulator computed the values that the plan depends on."
+    target = f"Planned for sm_{card.architecture} with {card.multiprocessors} multiprocessors, without a GPU."
+    planner = PlanningCard(card)
+    planner.compiles_ahead = False
+    with contextlib.suppress(NeedsResults):
+        return plan(planner), f"{target} Nothing ran."
+    note("The plan depends on values that kernels compute, so the emulator runs those.")
+    runner = RunningCard(planner)
+    runner.compiles_ahead = False
+    return plan(runner), f"{target} The emulator computed what the plan depends on."

@@ -52,7 +52,7 @@ REFUSALS = (
     Refusal(
         "an operand reads its buffer",
         "The input is read broadcast, transposed or in part",
-        "In the model, move the Transpose or Slice after the op.",
+        "In the model, move the Transpose or Slice after the op, if that means the same.",
     ),
     Refusal(
         "a loop collected",

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import onnx_ir as ir
+
 from ep_cuda.core.dtypes import DType
 from ep_cuda.executor.placement import Where
 from ep_cuda.executor.program import Segment
@@ -9,8 +11,9 @@ from ep_cuda.executor.program import Segment
 PLACES = {
     Where.DEVICE: "in kernels",
     Where.VIEW: "views, with no launch",
-    Where.HOST: "shape arithmetic on the host",
+    Where.HOST: "on the host, while planning",
     Where.FOLDED: "folded at load",
+    Where.CONSTANT: "constants",
     Where.CONTROL: "control flow, inlined",
     Where.SKIPPED: "skipped",
     Where.CPU: "on the CPU",
@@ -29,8 +32,13 @@ def ending(segment: Segment) -> str:
     if pause.tasks:
         return f"The CPU runs {some([task.node.label for task in pause.tasks])}."
     if pause.reads:
-        return f"The host reads {some([repr(value.name) for value in pause.reads])}, to plan what follows."
+        return f"The host reads {some(list(map(_value_name, pause.reads)))}, to plan what follows."
     return "A long loop is cut here."
+
+
+def _value_name(value: ir.Value) -> str:
+    """One that is not the model's has a description for a name."""
+    return f"'{value.name}'" if value.graph else f"the {value.name}"
 
 
 def some(names: Sequence[str], most: int = 3) -> str:

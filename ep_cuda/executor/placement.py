@@ -22,6 +22,7 @@ class Where(StrEnum):
     VIEW = "view"
     FOLDED = "folded"
     SKIPPED = "skipped"
+    CONSTANT = "constant"
 
 
 class Fate(NamedTuple):
@@ -40,6 +41,7 @@ _FOLDED = Fate(Where.FOLDED, "it depends on constants alone, and is computed at 
 _UNVISITED = Fate(Where.SKIPPED, "these feeds do not enter its subgraph")
 _UNNEEDED = Fate(Where.SKIPPED, "no output needs it")
 _REDUNDANT = Fate(Where.SKIPPED, "it changes nothing, or other nodes give its readers the same")
+_CONSTANT = Fate(Where.CONSTANT, "it is kept as a weight is")
 _RANK = {where: rank for rank, where in enumerate(Where)}
 
 
@@ -54,6 +56,7 @@ class Placements:
         self.positions = {node: position for position, node in enumerate(self.nodes)}
         self._originals = {node.original for node in self.nodes}
         self._named = {node.name: node for node in reversed(self.nodes)}
+        self._named |= _launchers(routes, self.nodes)
 
         self._examined = self._by_node(with_nested(analysis.unfused_tasks))
         self._needed = self._by_node(_tasks_of(Route(analysis, analysis.unfused_tasks, first.outputs)))
@@ -83,9 +86,16 @@ class Placements:
         found = {self._named[whole] for name in names if (whole := self.owner(name)) in self._named}
         return sorted(found, key=self.positions.__getitem__)
 
-    def fates(self) -> list[Fate]:
-        """For each of `nodes`."""
-        return list(self._fates_in(self._analysis._model.nodes, None))
+    def records(self) -> Iterator[dict[str, str]]:
+        """For each of `nodes`, and then for the Constant nodes, which loading turns into weights."""
+        model = self._analysis._model
+        named = [(node.name, node.op_type) for node in self.nodes]
+        rows = list(zip(named, self._fates_in(model.nodes, None), strict=True))
+        for value in model.constants:
+            if producer := value.producer():
+                rows.append(((producer.name or value.name or "", producer.op_type), _CONSTANT))
+        for (name, op_type), (where, reason) in rows:
+            yield {"node": name, "op_type": op_type, "placement": where.value, "reason": reason}
 
     def _by_node(self, tasks: Iterable[Task]) -> dict[ir.Node, list[Task]]:
         found = defaultdict(list)
@@ -133,11 +143,21 @@ class Placements:
             return _ARITHMETIC
         if task.bodies:
             return _UNROLLED
-        if task.node.name in self._launched:
+        is_view = bool(task.op and task.op.alias)
+        namesake = self._named.get(task.node.name, task.node)
+        if task.node.name in self._launched and not (is_view and namesake.op_type != task.node.op_type):
             return self._fates.get(self.owner(task.node.name), _ALONE)
         if task in self._folded:
             return _ONCE
-        return _VIEW if task.op and task.op.alias else _NO_WORK
+        return _VIEW if is_view else _NO_WORK
+
+
+def _launchers(routes: Iterable[Route], nodes: Iterable[Node]) -> dict[str, Node]:
+    """Of nodes that share a name, a launch means one that the program reaches, and rather not a view."""
+    originals = {node.original: node for node in nodes}
+    tasks = [task for route in routes for task in route._unfused or route.tasks if task.role is Role.DEVICE]
+    tasks.sort(key=lambda task: not (task.op and task.op.alias))
+    return {node.name: node for task in tasks if (node := originals.get(task.node.original))}
 
 
 def _with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:

@@ -21,7 +21,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The same facts, ready for JSON."""
-        segments, placements = self._segments, self._placements
+        segments = self._segments
         records = [decision.to_record() for segment in segments for decision in decisions(segment)]
         return {
             "launches": [
@@ -36,10 +36,7 @@ class Report:
             "live_bytes": max(segment.memory.live_bytes for segment in segments),
             "host_syncs": sum(segment.uses_device for segment in segments[:-1]),
             "cache_lengths": [lengths[0], lengths[-1]] if (lengths := segments[0].lengths) else None,
-            "nodes": [
-                {"node": node.name, "op_type": node.op_type, "placement": where.value, "reason": reason}
-                for node, (where, reason) in zip(placements.nodes, placements.fates(), strict=True)
-            ],
+            "nodes": list(self._placements.records()),
             "fusions": list(self._fusions()),
         }
 

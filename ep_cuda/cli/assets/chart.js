@@ -1,7 +1,7 @@
 // Paints the memory over time, the row of launches, and the overview beneath them.
 
 const FONT = "11px system-ui, sans-serif";
-const DIMMED = 0.22;
+const DIMMED = 0.25;
 let layout = null;
 let isPaintDue = false;
 
@@ -60,6 +60,7 @@ function paintChart(brush) {
   const marked = new Set([...related(state.selected), ...related(state.hovered)]);
   for (const band of layout.bands) paintScale(brush, band);
   brush.text("faint", "launches", MARGIN.left - 8, layout.stripTop + STRIP / 2, "right");
+  if (state.magnifies) brush.text("faint", "not to scale", MARGIN.left - 8, 11, "right");
   if (!boxes.length) brush.text("faint", "This run has no buffers on the device.", brush.width / 2, 60, "center");
 
   pen.beginPath();
@@ -94,14 +95,16 @@ function paintScale(brush, { slot, top, bottom, extent, edges, y }) {
 function paintSegment(brush, segment) {
   const { x, stripTop, pixelsPerStep } = layout;
   const [left, right] = [Math.max(x(segment.first), MARGIN.left), Math.min(x(segment.last + 1), layout.right)];
-  const name = segments.length > 1 ? `segment ${segment.index + 1}` : "one segment, replayed as one CUDA graph";
+  const name = segments.length > 1 ? `segment ${segment.index + 1}` : "one segment: the host does not step in";
   const colour = segment === state.hovered || segment === state.selected ? "accent" : "faint";
   brush.label(colour, right - left > 80 ? name : String(segment.index + 1), left + 4, 11, right - left - 6);
   for (const [step, word] of [[segment.first, "in"], [segment.last, "out"]]) {
     brush.fill("host", x(step), stripTop, x(step + 1), stripTop + STRIP);
     brush.label("faint", word, x(step) + 3, stripTop + STRIP / 2, pixelsPerStep - 4);
   }
+  brush.pen.globalAlpha = 0.35;
   if (segment.index) brush.fill("faint", x(segment.first) - 0.5, 2, x(segment.first) + 0.5, stripTop + STRIP);
+  brush.pen.globalAlpha = 1;
 }
 
 function paintCell(brush, { buffer, left, top, right, bottom }, marked) {
@@ -143,7 +146,7 @@ function paintLaunches(brush, visible, marked) {
   for (const launch of visible) {
     const [left, right] = [x(launch.step), x(launch.step + 1)];
     brush.pen.globalAlpha = state.matches && !state.matches.has(launch) ? DIMMED : 1;
-    brush.fill(launch.nodes.length > 1 ? "fused" : "single", left, stripTop, right - gap, bottom);
+    brush.fill(launch.kind, left, stripTop, right - gap, bottom);
     if (pixelsPerStep > 40) {
       const most = Math.floor((pixelsPerStep - 6) / 6.4);
       const name = launch.family.length > most ? launch.family.slice(0, most - 1) + "\u2026" : launch.family;
@@ -166,7 +169,7 @@ function paintLaunches(brush, visible, marked) {
 function paintOverview(brush) {
   const [top, bottom] = [2, brush.height - 6];
   const x = (step) => MARGIN.left + (step / plan.steps) * (layout.right - MARGIN.left);
-  const y = (bytes) => bottom - (bytes / (liveAt[peakStep] || 1)) * (bottom - top - 3);
+  const y = (bytes) => bottom - (bytes / (liveAt[peakStep] || 1)) ** (state.magnifies ? 0.5 : 1) * (bottom - top - 3);
   brush.text("faint", "live bytes,", MARGIN.left - 8, (top + bottom) / 2 - 6, "right");
   brush.text("faint", "whole run", MARGIN.left - 8, (top + bottom) / 2 + 7, "right");
   brush.fill("panel", x(0), top, x(plan.steps), bottom);
@@ -177,7 +180,7 @@ function paintOverview(brush) {
     const [left, right] = [step, Math.min(step + stride, plan.steps)].map((edge) => Math.round(x(edge)));
     brush.fill("live", left, y(Math.max(...liveAt.subarray(step, step + stride))), right, bottom);
   }
-  brush.pen.globalAlpha = 0.6;
+  brush.pen.globalAlpha = 0.45;
   brush.fill("page", x(0), top, x(state.from), bottom);
   brush.fill("page", x(state.to), top, x(plan.steps), bottom);
   brush.pen.globalAlpha = 1;

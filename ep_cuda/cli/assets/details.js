@@ -24,11 +24,11 @@ const paragraph = (...parts) => element("p", {}, ...parts);
 const faint = (text) => element("div", { className: "faint" }, text);
 const pair = (name, value) => element("div", { className: "pair" }, name, element("span", {}, value));
 const fact = (name, value) => pair(faint(name), value);
-const action = (text, onclick) => element("button", { className: "link", title: text, onclick }, tail(text, 44));
+const action = (text, onclick) => element("button", { className: "link", onclick }, text);
 
 function entry(thing, text, note) {
-  const link = action(text, () => select(thing, { moves: true }));
-  Object.assign(link, { onpointerenter: () => point(thing), onpointerleave: () => point(null) });
+  const link = action(tail(text, 120), () => select(thing, { moves: true }));
+  Object.assign(link, { title: text, onpointerenter: () => point(thing), onpointerleave: () => point(null) });
   return element("div", { className: "entry" }, link, note && faint(note));
 }
 
@@ -113,18 +113,19 @@ function overviewPane() {
   const placed = new Map(tally(nodes, (node) => node.placement));
   const places = Object.entries(plan.places).filter(([place]) => placed.has(place));
   const refused = tally(decisions.filter((decision) => decision.kind), (decision) => decision.kind);
+  const kinds = tally(launches, (launch) => launch.kind);
   const atPeak = buffers.filter(({ box, first, last }) =>
     box?.slot === "arena" && first <= peakStep && peakStep <= last && !(first === peakStep && box.first < first));
   return [
     ...section(counted(nodes.length, "node"), places, ([place, text]) =>
       finder("Nodes", () => "is:" + place)(text, placed.get(place))),
+    ...section(counted(launches.length, "launch", "launches"), kinds, ([kind, number]) =>
+      finder("Launches", () => "is:" + kind)(kind, number)),
     ...section("Why not in place", refused, (found) => finder("Not in place", String)(...found)),
     ...section(`Live at the peak, ${stepName(peakStep)}`, atPeak.sort((a, b) => b.bytes - a.bytes).slice(0, 8),
-      (buffer) => pair(entry(buffer, tail(stem(buffer.name), 32)), size(buffer.bytes))),
-    ...section("Segments", segments.length > 1 ? segments : [], (segment) =>
-      entry(segment, `Segment ${segment.index + 1}: ${launchesIn(segment)}`, segment.ending)),
+      (buffer) => pair(entry(buffer, stem(buffer.name)), size(buffer.bytes))),
     element("h3", {}, "How to read this"),
-    faint("Time runs to the right, one column for each launch. A box's height is its bytes. Click a box or a " +
+    faint("Time runs to the right, one column for each launch, and addresses run upwards. Click a box or a " +
       "launch for details, scroll to zoom, drag to pan, and step through the launches with the arrow keys."),
   ];
 }

@@ -68,6 +68,12 @@ function fitted(band, visible) {
   return { ...band, members, start, edges, extent, y };
 }
 
+// Whether, drawn to scale, most of the arena's boxes would be mere lines.
+function isMostlyThin() {
+  const sizes = boxes.filter((box) => box.slot === "arena").map((box) => box.bytes);
+  return sizes.filter((bytes) => bytes < slotSizes.get("arena") / 100).length > sizes.length / 2;
+}
+
 // Shrinks the long gaps between edges more than the short ones. The order stays, so no boxes come to overlap.
 function evenedOut(edges) {
   let total = 0;

@@ -1,12 +1,12 @@
 // Joins the picture, the lists and the pane, and starts them.
 
-const HOMES = { launch: "Launches", buffer: "Buffers", node: "Nodes" };
+const HOMES = { launch: "Launches", buffer: "Buffers", node: "Nodes", segment: "Segments" };
 
 function select(thing, { moves = false } = {}) {
   state.selected = thing;
   point(null);
   if (thing && moves) reveal(thing);
-  if (HOMES[thing?.type] && selectedRow() < 0) showTable(TABLES[HOMES[thing.type]]);
+  if (TABLES[HOMES[thing?.type]] && selectedRow() < 0) showTable(TABLES[HOMES[thing.type]]);
   scrollToSelection();
   showDetails();
   repaint();
@@ -92,6 +92,7 @@ listenToOverview(byId("overview"));
 new ResizeObserver(repaint).observe(byId("picture"));
 new ResizeObserver(showRows).observe(byId("rows"));
 
+state.magnifies = byId("magnify").checked = isMostlyThin();
 setTheme(prefersDark.matches);
 showHeader();
 showTable(table);

@@ -37,6 +37,7 @@ launches.forEach((launch, index) => {
   Object.assign(launch, { type: "launch", index, kernel, family: kernel.split("<")[0], nodes: owners });
   launch.operands = launch.operands.map(([at, access, form]) => ({ launch, buffer: buffers[at], access, form }));
   launch.ops = owners.map((node) => node.op_type).join(" + ") || "copy";
+  launch.kind = owners.length > 1 ? "fused" : "single";
   launchAt[launch.step] = launch;
   for (const operand of launch.operands) operand.buffer.uses.push(operand);
   for (const node of owners) node.launches.push(launch);

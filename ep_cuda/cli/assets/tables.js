@@ -22,7 +22,7 @@ const TABLES = {
       column("Last node", "4fr", (launch) => launch.nodes.at(-1)?.node ?? ""),
       numeric("Live", "72px", (launch) => liveAt[launch.step], size),
     ],
-    more: (launch) => [launch.nodes.length > 1 ? "is:fused" : "", ...launch.nodes.map((node) => node.node)],
+    more: (launch) => ["is:" + launch.kind, ...launch.nodes.map((node) => node.node)],
   },
   Buffers: {
     rows: buffers.filter((buffer) => buffer.box).sort((a, b) => a.first - b.first),
@@ -55,7 +55,16 @@ const TABLES = {
     thing: (decision) => decision.buffer,
     more: (decision) => decision.refusals.flat(),
   },
+  Segments: {
+    rows: segments,
+    columns: [
+      numeric("#", "44px", (segment) => segment.index + 1),
+      numeric("Launches", "72px", (segment) => segment.last - segment.first - 1),
+      column("At its end", "1fr", (segment) => segment.ending),
+    ],
+  },
 };
+if (segments.length === 1) delete TABLES.Segments;
 for (const [name, table] of Object.entries(TABLES)) {
   Object.assign(table, { name, shown: table.rows, thing: table.thing ?? ((row) => row), order: null });
 }
