@@ -21,7 +21,7 @@ from ep_cuda.executor.executor import Executor
 from ep_cuda.executor.report import Report
 from ep_cuda.graph.facts import Task
 from ep_cuda.graph.load import load_model
-from ep_cuda.graph.model import Model, Port
+from ep_cuda.graph.model import Port
 from ep_cuda.graph.source import ModelSource, Source
 from ep_cuda.providers.cpu import CpuProvider
 from ep_cuda.providers.cuda import CudaProvider
@@ -80,7 +80,7 @@ class InferenceSession:
             "memory_limit": memory_limit,
         }
         device = self._open_device(provider, int(device_id))
-        loaded = self._load(model)
+        loaded = load_model(model, memory_limit)
         self._executor = Executor(
             loaded,
             CudaProvider(device, permits_tf32=precision != "fp32") if device else None,
@@ -190,9 +190,6 @@ class InferenceSession:
         """
         _check_call(None, input_feed, ())
         return self._executor.tune(input_feed)
-
-    def _load(self, model: ModelSource) -> Model:
-        return load_model(model, self._options["memory_limit"])
 
     def _open_device(self, provider: str, device_id: int) -> Device | None:
         return open_device(provider, device_id)

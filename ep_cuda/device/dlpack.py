@@ -65,7 +65,21 @@ class Borrowed(NamedTuple):
     is_read_only: bool
 
 
-def borrow(array: Any, stream: int) -> Borrowed:
+class Capsule:
+    """A bare capsule as a producer. Whoever made it has chosen the stream."""
+
+    def __init__(self, capsule: object) -> None:
+        self._capsule = capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        tensor, _ = contents(self._capsule)
+        return tensor.device_type, tensor.device_id
+
+    def __dlpack__(self, **options: Any) -> object:
+        return self._capsule
+
+
+def borrow(array: Any, stream: int | None) -> Borrowed:
     """The producer makes `stream` wait for its own work on the array. Raises BufferError if it cannot."""
     try:
         capsule = array.__dlpack__(stream=stream, max_version=(1, 0))

@@ -52,11 +52,15 @@ def adopt(name: str, fed: Any, device: Device | None, stream: Stream | None) -> 
         borrowed = stream.borrow(fed)
     except (BufferError, RuntimeError, ValueError, TypeError) as error:
         raise InputError(f"Input {name!r} cannot be read through DLPack: {printable(str(error))}") from error
+    if borrowed.address % (dtype := borrowed.dtype).itemsize:
+        raise InputError(f"Input {name!r} starts at an address that does not suit {dtype}. Copy it first.")
+    return array_of(borrowed, device)
+
+
+def array_of(borrowed: dlpack.Borrowed, device: Device) -> DeviceArray:
     dtype, shape = borrowed.dtype, borrowed.shape
     strides = dense_strides(shape)
-    view = Tensor(Buffer(name, 0), dtype, shape, borrowed.strides)
-    if borrowed.address % dtype.itemsize:
-        raise InputError(f"Input {name!r} starts at an address that does not suit {dtype}. Copy it first.")
+    view = Tensor(Buffer("", 0), dtype, shape, borrowed.strides)
     first, nbytes = view.extent
     base = (borrowed.address + first) // _ALIGNMENT * _ALIGNMENT
     before = borrowed.address - base

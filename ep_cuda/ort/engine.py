@@ -1,0 +1,114 @@
+"""The ep-cuda session behind an onnxruntime one. New providers, and some feeds, have it loaded again."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import ep_cuda
+from ep_cuda.core.errors import Error, InputError, StoppedError
+from ep_cuda.device.arrays import DeviceArray
+from ep_cuda.graph.model import Model
+from ep_cuda.graph.source import ModelSource, Source
+from ep_cuda.ort import editing, memory
+from ep_cuda.ort.exceptions import bad_argument, translated, translating, unloadable
+from ep_cuda.ort.metadata import Description, describe
+from ep_cuda.ort.options import RunOptions, SessionOptions
+from ep_cuda.ort.profiling import Profiler
+from ep_cuda.ort.providers import Choice
+from ep_cuda.ort.values import OrtValue
+
+
+class Engine:
+    def __init__(self, session: ep_cuda.InferenceSession, choice: Choice, description: Description) -> None:
+        self.description = description
+        self.profiler: Profiler | None = None
+        self._lock = threading.Lock()
+        self._take(session, choice)
+
+    @classmethod
+    def load(cls, model: ModelSource, options: SessionOptions, choice: Choice) -> "Engine":
+        try:
+            session = _open(editing.edited(model, options), choice)
+        except Error as error:
+            raise unloadable(error, model) from error
+        executor = session._executor
+        if os.fspath(options.optimized_model_filepath):
+            editing.save(executor.model.source, options)
+        engine = cls(session, choice, describe(executor.model, executor._route(None, {}).analysis.facts))
+        if options.enable_profiling:
+            engine.profiler = Profiler(executor, options.profile_file_prefix)
+        return engine
+
+    @property
+    def model(self) -> Model:
+        return self.session._executor.model
+
+    def move(self, choice: Choice) -> None:
+        """If the new session cannot be made, the old one stays."""
+        with self._lock, translating(RuntimeError):
+            is_same = choice.settings == self.choice.settings
+            self._take(self.session if is_same else _open(self.model.source, choice), choice)
+            if self.profiler and not is_same:
+                self.profiler.restart(self.session._executor)
+
+    def run(
+        self,
+        names: Sequence[str] | None,
+        feeds: Mapping[str, Any],
+        options: RunOptions | None,
+        on_device: bool | Collection[str] = False,
+    ) -> list[Any]:
+        if options is not None and not hasattr(options, "terminate"):
+            raise bad_argument(f"run_options must be RunOptions or None, not {options!r}.", TypeError)
+        session = self.session
+        try:
+            try:
+                return self._run(session, names, feeds, options, on_device)
+            except InputError:
+                if not self._relax(feeds) and session is self.session:
+                    raise
+            return self._run(self.session, names, feeds, options, on_device)
+        except Error as error:
+            raise translated(error, RuntimeError) from error
+
+    def wrap(self, name: str, result: Any) -> OrtValue:
+        settings = self.choice.settings
+        is_on_device = isinstance(result, DeviceArray)
+        gpu = memory.gpu_of(settings["provider"], settings["device_id"]) if is_on_device else None
+        return OrtValue(result, gpu, next(arg.type for arg in self.description.outputs if arg.name == name))
+
+    def _run(
+        self,
+        session: ep_cuda.InferenceSession,
+        names: Sequence[str] | None,
+        feeds: Mapping[str, Any],
+        options: RunOptions | None,
+        on_device: bool | Collection[str],
+    ) -> list[Any]:
+        profiler = self.profiler
+        if options is None and profiler is None:
+            return session._executor.run(names, feeds, (), on_device)
+        if options and options.terminate:
+            raise StoppedError("The run was stopped.")
+        with profiler.recording() if profiler else contextlib.nullcontext() as watcher:
+            return session._executor.run(names, feeds, (), on_device, watcher)
+
+    def _relax(self, feeds: Mapping[str, Any]) -> bool:
+        """Models in use declare more than their feeds keep to, because onnxruntime does not check it."""
+        with self._lock:
+            if (source := editing.relaxed(self.model, feeds)) is None:
+                return False
+            self._take(_open(source, self.choice), self.choice)
+            return True
+
+    def _take(self, session: ep_cuda.InferenceSession, choice: Choice) -> None:
+        """Runs that are under way keep the old session alive."""
+        session._executor.configure(replays=choice.replays, caller_stream=choice.caller_stream)
+        self.session, self.choice = session, choice
+
+
+def _open(model: "ModelSource | Source", choice: Choice) -> ep_cuda.InferenceSession:
+    source: Any = model
+    return ep_cuda.InferenceSession(source, **choice.settings)

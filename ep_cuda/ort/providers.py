@@ -1,0 +1,145 @@
+"""From onnxruntime's providers and their options to the arguments of an ep-cuda session."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ep_cuda.core.errors import FallbackWarning
+from ep_cuda.device.dlpack import LEGACY_DEFAULT_STREAM
+from ep_cuda.ort.environment import CPU, CUDA, DEFAULT_SETTINGS, get_available_providers, installed
+from ep_cuda.ort.exceptions import bad_argument
+from ep_cuda.ort.options import GraphOptimizationLevel, SessionOptions
+
+Providers = Sequence[str | tuple[str, Mapping[Any, Any]]] | None
+ProviderOptions = Sequence[Mapping[Any, Any]] | None
+
+# Those that mean an NVIDIA GPU. Where several give one option, the last here decides.
+_ON_THE_GPU = ("NvTensorRTRTXExecutionProvider", "TensorrtExecutionProvider", CUDA)
+_NO_LIMIT = 2**64 - 1
+_WITH_EFFECT = (
+    "device_id",
+    "enable_cuda_graph",
+    "gpu_mem_limit",
+    "has_user_compute_stream",
+    "use_tf32",
+    "user_compute_stream",
+)
+# How the names of CUDA's other options begin. They steer onnxruntime's allocator, cuDNN and kernel choice.
+_WITHOUT_EFFECT = (
+    "arena_extend_strategy",
+    "cudnn_",
+    "do_copy_in_default_stream",
+    "enable_cudnn",
+    "enable_skip_layer_norm_strict_mode",
+    "fuse_conv_bias",
+    "gpu_external_",
+    "prefer_nhwc",
+    "sdpa_kernel",
+    "tunable_op_",
+    "use_ep_level_unified_stream",
+)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Where and how a session runs."""
+
+    settings: dict[str, Any]  # all the arguments for ep_cuda.InferenceSession
+    replays: bool
+    caller_stream: int | None
+    # The providers as the client listed them. It learns from the first where to keep its own tensors.
+    names: tuple[str, ...]
+
+    def reported_options(self) -> dict[str, dict[str, str]]:
+        """In onnxruntime's spelling. Passing them to a new session gives the same choice."""
+        limit = self.settings["memory_limit"]
+        cuda = {
+            "device_id": self.settings["device_id"],
+            "enable_cuda_graph": self.replays,
+            "gpu_mem_limit": _NO_LIMIT if limit is None else limit,
+            "has_user_compute_stream": self.caller_stream is not None,
+            "use_tf32": self.settings["precision"] != "fp32",
+            "user_compute_stream": self.caller_stream or 0,
+        }
+        return {name: {k: str(int(v)) for k, v in cuda.items() if name == CUDA} for name in self.names}
+
+
+def choose(providers: Providers, provider_options: ProviderOptions, options: SessionOptions) -> Choice:
+    listed = _listed(providers, provider_options) or dict(options._providers)
+    given = {str(key): value for name in _ON_THE_GPU for key, value in listed.get(name, {}).items()}
+    for key in map(str, listed.get(CUDA, ())):
+        if key not in _WITH_EFFECT and not key.startswith(_WITHOUT_EFFECT):
+            warnings.warn(f"{CUDA} has no option {key!r}, so it is ignored.", stacklevel=3)
+
+    arguments = {"provider": installed.provider or _provider_for(listed), **installed.options}
+    if given.get("device_id") is not None:
+        arguments["device_id"] = _number(given, "device_id", 0)
+    if (limit := _number(given, "gpu_mem_limit", _NO_LIMIT)) < _NO_LIMIT:
+        arguments["memory_limit"] = limit
+    if not _number(given, "use_tf32", 1):
+        arguments.setdefault("precision", "fp32")
+    if int(options.graph_optimization_level) == GraphOptimizationLevel.ORT_DISABLE_ALL:
+        arguments.setdefault("fuse", False)
+    if options._entries.get("session.disable_cpu_ep_fallback") == "1":
+        arguments["cpu_fallback"] = False
+    stream = None
+    if "user_compute_stream" in given and _number(given, "has_user_compute_stream", 1):
+        stream = _number(given, "user_compute_stream", 0) or LEGACY_DEFAULT_STREAM
+
+    available = get_available_providers()
+    asked = [CUDA if name in _ON_THE_GPU else name for name in listed or available]
+    names = dict.fromkeys(name for name in [*asked, CPU] if name in available)
+    if arguments["provider"] == "cuda" and not installed.provider:
+        names = dict.fromkeys(available)
+    replays = bool(_number(given, "enable_cuda_graph", 1))
+    return Choice(DEFAULT_SETTINGS | arguments, replays, stream, tuple(names))
+
+
+def _provider_for(listed: Mapping[str, Any]) -> str:
+    if not listed or any(name in listed for name in _ON_THE_GPU):
+        return "cuda"
+    if CPU not in listed:
+        raise bad_argument(f"ep-cuda has none of the providers {list(listed)}. List {CUDA}.", ValueError)
+    warnings.warn(
+        f"The providers {list(listed)} name no NVIDIA GPU, so the model runs on onnx.reference, which is "
+        f"very slow. List {CUDA}, or call ep_cuda.ort.install() to use the GPU whatever is listed.",
+        FallbackWarning,
+        stacklevel=4,
+    )
+    return "cpu"
+
+
+def _listed(providers: Providers, provider_options: ProviderOptions) -> dict[str, Mapping[Any, Any]]:
+    if providers is None:
+        return {}
+    pairs: list[Any] = [None]
+    if isinstance(providers, Sequence) and not isinstance(providers, str):
+        if provider_options is None:
+            pairs = [(item, {}) if isinstance(item, str) else item for item in providers]
+        elif isinstance(provider_options, Sequence) and len(provider_options) == len(providers):
+            pairs = list(zip(providers, provider_options, strict=True))
+    listed: dict[str, Mapping[Any, Any]] = {}
+    for pair in pairs:
+        match pair:
+            case (str(name), Mapping() as options):
+                listed.setdefault(name, options)
+            case _:
+                raise bad_argument(
+                    "providers must be a list of names or of (name, dict) pairs, or a list of names with one "
+                    f"dict for each in provider_options. They are {providers!r} and {provider_options!r}.",
+                    ValueError,
+                )
+    return listed
+
+
+def _number(given: Mapping[str, Any], key: str, default: int) -> int:
+    """onnxruntime turns each value into a string first, so clients pass either."""
+    text = str(given.get(key, default)).lower()
+    try:
+        number = int({"true": "1", "false": "0"}.get(text, text).removesuffix(".0"))
+    except ValueError:
+        number = -1
+    if number < 0:
+        raise bad_argument(f"The option {key} must be a whole number from 0, not {given[key]!r}.", ValueError)
+    return number
