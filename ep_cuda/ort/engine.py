@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import ep_cuda
-from ep_cuda.core.errors import Error, InputError, StoppedError
+from ep_cuda.core.errors import Error, InputError
 from ep_cuda.device.arrays import DeviceArray
 from ep_cuda.graph.model import Model
 from ep_cuda.graph.source import ModelSource, Source
@@ -36,7 +36,9 @@ class Engine:
         executor = session._executor
         if os.fspath(options.optimized_model_filepath):
             editing.save(executor.model.source, options)
-        engine = cls(session, choice, describe(executor.model, executor._route(None, {}).analysis.facts))
+        engine = cls(
+            session, choice, describe(executor.model, executor.catalogue.route(None, {}).analysis.facts)
+        )
         if options.enable_profiling:
             engine.profiler = Profiler(executor, options.profile_file_prefix)
         return engine
@@ -90,10 +92,9 @@ class Engine:
         profiler = self.profiler
         if options is None and profiler is None:
             return session._executor.run(names, feeds, (), on_device)
-        if options and options.terminate:
-            raise StoppedError("The run was stopped.")
+        should_stop = None if options is None else lambda: options.terminate
         with profiler.recording() if profiler else contextlib.nullcontext() as watcher:
-            return session._executor.run(names, feeds, (), on_device, watcher)
+            return session._executor.run(names, feeds, (), on_device, watcher, should_stop)
 
     def _relax(self, feeds: Mapping[str, Any]) -> bool:
         """Models in use declare more than their feeds keep to, because onnxruntime does not check it."""

@@ -93,7 +93,12 @@ def translated(error: Error, *more: Kind) -> BaseException:
         kinds = InvalidArgument, Fail, ValueError
     elif isinstance(error, ModelError):
         kinds = InvalidGraph, InvalidArgument, NotImplemented, Fail
-    return catchable(str(error), *kinds, *more, type(error))
+    return catchable(str(error), *kinds, *more, _plain(error))
+
+
+def _plain(error: Error) -> Kind:
+    """Its nearest class that is made from a message alone."""
+    return next(kind for kind in type(error).__mro__ if kind.__module__ == Error.__module__)
 
 
 def unloadable(error: Error, model: object) -> BaseException:
@@ -101,10 +106,10 @@ def unloadable(error: Error, model: object) -> BaseException:
     if not isinstance(error, ModelError):
         return translated(error, RuntimeError if isinstance(model, str | os.PathLike | bytes) else TypeError)
     if isinstance(model, str | os.PathLike) and not os.path.exists(model):
-        return catchable(str(error), NoSuchFile, Fail, type(error))
+        return catchable(str(error), NoSuchFile, Fail, _plain(error))
     if _is_protobuf(model):
         return translated(error)
-    return catchable(str(error), InvalidProtobuf, InvalidArgument, Fail, type(error))
+    return catchable(str(error), InvalidProtobuf, InvalidArgument, Fail, _plain(error))
 
 
 def _is_protobuf(model: Any) -> bool:

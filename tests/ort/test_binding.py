@@ -162,6 +162,18 @@ def test_another_librarys_device_memory(cuda, skipped):
     assert {source.address, target.address, lender.address} <= allocations & set(cuda._all("memory"))
 
 
+def test_synchronize_inputs_waits_for_any_stream(cuda):
+    session = ep_cuda.ort.InferenceSession(TWO)
+    binding, stream, address = session.io_binding(), cuda.streamCreateWithFlags(1), cuda.malloc(X.nbytes)
+    binding.bind_input("x", "cuda", 0, np.float32, X.shape, address)
+    binding.bind_output("y")
+    cuda.memcpyAsync(address, X.ctypes.data, X.nbytes, 1, stream)
+    cuda.deviceSynchronize = lambda: cuda.streamSynchronize(stream)  # the mock's own knows only the default
+    binding.synchronize_inputs()
+    session.run_with_iobinding(binding)
+    assert_same(binding.copy_outputs_to_cpu(), [-X])
+
+
 def test_mistakes_are_named_and_write_nothing(ort):
     session, y, z = ort.InferenceSession(TWO), np.zeros_like(X), np.zeros_like(X[:2])
     binding = session.io_binding()

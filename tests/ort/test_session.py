@@ -261,6 +261,21 @@ def test_terminate_refuses_runs_until_it_is_cleared(ort):
     assert_same(session.run(["y"], {"x": X}, options), [-X])
 
 
+def test_terminate_stops_an_endless_loop_from_another_thread(ort):
+    endless = model(
+        """g (float[1] x) => (float[1] y) <bool yes = {1}> { y = Loop <body = b (int64 i, bool c, float[1] v)
+        => (bool d, float[1] w) { d = Identity(c) w = Neg(v) }> ("", yes, x) }"""
+    )
+    session, options, errors = ort.InferenceSession(endless), ort.RunOptions(), queue.SimpleQueue()
+    session.run_async(None, {"x": X[0, :1]}, lambda outputs, data, error: errors.put(error), None, options)
+    try:
+        with pytest.raises(queue.Empty):
+            errors.get(timeout=0.2)
+    finally:
+        options.terminate = True
+    assert "stop" in errors.get(timeout=120)
+
+
 def test_run_async(ort):
     session, calls = ort.InferenceSession(TWO), queue.SimpleQueue()
     session.run_async(["y"], {"x": X}, lambda *call: calls.put((threading.get_ident(), *call)), "mine")
