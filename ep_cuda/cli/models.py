@@ -80,7 +80,8 @@ def _download(repository: str, file: str, revision: str) -> Path:
     if not posixpath.splitext(file)[1]:
         with _reaching(f"the list of files of {repository}"):
             files = hub.list_repo_files(repository, revision=revision or None)
-        file = _only_model([name for name in files if name.startswith(file)], f"hf://{repository}/{file}")
+        within = posixpath.join(file, "")
+        file = _only_model([name for name in files if name.startswith(within)], f"hf://{repository}/{file}")
     path, folder = fetch(file), posixpath.dirname(file)
     for location in _external_files(path):
         # Loading refuses data from outside the model's folder, and says so.

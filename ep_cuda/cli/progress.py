@@ -6,7 +6,7 @@ import threading
 from collections.abc import Collection, Iterator
 from typing import TypeVar
 
-from rich.progress import BarColumn, Progress, TaskID, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TimeElapsedColumn
 
 from ep_cuda.cli.output import console
 from ep_cuda.device import progress
@@ -21,13 +21,13 @@ class _Bars:
         self._display: Progress | None = None
         self._lock = threading.Lock()
 
-    def add(self, label: str) -> TaskID:
+    def add(self, label: str, done: int = 0, total: int | None = None) -> TaskID:
         with self._lock:
             if self._display is None:
                 self._display = Progress(
                     "{task.description}",
                     BarColumn(),
-                    "{task.fields[count]}",
+                    TaskProgressColumn("{task.completed}/{task.total}"),
                     TimeElapsedColumn(),
                     console=console(stderr=True),
                     transient=True,
@@ -35,11 +35,11 @@ class _Bars:
                     refresh_per_second=4,  # drawing takes time from what is being timed
                 )
                 self._display.start()
-            return self._display.add_task(label, total=None, count="")
+            return self._display.add_task(label, total=total, completed=done)
 
     def update(self, task: TaskID, done: int, total: int) -> None:
         if self._display:
-            self._display.update(task, completed=done, total=total, count=f"{done}/{total}")
+            self._display.update(task, completed=done, total=total)
 
     def remove(self, task: TaskID) -> None:
         with self._lock:
@@ -59,11 +59,11 @@ _bars = _Bars()
 
 
 @contextlib.contextmanager
-def waiting(label: str) -> Iterator[TaskID | None]:
+def waiting(label: str, total: int | None = None) -> Iterator[TaskID | None]:
     if not sys.stderr.isatty():
         yield None
         return
-    task = _bars.add(label)
+    task = _bars.add(label, 0, total)
     try:
         yield task
     finally:
@@ -71,7 +71,7 @@ def waiting(label: str) -> Iterator[TaskID | None]:
 
 
 def counting(items: Collection[_Item], label: str) -> Iterator[_Item]:
-    with waiting(label) as task:
+    with waiting(label, len(items)) as task:
         for done, item in enumerate(items):
             if task is not None:
                 _bars.update(task, done, len(items))
@@ -94,8 +94,9 @@ def showing_compiles() -> Iterator[None]:
                 _bars.remove(task)
             task, earlier = None, counts
         elif counts.builds > earlier.builds:
-            task = _bars.add("Compiling kernels") if task is None else task
-            _bars.update(task, counts.done - earlier.done, counts.queued - earlier.queued)
+            batch = counts.done - earlier.done, counts.queued - earlier.queued
+            task = _bars.add("Compiling kernels", *batch) if task is None else task
+            _bars.update(task, *batch)
 
     try:
         with progress.observing(update):

@@ -1,5 +1,6 @@
 """`ep-cuda run`: one run, its outputs, and a comparison with the CPU."""
 
+import contextlib
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,9 +18,10 @@ def _path_option(*flags: str, help: str) -> Any:
 
 
 def _parse_tolerance(text: str) -> float:
-    if not 0 <= float(text) < float("inf"):
-        raise typer.BadParameter(f"{text!r} is not a number from 0.")
-    return float(text)
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < float("inf"):
+            return float(text)
+    raise typer.BadParameter(f"{text!r} is not a number from 0, such as 1e-3.")
 
 
 def _tolerance_option(flag: str, help: str) -> Any:

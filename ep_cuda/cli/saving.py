@@ -1,5 +1,6 @@
 """Writes values in the forms that --input reads."""
 
+import itertools
 import tempfile
 import zipfile
 from collections.abc import Collection, Mapping
@@ -36,6 +37,10 @@ def save(path: Path, values: Mapping[str, Any], ports: Mapping[str, Port], role:
         path.mkdir(exist_ok=True)
         for index, (name, value) in enumerate(values.items()):
             save(path / f"{role}_{index}.pb", {name: value}, ports, role)
+        for index in itertools.count(len(values)):  # an earlier save's, which would be read with these
+            if not (stale := path / f"{role}_{index}.pb").is_file():
+                break
+            stale.unlink()
         return
     # A failure leaves the old file as it was.
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".ep-cuda-") as folder:

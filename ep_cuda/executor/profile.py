@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ep_cuda.core.errors import DeviceError, printable
+from ep_cuda.device.dlpack import CUDA
 from ep_cuda.device.interface import BoundLaunch, Device, Dim3, Graph, Stream
 from ep_cuda.device.stopwatch import Stopwatch
 from ep_cuda.executor.executor import Executor
@@ -107,7 +108,9 @@ class Profile:
             times = {"ts": round(timed.start_us, 3), "dur": round(timed.duration_us, 3)}
             return {"name": name, "cat": kind, "ph": "X", "pid": process, "tid": track, **times, "args": args}
 
-        tracks = {_DEVICE_TRACK: self._device_name} | {run.thread: "host" for run in self.runs}
+        is_gpu = self._device is not None and self._device.dlpack_device[0] == CUDA
+        device = self._device_name if is_gpu else f"{self._device_name} (not a GPU's times)"
+        tracks = {_DEVICE_TRACK: device} | {run.thread: "host" for run in self.runs}
         events = [
             {"name": "thread_name", "ph": "M", "pid": process, "tid": track, "args": {"name": name}}
             for track, name in tracks.items()

@@ -2,6 +2,7 @@
 
 import json
 
+import onnx
 from typer.testing import CliRunner
 
 from ep_cuda.cli.app import app
@@ -21,3 +22,17 @@ def document(*arguments, status=0):
     result = invoke(*arguments, "--json")
     assert result.exit_code == status, result.output
     return json.loads(result.stdout, parse_constant=refuse)
+
+
+def saved(model, folder, name="model.onnx"):
+    onnx.save(model, folder / name)
+    return folder / name
+
+
+def failure(*arguments, status=1):
+    """The message, which stderr and the JSON document must both hold."""
+    result = invoke(*arguments, "--json")
+    assert result.exit_code == status, result.output
+    message = json.loads(result.stdout)["error"]
+    assert message in result.stderr and "unexpectedly" not in message
+    return message

@@ -1,0 +1,177 @@
+"""`ep-cuda run --check`, with kernels that are wrong on purpose."""
+
+import sys
+
+import numpy as np
+import pytest
+from onnx import helper
+
+from ep_cuda.cli import divergence
+from ep_cuda.cli.comparison import Tolerance, compare
+from ep_cuda.device import compiler
+from ep_cuda.device.emulator import device as emulator
+from ep_cuda.registry import table
+from tests.cli.commands import document, failure, invoke, saved
+from tests.models import BF16, build, f32, i64, random
+
+FEEDS = {"x": random((3, 16))}
+CHAIN = "a = Neg(x)  b = Softsign(a)  c = Abs(b)  y = Add(c, x)"
+OWN_OP = """
+import ep_cuda
+
+print("registering")
+ep_cuda.register_op("test", "Twice", '''
+template <class T> __global__ void Twice(const T* x, T* y, long long count) {
+  const long long i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < count) { y[i] = 0; y[i] += 2 * x[i]; }  // which wipes x[i] if the two are one
+}''', dtypes={"T": ["float32"]}, may_inplace=[("x", "y")], reference=%s)
+"""
+
+
+@pytest.fixture
+def spoil(monkeypatch):
+    """spoil(old, new) edits the CUDA that is compiled from now on. The cache's keys follow the text."""
+
+    def edit(old, new):
+        def edited(source):
+            return source._replace(text=source.text.replace(old, new))
+
+        headers, compile_kernel = compiler._included_headers, emulator.compile_kernel
+        monkeypatch.setattr(compiler, "_included_headers", lambda s: tuple(map(edited, headers(s))))
+        monkeypatch.setattr(
+            emulator,
+            "compile_kernel",
+            lambda k, *rest, **more: compile_kernel(k._replace(source=edited(k.source)), *rest, **more),
+        )
+
+    return edit
+
+
+@pytest.fixture
+def wrong_softsign(spoil):
+    spoil("x / (1 + fabs(x))", "x / (1.25f + fabs(x))")
+
+
+def checked(model, folder, *options, status=3, before=()):
+    arguments = *before, "run", saved(model, folder), "-p", "emulator", "--check", *options
+    return document(*arguments, status=status)["check"]
+
+
+def test_right_kernels_agree(provider, tmp_path):
+    arguments = "run", saved(build(CHAIN, FEEDS), tmp_path), "-p", provider, "--check"
+    check = document(*arguments, "--precision", "fp32")["check"]
+    assert (check["agrees"], check["rtol"], check["divergence"]) == (True, 1e-4, None)
+    assert check["outputs"][0]["max_error"] < 1e-6
+    assert "Every output agrees with the CPU (rtol 0.01)" in invoke(*arguments).stdout
+
+
+def test_a_wrong_kernel_is_named_although_it_ran_fused(wrong_softsign, tmp_path):
+    check = checked(build(CHAIN, FEEDS), tmp_path, "-o", tmp_path / "y.npy")
+    found = check["divergence"]
+    assert (found["node"], found["op_type"], found["output"]) == ("b", "Softsign", "b")
+    assert found["cause"] == "kernel" and "Softsign" in found["launches"][0]["kernel"]
+    assert not check["agrees"] and (tmp_path / "y.npy").exists()
+
+    result = invoke("run", tmp_path, "-p", "emulator", "--check")
+    assert result.exit_code == 3 and "The first node that diverges is 'b' (Softsign)." in result.stdout
+
+
+def test_the_tolerance_can_be_set(wrong_softsign, tmp_path):
+    """x / (1 + x) - x / (1.25 + x) peaks at 0.056."""
+    model = build(CHAIN, FEEDS)
+    assert checked(model, tmp_path, "--rtol", 0, "--atol", 0.06, status=0)["agrees"]
+    assert not checked(model, tmp_path, "--rtol", 0, "--atol", 0.05)["agrees"]
+
+
+def test_the_first_of_two_is_named_and_a_harmless_one_is_not(wrong_softsign, monkeypatch, tmp_path):
+    monkeypatch.setattr(divergence, "_FEWEST_NODES_IN_A_PART", 2)
+    nodes = "s = Softsign(x)  sign = Greater(s, zero)  a = Neg(x)  b = Abs(a)  c = Neg(b)"
+    model = build(f"{nodes}  d = Softsign(c)  y = Softsign(d)", FEEDS, "sign y", {"zero": f32(0)})
+    check = checked(model, tmp_path, "--no-fuse")
+    assert [bool(output["difference"]) for output in check["outputs"]] == [False, True]
+    assert check["divergence"]["node"] == "d"
+
+
+def test_a_node_in_a_branch_is_reported_as_its_outer_node(wrong_softsign, tmp_path):
+    branches = "then_branch = t () => (p) { p = Neg(a) }, else_branch = e () => (q) { q = Softsign(a) }"
+    model = build(f"a = Neg(x)  b = If <{branches}> (flag)  y = Abs(b)", FEEDS | {"flag": np.array(True)})
+    assert checked(model, tmp_path, "-i", "flag=true", "--no-fuse", status=0)["agrees"]
+    assert checked(model, tmp_path, "-i", "flag=false", "--no-fuse")["divergence"]["node"] == "b"
+
+
+def test_a_fault_that_only_fusion_has_is_found(spoil, tmp_path):
+    spoil("(Abs()(v2))", "(v2)")
+    found = checked(build(CHAIN, FEEDS), tmp_path)["divergence"]
+    assert (found["node"], found["cause"]) == ("c", "fusion")
+    assert [launch["nodes"] for launch in found["launches"]] == [["a", "b", "c"]]
+
+
+@pytest.fixture
+def own_op(monkeypatch, tmp_path):
+    """A model with the op Twice, and the options that import it."""
+    monkeypatch.setattr(table, "_registered", {})
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    model = build("a = Neg(x)  b = test.Twice(a)  y = Abs(b)", FEEDS)
+    model.opset_import.append(helper.make_opsetid("test", 1))
+
+    def write(reference="lambda x: 2 * x"):
+        (tmp_path / "own.py").write_text(OWN_OP % reference)
+        return model, ("--import", tmp_path / "own.py")
+
+    return write
+
+
+def test_a_kernel_that_is_wrong_only_in_place_is_found(own_op, tmp_path):
+    model, before = own_op()
+    found = checked(model, tmp_path, before=before)["divergence"]
+    assert (found["node"], found["cause"]) == ("b", "inplace")
+    assert checked(model, tmp_path, "--no-inplace", before=before, status=0)["agrees"]
+
+
+def test_an_op_without_a_reference_runs_but_cannot_be_checked(own_op, tmp_path):
+    model, before = own_op(reference=None)
+    message = failure(*before, "run", saved(model, tmp_path), "-p", "emulator", "--check")
+    assert "--check cannot compare" in message and "without a reference" in message
+
+
+def test_a_node_that_only_magnifies_a_small_error_is_not_called_wrong(spoil, tmp_path):
+    spoil("x / (1 + fabs(x))", "x / (1.001f + fabs(x))")
+    nodes = "a = Neg(x)  b = Softsign(a)  c = Greater(b, edge)  y = Not(c)"
+    model = build(nodes, {"x": f32([0, 0])}, constants={"edge": f32(0.4999)})
+    found = checked(model, tmp_path, "-i", "x=[-1, 3]", "--no-fuse")["divergence"]
+    assert (found["node"], found["cause"]) == ("c", "rounding")
+
+
+def test_random_numbers_are_not_called_a_fault(tmp_path):
+    model = build("a = Neg(x)  noise = RandomUniformLike(a)  y = Add(a, noise)", FEEDS)
+    found = checked(model, tmp_path, "--no-fuse")["divergence"]
+    assert (found["node"], found["cause"]) == ("noise", "random")
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "words"),
+    [
+        (f32([1, np.nan, np.inf, 0]), f32([1.00001, np.nan, np.inf, 1e-6]), None),
+        (f32([1, np.nan]), f32([1, 2]), "1 of 2 elements differ, such as nan at [1], where the CPU has 2.0"),
+        (f32([1, 2]), f32([1, np.nan]), "at [1]"),
+        (f32([np.inf]), f32([-np.inf]), "at [0]"),
+        (f32([3e38]), f32([np.inf]), "at [0]"),
+        (f32([-3e38, -3e38, 1]), f32([-3e38, -3e38, 2]), "at [2]"),
+        (f32([1e-12, 2e-12]), f32([1e-12, 3e-12]), "at [1]"),
+        (f32([1e-3]), f32([0]), "at [0]"),
+        (f32([1]).astype(BF16), f32([1.5]).astype(BF16), "at [0]"),
+        (i64(2**62), i64(2**62 + 1), "1 of 1 elements"),
+        (np.array(["a", "b"], object), np.array(["a", "c"], object), "at [1]"),
+        (f32([]), f32([]), None),
+        (f32([1]), f32([[1]]), "it is float32[1], and the CPU's is float32[1, 1]"),
+        ([f32(1), f32(2)], [f32(1), f32(3)], "in item 1"),
+        ([f32(1)], [], "it has 1 items"),
+        (None, None, None),
+        (f32([1, 2]), None, "the CPU's is empty"),
+        ([{1: 0.5}], [{1: 0.500001}], None),
+        ([{1: 0.5}], [{1: 0.6}], "in item 0"),
+    ],
+)
+def test_what_counts_as_a_difference(actual, expected, words):
+    difference = compare(actual, expected, Tolerance(1e-4, None)).difference
+    assert difference is None if words is None else words in difference
