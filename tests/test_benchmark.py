@@ -64,6 +64,11 @@ def test_a_rehearsal_of_scaling(capsys):
     assert (printed.count("| 15 times, "), printed.count("| 1.3 times, ")) == (len(long_graphs.FORMS), 2)
 
 
+@pytest.mark.full
+def test_a_rehearsal_of_endurance(capsys):
+    assert rehearse(capsys, "endurance").count("after closing | 0 bytes | 0 bytes, met") == 2
+
+
 def test_a_generator_that_forgets_its_cache_is_not_timed():
     weights = decoders.decoder_weights(decoders.TINY)
     text = decode.oracles_text(decoders.TINY, weights, 2, 2)

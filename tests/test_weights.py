@@ -3,7 +3,10 @@
 import numpy as np
 import pytest
 
+from ep_cuda.core import arrays
 from ep_cuda.core.arrays import flattened
+from ep_cuda.device.emulator import EmulatorDevice
+from ep_cuda.executor import storage
 from ep_cuda.executor.weights import Weights
 from tests.models import build, random
 
@@ -44,3 +47,49 @@ def test_large_initializers_and_their_transposes_reach_the_kernels(check):
         "a = Add(x, w)  b = Sub(x, twin)  v = Transpose(w)  c = Mul(t, v)", feeds, "a b c", constants
     )
     check(model, feeds, [x + w, x - w, x.T * w.T])
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    for module in (arrays, storage):
+        monkeypatch.setattr(module, "PIECE_BYTES", 4000)
+
+
+LAYOUTS = {
+    "dense": lambda a: a,
+    "reversed axes": lambda a: a.T,
+    "rotated": lambda a: a.transpose(1, 2, 0),
+    "backwards with gaps": lambda a: a[::-2, :, ::3],
+    "one long row": lambda a: a.ravel()[::2],
+    "broadcast": lambda a: np.broadcast_to(a[0, 0], (9, 300)),
+    "scalar": lambda a: a[0, 0, 0, ...],
+    "empty": lambda a: a[:0].T,
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_weight_travels_in_bounded_pieces(small_pieces, layout):
+    array, device, waiting = LAYOUTS[layout](random((7, 5, 300))), EmulatorDevice(), []
+    stream, memory, arrived = (
+        device.create_stream(),
+        device.allocate(array.nbytes),
+        np.empty_like(array, order="C"),
+    )
+    upload = stream.upload
+    stream.upload = lambda address, host: (
+        upload(address, host),
+        waiting.append((len(stream.queue), host.size)),
+    )
+    storage.upload([(memory.address, array)], stream)
+    stream.download(arrived.reshape(-1).view(np.uint8), memory.address)
+    stream.synchronize()
+    assert np.array_equal(arrived, array)
+    assert all(queued <= 3 and nbytes <= 4000 for queued, nbytes in waiting)
+
+
+def test_tied_weights_are_compared_in_pieces(small_pieces):
+    weights, table = Weights(), random((300, 70))
+    first, changed = weights.tensor("table", table, None), np.asfortranarray(table)
+    assert weights.tensor("tied", changed.copy("F"), None).buffer is first.buffer
+    changed[-1, -2] += 1
+    assert weights.tensor("changed", changed, None).buffer is not first.buffer

@@ -19,30 +19,30 @@ Reader = Callable[[Run], Any]
 
 def readers(segment: Segment, staged: Mapping[Tensor, Array]) -> list[Reader]:
     """`staged` says where each download lands. The readers do not keep the segment alive."""
-    is_for_caller = segment.pause is None
+    return [_reader(value, segment, staged) for value in segment.results]
 
-    def reader(value: Value) -> Reader:
-        if value is None:
-            return lambda run: None
-        if isinstance(value, HostObject):
-            return lambda run: run.values[value.host_index]
-        if isinstance(value, TensorSequence):
-            items = [reader(item) for item in value.items]
-            return lambda run: [item(run) for item in items]
-        if value in segment.left_on_device:
-            return _on_device(value, segment.memory.places[value.buffer], segment.left_on_device[value])
-        if not value.size:
-            return lambda run: np.empty(value.shape, value.dtype)
-        if (index := value.buffer.host_index) is not None:
-            part = slice(value.offset, value.offset + value.size)
-            return lambda run: run.values[index].reshape(-1)[part].reshape(value.shape).copy()
-        known = value.data
-        if known is not None and not is_for_caller:
-            return lambda run: known  # a weight is read-only, so the CPU provider can borrow it
-        source = staged[value] if known is None else known
-        return lambda run: source.copy()
 
-    return [reader(value) for value in segment.results]
+def _reader(value: Value, segment: Segment, staged: Mapping[Tensor, Array]) -> Reader:
+    # Not nested: a closure that calls itself is a cycle, and would keep graphs and pinned memory alive.
+    if value is None:
+        return lambda run: None
+    if isinstance(value, HostObject):
+        return lambda run: run.values[value.host_index]
+    if isinstance(value, TensorSequence):
+        items = [_reader(item, segment, staged) for item in value.items]
+        return lambda run: [item(run) for item in items]
+    if value in segment.left_on_device:
+        return _on_device(value, segment.memory.places[value.buffer], segment.left_on_device[value])
+    if not value.size:
+        return lambda run: np.empty(value.shape, value.dtype)
+    if (index := value.buffer.host_index) is not None:
+        part = slice(value.offset, value.offset + value.size)
+        return lambda run: run.values[index].reshape(-1)[part].reshape(value.shape).copy()
+    known = value.data
+    if known is not None and segment.pause is not None:
+        return lambda run: known  # a weight is read-only, so the CPU provider can borrow it
+    source = staged[value] if known is None else known
+    return lambda run: source.copy()
 
 
 def _on_device(tensor: Tensor, place: Place, room: tuple[int, int] | None) -> Reader:

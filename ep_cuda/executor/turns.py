@@ -121,8 +121,7 @@ def _living() -> list[Turns]:
 
 
 def _evict_neighbours(context: Context) -> None:
-    if gc.isenabled():
-        gc.collect()  # sessions and arrays that only cycles keep alive
+    gc.collect()  # sessions and arrays that only cycles keep alive
     for turns in _living():
         turns._evict_if_idle(context.device.memory_space)
 
