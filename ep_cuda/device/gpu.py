@@ -19,10 +19,9 @@ from ep_cuda.device.compiler import compile_kernels, import_cupy, nvrtc_version
 from ep_cuda.device.cublaslt import CublasLt, CublasLtFunction, open_cublaslt
 from ep_cuda.device.gpu_calls import AFTER_FORK, NOT_INITIALISED, Calls
 from ep_cuda.device.interface import BoundLaunch, Bytes, Device, Function, Graph, Lent, Memory, Stream
-from ep_cuda.device.kernel import CompiledKernel, Kernel, read_signature
+from ep_cuda.device.kernel import OLDEST_ARCHITECTURE, CompiledKernel, Kernel, read_signature
 from ep_cuda.device.library import LibraryCall
 
-OLDEST_ARCHITECTURE = 75
 _MAX_DYNAMIC_SHARED_SIZE = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _LONGEST_PITCH = 2**31 - 1
 _WITHOUT_A_GPU = 'To run the same kernels without a GPU, slowly, pass provider="emulator".'

@@ -7,7 +7,8 @@ from rich.text import Text
 
 from ep_cuda.cli.failures import FAILED
 from ep_cuda.cli.options import JsonOption
-from ep_cuda.cli.output import console, emit, say, text
+from ep_cuda.cli.output import emit, say, text
+from ep_cuda.cli.progress import waiting
 
 
 def doctor(
@@ -20,7 +21,7 @@ def doctor(
     """Check the driver, the card and the packages, and say how to mend what is wrong."""
     from ep_cuda.cli.doctor.examination import examine
 
-    with console(stderr=True).status("Checking"):
+    with waiting("Checking"):
         report = examine(device_id, gpu=gpu)
     emit(as_json, report, lambda: _show(report))
     raise typer.Exit(0 if report["ok"] else FAILED)

@@ -65,8 +65,12 @@ def uninstall(names: Iterable[str]) -> list[str]:
     return commands + (_pip("uninstall", *pips) if pips else [])
 
 
+def _has_pip() -> bool:
+    return importlib.util.find_spec("pip") is not None
+
+
 def _pip(verb: str, *arguments: str) -> list[str]:
-    has_pip = importlib.util.find_spec("pip") is not None
+    has_pip = _has_pip()
     if not has_pip and shutil.which("uv"):
         return [shlex.join(["uv", "pip", verb, "--python", sys.executable, *arguments])]
     python = shlex.quote(sys.executable)
