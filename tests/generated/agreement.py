@@ -50,12 +50,21 @@ def check_case(case, provider="emulator"):
     return _features(case, paths[True, True], paths[True, False])
 
 
-def _open_session(model, provider, inplace, fuse):
+def check_plan(case, fuse=True):
+    """Only verifies the first call's plan, which runs and compiles nothing unless it depends on data."""
+    call = case.calls[0]
+    with _verifying(case) as verifier:
+        session = _open_session(case.model, "emulator", True, fuse, rehearses=False)
+        report = session.explain(_feeds(session, call), donate=call.donate, on_device=call.on_device)
+        verifier.verify(report._segments)
+
+
+def _open_session(model, provider, inplace, fuse, *, rehearses):
     """Loading makes its dry run, but compiles nothing ahead: most of those kernels would never run."""
     compile_ahead = Executor._compile_ahead
 
     def dry_run(executor, route):
-        if inplace and fuse:
+        if rehearses:
             with mock.patch.object(executor._device_provider.device, "load"):
                 compile_ahead(executor, route)
 
@@ -65,12 +74,17 @@ def _open_session(model, provider, inplace, fuse):
 
 
 @contextlib.contextmanager
-def _as_if_large():
-    with (
-        mock.patch.object(specialise, "_LONGEST_UNROLLING", 1),
-        mock.patch.object(packing, "_neighbours", lambda blocks: None),
-    ):
-        yield
+def _verifying(case):
+    with contextlib.ExitStack() as patches:
+        if case.as_if_large:
+            patches.enter_context(mock.patch.object(specialise, "_LONGEST_UNROLLING", 1))
+            patches.enter_context(mock.patch.object(packing, "_neighbours", lambda blocks: None))
+        yield patches.enter_context(Verifier().watching())
+
+
+def _feeds(session, call):
+    on_device = {name: _each(session.to_device, call.feeds[name]) for name in call.device_feeds}
+    return copy.deepcopy(call.feeds) | on_device
 
 
 def _run_calls(case, model, provider, inplace, fuse):
@@ -82,20 +96,17 @@ def _run_calls(case, model, provider, inplace, fuse):
         paths[-1].append(segment)
         return execute(context, segment, *arguments)
 
-    with Verifier().watching() as verifier, _as_if_large() if case.as_if_large else contextlib.nullcontext():
-        session = _open_session(model, provider, inplace, fuse)
+    with _verifying(case) as verifier:
+        session = _open_session(model, provider, inplace, fuse, rehearses=inplace and fuse)
         for number, call in enumerate(case.calls):
-            feeds = copy.deepcopy(call.feeds)
-            feeds |= {name: _each(session.to_device, feeds[name]) for name in call.device_feeds}
+            feeds, manner = _feeds(session, call), {"donate": call.donate, "on_device": call.on_device}
             paths.append([])
             # explain plans for all outputs, and takes a donated feed to be on the device.
             is_comparable = not call.outputs and set(call.donate) <= set(call.device_feeds)
             is_explained = number == _EXPLAINED_CALL and inplace and fuse and is_comparable
-            report = (
-                session.explain(feeds, donate=call.donate, on_device=call.on_device) if is_explained else None
-            )
+            report = session.explain(feeds, **manner) if is_explained else None
             with _noting(f"in call {number}"), mock.patch.object(Context, "execute", traced):
-                results.append(session.run(call.outputs, feeds, donate=call.donate, on_device=call.on_device))
+                results.append(session.run(call.outputs, feeds, **manner))
                 if paths[-1] not in paths[:-1]:
                     verifier.verify(paths[-1], inplace)
             if report:

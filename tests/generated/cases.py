@@ -9,8 +9,8 @@ from hypothesis import strategies
 from onnx import helper
 
 from tests.generated.builder import Builder, Plan
-from tests.generated.moves_arithmetic import FORMULAS, REGIONS, ROWS, TYPES
-from tests.generated.moves_control import PAUSES, SEQUENCES, SUBGRAPHS
+from tests.generated.moves_arithmetic import FORMULAS, REGIONS, ROWS, TYPES, cast
+from tests.generated.moves_control import PAUSES, SEQUENCES, SUBGRAPHS, cut_by_data, visit_the_host
 from tests.generated.moves_layers import IMAGES, PRODUCTS
 from tests.generated.moves_layout import COPIES, VIEWS
 from tests.generated.values import BOOL, F16, F32, I32, I64, Size, fixed, product
@@ -30,6 +30,12 @@ class Vocabulary:
 
 
 EVERYTHING = Vocabulary()
+# Every way to share memory, with few kernels to compile.
+PLAIN = Vocabulary(
+    (COPIES, SUBGRAPHS, SEQUENCES, [cast, cut_by_data, visit_the_host]), (F32,), FORMULAS[:1], (0,)
+)
+# Nothing depends on data, so plans are made without running anything.
+STRAIGHT = Vocabulary((COPIES, TYPES, ROWS, PRODUCTS, IMAGES), (F32,), joins=(0, 1, 20), on_device=40)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,85 @@
+"""Generated graphs give the same results however they are run, from plans that the verifier accepts."""
+
+import onnx
+import pytest
+from hypothesis import HealthCheck, given, settings
+
+from tests.generated.__main__ import main
+from tests.generated.agreement import check_case, check_plan
+from tests.generated.cases import EVERYTHING, PLAIN, STRAIGHT, case_of, cases
+
+
+def seeded(examples):
+    """A compile can take seconds, and the same graphs are drawn each time."""
+    return settings(
+        max_examples=examples,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+
+
+@seeded(25)
+@given(case=cases(PLAIN))
+def test_results_agree(provider, case):
+    check_case(case, provider)
+
+
+@pytest.mark.full
+@seeded(300)
+@given(case=cases(EVERYTHING))
+def test_results_agree_with_all_families(provider, case):
+    check_case(case, provider)
+
+
+@seeded(100)
+@given(case=cases(STRAIGHT))
+def test_plans_are_sound(case):
+    check_plan(case)
+
+
+def test_each_feature_is_met(provider):
+    """So that the generator cannot lose one unnoticed. Seeds are tried until all have been."""
+    missing = {
+        "an output in place",
+        "a refusal to work in place",
+        "several segments",
+        "a subgraph",
+        "values that a loop collects",
+        "a sequence",
+        "an empty feed",
+        "changing shapes",
+        "several dtypes",
+        "an input that is an output",
+        "a donated buffer overwritten",
+        "an output left on the device",
+    }
+    for seed in range(200):
+        if not (missing := missing - check_case(case_of(seed, PLAIN), provider)):
+            break
+    assert not missing
+
+
+def test_the_graphs_are_valid():
+    for seed in range(100):
+        onnx.checker.check_model(case_of(seed).model, full_check=True)
+
+
+def test_the_long_run_resumes_and_reports_failures(tmp_path, monkeypatch, capsys):
+    checked, broken = [], {4}
+
+    def check(seed, provider):
+        checked.append(seed)
+        assert seed not in broken
+        return {"a feature"}
+
+    monkeypatch.setattr("tests.generated.__main__.case_of", int)
+    monkeypatch.setattr("tests.generated.__main__.check_case", check)
+    options = ["--seed", "3", "--log", str(tmp_path / "log")]
+    assert main([*options, "--graphs", "3"]) == 1
+    assert "1 failed: [4]" in capsys.readouterr().out
+    broken.clear()
+    assert main([*options, "--graphs", "4"]) == 0
+    assert checked == [3, 4, 5, 4, 6]
+    assert "4 with a feature" in capsys.readouterr().out
