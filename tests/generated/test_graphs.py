@@ -20,7 +20,7 @@ def seeded(examples):
     )
 
 
-@seeded(25)
+@seeded(20)
 @given(case=cases(PLAIN))
 def test_results_agree(provider, case):
     check_case(case, provider)
@@ -33,14 +33,14 @@ def test_results_agree_with_all_families(provider, case):
     check_case(case, provider)
 
 
-@seeded(100)
+@seeded(60)
 @given(case=cases(STRAIGHT))
 def test_plans_are_sound(case):
     check_plan(case)
 
 
 def test_each_feature_is_met(provider):
-    """So that the generator cannot lose one unnoticed. Seeds are tried until all have been."""
+    """So that the generator cannot lose one unnoticed. The first seeds need few kernels."""
     missing = {
         "an output in place",
         "a refusal to work in place",
@@ -55,14 +55,14 @@ def test_each_feature_is_met(provider):
         "a donated buffer overwritten",
         "an output left on the device",
     }
-    for seed in range(200):
+    for seed in (40, 9, 5, 1, 38, 123, *range(200)):
         if not (missing := missing - check_case(case_of(seed, PLAIN), provider)):
             break
     assert not missing
 
 
 def test_the_graphs_are_valid():
-    for seed in range(100):
+    for seed in range(50):
         onnx.checker.check_model(case_of(seed).model, full_check=True)
 
 

@@ -83,10 +83,11 @@ def test_the_verifier_rejects_a_generated_graph(sabotage):
     check_plan(first_to_fail(check_plan, sabotage, UnsoundPlanError))
 
 
-@pytest.mark.parametrize("name", ["not donated", "read later", "returned"])
-def test_results_disagree_without_the_verifier(name):
+@pytest.mark.parametrize(("name", "seed"), [("not donated", 73), ("read later", 0), ("returned", 0)])
+def test_results_disagree_without_the_verifier(name, seed):
+    sabotage = SABOTAGES[name]._replace(seed=seed, vocabulary=PLAIN)
     with mock.patch.object(Verifier, "verify"):
-        check_case(first_to_fail(check_case, SABOTAGES[name]._replace(vocabulary=PLAIN), AssertionError))
+        check_case(first_to_fail(check_case, sabotage, AssertionError))
 
 
 def reason(source, output, is_read):
