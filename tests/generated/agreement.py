@@ -11,8 +11,8 @@ import numpy as np
 import ep_cuda
 from ep_cuda.core.tensor import COLLECTED
 from ep_cuda.executor import specialise
+from ep_cuda.executor.catalogue import Catalogue
 from ep_cuda.executor.context import Context
-from ep_cuda.executor.executor import Executor
 from ep_cuda.memory import packing
 from tests.generated.verifier import Verifier
 from tests.harness import as_bytes, assert_same
@@ -61,14 +61,14 @@ def check_plan(case, fuse=True):
 
 def _open_session(model, provider, inplace, fuse, *, rehearses):
     """Loading makes its dry run, but compiles nothing ahead: most of those kernels would never run."""
-    compile_ahead = Executor._compile_ahead
+    expected_kernels = Catalogue.expected_kernels
 
-    def dry_run(executor, route):
+    def dry_run(catalogue, route):
         if rehearses:
-            with mock.patch.object(executor._device_provider.device, "load"):
-                compile_ahead(executor, route)
+            expected_kernels(catalogue, route)
+        return []
 
-    with warnings.catch_warnings(), mock.patch.object(Executor, "_compile_ahead", dry_run):
+    with warnings.catch_warnings(), mock.patch.object(Catalogue, "expected_kernels", dry_run):
         warnings.simplefilter("ignore", ep_cuda.FallbackWarning)
         return _Session(model, provider, precision="fp32", inplace=inplace, fuse=fuse)
 

@@ -1,5 +1,8 @@
 """Generated graphs give the same results however they are run, from plans that the verifier accepts."""
 
+import itertools
+from dataclasses import replace
+
 import onnx
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -55,8 +58,10 @@ def test_each_feature_is_met(provider):
         "a donated buffer overwritten",
         "an output left on the device",
     }
-    for seed in (40, 9, 5, 1, 38, 123, *range(200)):
-        if not (missing := missing - check_case(case_of(seed, PLAIN), provider)):
+    firsts = (case_of(seed, PLAIN) for seed in (40, 9, 5, 1, 38))
+    others = (case_of(seed, replace(PLAIN, on_device=100)) for seed in range(200))
+    for case in itertools.chain(firsts, others):
+        if not (missing := missing - check_case(case, provider)):
             break
     assert not missing
 
