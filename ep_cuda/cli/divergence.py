@@ -46,14 +46,10 @@ class Divergence:
 
 def reopened(session: InferenceSession, model: Model | None = None, **changes: Any) -> InferenceSession:
     """With other options, on the model that is already loaded or on a part of it."""
-
-    class Loaded(InferenceSession):
-        def _load(self, source: object) -> Model:
-            return model or session._executor.model
-
+    loaded: Any = model or session._executor.model
     options: dict[str, Any] = {**session._options, "memory_limit": None, **changes}
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # the user has had it
-        return Loaded(b"", **options)
+        return InferenceSession(loaded, **options)
 
 
 def find_divergence(

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import inspect
 import posixpath
 import re
 import sys
@@ -12,7 +13,7 @@ from urllib.parse import unquote
 
 import onnx
 
-from ep_cuda.core.errors import Error, ModelError
+from ep_cuda.core.errors import Error, ModelError, printable
 
 _HUB_NAME = re.compile(
     r"hf://(?P<repository>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?(?:/(?P<file>.*))?",
@@ -75,7 +76,7 @@ def _download(repository: str, file: str, revision: str) -> Path:
 
     def fetch(name: str) -> Path:
         with _reaching(f"{name!r} of {repository}"):
-            return Path(hub.hf_hub_download(repository, name, revision=revision or None))
+            return Path(hub.hf_hub_download(repository, name, revision=revision or None, **_own_bar(name)))
 
     if not posixpath.splitext(file)[1]:
         with _reaching(f"the list of files of {repository}"):
@@ -88,6 +89,19 @@ def _download(repository: str, file: str, revision: str) -> Path:
         if not posixpath.normpath(location).startswith(("/", "../")):
             fetch(posixpath.normpath(posixpath.join(folder, location)))
     return path
+
+
+def _own_bar(name: str) -> dict[str, Any]:
+    """The hub's bar stays on the screen, and its label fills half a line. Older versions allow no other."""
+    import huggingface_hub as hub
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Bar(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            label = printable(posixpath.basename(name))
+            super().__init__(*arguments, **options | {"desc": label, "leave": False})  # type: ignore[no-untyped-call]
+
+    return {"tqdm_class": Bar} if "tqdm_class" in inspect.signature(hub.hf_hub_download).parameters else {}
 
 
 @contextlib.contextmanager

@@ -1,11 +1,12 @@
 """Printing. Results go to stdout and all else to stderr, and no string is ever read as markup."""
 
+import functools
 import json
 import math
 import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TextIO
 
 from rich import box
 from rich.console import Console
@@ -19,8 +20,13 @@ _UNLIMITED_WIDTH = 100_000
 
 def console(*, stderr: bool = False) -> Console:
     """In a pipe or a file, no line is wrapped."""
-    width = None if (sys.stderr if stderr else sys.stdout).isatty() else _UNLIMITED_WIDTH
-    return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+    return _console_on(sys.stderr if stderr else sys.stdout)
+
+
+@functools.lru_cache(maxsize=2)  # a note appears above a progress bar only if they share their console
+def _console_on(file: TextIO) -> Console:
+    width = None if file.isatty() else _UNLIMITED_WIDTH
+    return Console(file=file, width=width, markup=False, emoji=False, highlight=False)
 
 
 def text(content: object, style: str = "") -> Text:

@@ -32,6 +32,7 @@ class _Bars:
                     console=console(stderr=True),
                     transient=True,
                     redirect_stdout=False,
+                    redirect_stderr=False,
                     refresh_per_second=4,  # drawing takes time from what is being timed
                 )
                 self._display.start()

@@ -5,6 +5,7 @@ from pathlib import Path
 import onnx
 
 from ep_cuda.cli.models import find_model
+from ep_cuda.cli.progress import waiting
 from ep_cuda.core.errors import Error
 from ep_cuda.device.interface import Device
 from ep_cuda.session import InferenceSession
@@ -30,15 +31,16 @@ def open_session(
         if device is None:
             require_device(provider, device_id)
         model = find_model(model)
-    return (OnDevice if device else InferenceSession)(
-        model,
-        str(provider),
-        precision=str(precision),
-        fuse=fuse,
-        inplace=inplace,
-        device_id=device_id,
-        memory_limit=memory_limit,
-    )
+    with waiting("Loading the model"):
+        return (OnDevice if device else InferenceSession)(
+            model,
+            str(provider),
+            precision=str(precision),
+            fuse=fuse,
+            inplace=inplace,
+            device_id=device_id,
+            memory_limit=memory_limit,
+        )
 
 
 def require_device(provider: str, device_id: int) -> None:

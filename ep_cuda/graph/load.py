@@ -16,7 +16,9 @@ from ep_cuda.registry.declaration import MICROSOFT
 from ep_cuda.registry.table import registered
 
 
-def load_model(source: "ModelSource | Source", memory_limit: int | None = None) -> Model:
+def load_model(source: "ModelSource | Source | Model", memory_limit: int | None = None) -> Model:
+    if isinstance(source, Model):  # `run --check` opens sessions on parts of one
+        return source
     origin = describe_origin(source)
     try:
         return _convert(read_source(source), memory_limit)
