@@ -221,5 +221,8 @@ class Segment:
 
     @property
     def cost(self) -> int:
-        constant_bytes = sum(buffer.nbytes for buffer in self.constants)
+        """A result that the host computed while specialising is kept too, though no launch reads it."""
+        returned = (tensor.buffer for result in self.results for tensor in tensors_in(result))
+        known = {buffer for buffer in returned if buffer.contents is not None and not buffer.is_weight}
+        constant_bytes = sum(buffer.nbytes for buffer in known.union(self.constants))
         return _SEGMENT_COST + len(self.launches) + constant_bytes // _CONSTANT_BYTES_PER_LAUNCH

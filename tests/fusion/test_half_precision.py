@@ -8,7 +8,7 @@ import ep_cuda
 from bench import models, resnet
 from ep_cuda.core.dtypes import FLOAT16
 from ep_cuda.device.recording import RecordingDevice
-from ep_cuda.executor.executor import Executor
+from ep_cuda.executor.catalogue import Catalogue
 from ep_cuda.graph.facts import with_nested
 from tests.harness import assert_same, launches, session_on
 from tests.models import build, f32, i64, random
@@ -62,7 +62,7 @@ def oracle(model, feeds):
 
 @pytest.fixture
 def without_compiling(monkeypatch):
-    monkeypatch.setattr(Executor, "_compile_ahead", lambda *arguments: None)
+    monkeypatch.setattr(Catalogue, "expected_kernels", lambda *arguments: [])
 
 
 @pytest.fixture
