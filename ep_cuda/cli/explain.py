@@ -69,7 +69,7 @@ def explain(
     as_json: o.JsonOption = False,
 ) -> None:
     """Show where the nodes run, what is fused, and what works in place. Needs no GPU."""
-    from ep_cuda.cli.explanation import describe_inputs, show_explanation
+    from ep_cuda.cli.explanation import conditions, show_explanation
     from ep_cuda.cli.feeds import feeds_and_origins
     from ep_cuda.cli.filling import choose_cards
     from ep_cuda.cli.models import find_model
@@ -112,14 +112,18 @@ def explain(
     else:
         report = plan(None)
         basis = f"Planned on the device '{report._device}'."
-    fed = summarise_inputs(*made[0])
-    notes = [basis, describe_inputs(fed)]
+    fed, facts = summarise_inputs(*made[0]), report.to_dict()
+    notes = [basis, *conditions(fed, facts)]
+    if memory_limit and facts["arena_bytes"] > memory_limit:
+        note(
+            f"The arena alone exceeds the limit of {memory_limit:,} bytes, so such a run would fail.",
+            "Warning",
+        )
     if html:
         # A page is passed on, and the folders above a model may be private.
         title = model if "://" in model else Path(model).name
         html.write_text(render_page(report, title, notes), encoding="utf-8", newline="\n")
         note(str(html), "Wrote", "green")
-    facts = report.to_dict()
     emit(
         as_json,
         {"planned": basis, "inputs": fed, **facts},

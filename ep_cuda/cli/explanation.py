@@ -1,7 +1,7 @@
 """A report, printed for people: the whole in a few tables, or every item."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from ep_cuda.cli.output import say, show_table
@@ -16,9 +16,12 @@ _MOST_ROWS = 12
 _MOST_OPS = 5
 
 
-def describe_inputs(inputs: Iterable[_Facts]) -> str:
+def conditions(inputs: Iterable[_Facts], facts: _Facts) -> Iterator[str]:
+    """The runs that the program is for."""
     forms = ["{name} {type}{shape}".format_map(entry) for entry in inputs]
-    return f"Inputs: {some(forms, 6) or 'none'}."
+    yield f"Inputs: {some(forms, 6) or 'none'}."
+    if lengths := facts["cache_lengths"]:
+        yield "One program serves caches of {:,} to {:,} rows.".format(*lengths)
 
 
 def show_explanation(report: Report, facts: _Facts, notes: Sequence[str], everything: bool) -> None:
@@ -103,8 +106,6 @@ def _show_figures(facts: _Facts) -> None:
     say(f"Launches: {len(facts['launches']):,}")
     say(f"Arena: {facts['arena_bytes']:,} bytes, of which {facts['live_bytes']:,} are live at the peak")
     say(f"Waits for the device before the end: {facts['host_syncs']:,}")
-    if lengths := facts["cache_lengths"]:
-        say("One program serves caches of {:,} to {:,} rows".format(*lengths))
 
 
 def _grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
@@ -116,7 +117,7 @@ def _grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key,
 
 
 def _tally(op_types: Iterable[str]) -> str:
-    return some([f"{count} {op_type}" for op_type, count in Counter(op_types).most_common()], _MOST_OPS)
+    return some([f"{count:,} {op_type}" for op_type, count in Counter(op_types).most_common()], _MOST_OPS)
 
 
 def _chain(op_types: Collection[str]) -> str:

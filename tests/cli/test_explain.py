@@ -82,6 +82,12 @@ def test_outputs_can_stay_on_the_device(model):
     assert not document("explain", model, "--on-device", "*", "--donate", "x")["refused_inplace"]
 
 
+def test_an_arena_beyond_the_limit_gets_a_warning(tmp_path):
+    model = saved(build("y = MatMul(x, x)", {"x": random((512, 512))}), tmp_path)
+    small, ample = (invoke("explain", model, "--memory-limit", size).stderr for size in ("1MB", "4MB"))
+    assert ("exceeds the limit of 1,000,000 bytes" in small, ample) == (True, "")
+
+
 def test_the_summary_and_the_whole(model):
     summary, whole = (invoke("explain", model, "--no-fuse", *more).stdout for more in ([], ["--all"]))
     assert re.search(r"3 +in kernels +1 Neg, 1 Abs, 1 Add", summary)

@@ -110,6 +110,8 @@ def test_names_stay_text(visit, name):
 
 def test_search_sort_and_keys(visit):
     page = visit(CASES["fallback"].report())
+    page.get_by_role("button", name="The input is read again later").click()
+    assert [row[1] for row in rows(page)] == ["a"]
     page.get_by_role("button", name="on the CPU").click()
     assert [row[:3] for row in rows(page)] == [["b", "Binarizer", "cpu"]]
     page.keyboard.press("/")

@@ -79,7 +79,7 @@ function paintChart(brush) {
 
 function paintScale(brush, { slot, top, bottom, extent, edges, y }) {
   brush.fill("panel", MARGIN.left, top, layout.right, bottom);
-  const isTall = bottom - top > 70 && hasOffsets(slot);
+  const isTall = bottom - top > 70 && isPlanned(slot);
   brush.text("ink", SLOTS[slot], MARGIN.left - 8, isTall ? bottom - 6 : (top + bottom) / 2, "right");
   const interval = 2 ** Math.ceil(Math.log2(Math.max(1, (extent * 32) / (bottom - top))));
   const evenly = Array.from({ length: Math.floor(extent / interval) }, (_, n) => (n + 1) * interval);

@@ -24,7 +24,7 @@ const paragraph = (...parts) => element("p", {}, ...parts);
 const faint = (text) => element("div", { className: "faint" }, text);
 const pair = (name, value) => element("div", { className: "pair" }, name, element("span", {}, value));
 const fact = (name, value) => pair(faint(name), value);
-const action = (text, onclick) => element("button", { className: "link", onclick }, text);
+const action = (text, onclick) => element("button", { className: "link", onclick }, breakable(text));
 
 function entry(thing, text, note) {
   const link = action(tail(text, 120), () => select(thing, { moves: true }));
@@ -39,7 +39,7 @@ function section(title, items, describe) {
   return [element("h3", {}, title), ...listed, rest > 0 && faint(`and ${count(rest)} more`)];
 }
 
-const heading = (kind, name) => [element("h3", {}, kind), element("h2", {}, name)];
+const heading = (kind, name) => [element("h3", {}, kind), element("h2", {}, breakable(name))];
 const launchEntry = (launch) => entry(launch, launchName(launch), launch.ops);
 
 function verdict({ buffer, input, kind, refusals }) {
@@ -115,13 +115,13 @@ function overviewPane() {
   const refused = tally(decisions.filter((decision) => decision.kind), (decision) => decision.kind);
   const kinds = tally(launches, (launch) => launch.kind);
   const atPeak = buffers.filter(({ box, first, last }) =>
-    box?.slot === "arena" && first <= peakStep && peakStep <= last && !(first === peakStep && box.first < first));
+    isPlanned(box?.slot) && first <= peakStep && peakStep <= last && !(first === peakStep && box.first < first));
   return [
     ...section(counted(nodes.length, "node"), places, ([place, text]) =>
       finder("Nodes", () => "is:" + place)(text, placed.get(place))),
     ...section(counted(launches.length, "launch", "launches"), kinds, ([kind, number]) =>
       finder("Launches", () => "is:" + kind)(kind, number)),
-    ...section("Why not in place", refused, (found) => finder("Not in place", String)(...found)),
+    ...section("Why not in place", refused, (found) => finder("Not in place", (kind) => `"${kind}"`)(...found)),
     ...section(`Live at the peak, ${stepName(peakStep)}`, atPeak.sort((a, b) => b.bytes - a.bytes).slice(0, 8),
       (buffer) => pair(entry(buffer, stem(buffer.name)), size(buffer.bytes))),
     element("h3", {}, "How to read this"),

@@ -22,6 +22,9 @@ const tail = (name, most) => (name.length > most ? "\u2026" + name.slice(1 - mos
 // PyTorch ends nearly every name so, which would be all that a narrow box showed.
 const stem = (name) => name.replace(/(?<=.)_output_0$/, "");
 
+// A long name wraps after its slashes.
+const breakable = (name) => name.split(/(?<=\/)/).flatMap((part) => [part, element("wbr")]);
+
 function tally(items, key) {
   const counts = new Map();
   for (const item of items) counts.set(key(item), (counts.get(key(item)) ?? 0) + 1);

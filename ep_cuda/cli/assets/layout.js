@@ -59,7 +59,9 @@ function fitted(band, visible) {
     stacked.set(box.offset, end);
     end += box.bytes;
   }
-  const start = (box) => stacked.get(box.offset) ?? box.offset;
+  // The parameter block lies before the inputs, and is not drawn.
+  const base = band.slot === "inputs" ? members.reduce((least, box) => Math.min(least, box.offset), Infinity) : 0;
+  const start = (box) => stacked.get(box.offset) ?? box.offset - base;
   const edges = [...new Set([0, ...members.flatMap((box) => [start(box), start(box) + box.bytes])])];
   edges.sort((a, b) => a - b);
   const extent = edges.at(-1) || 1;

@@ -11,6 +11,7 @@ const SLOTS = {
 };
 // In the others, an offset only numbers the arrays.
 const hasOffsets = (slot) => slot !== "caller" && slot !== "results";
+const isPlanned = (slot) => slot === "arena" || slot === "collected"; // what the live bytes count
 
 const launchAt = new Array(plan.steps);
 const segmentAt = new Array(plan.steps);
@@ -47,7 +48,7 @@ for (const decision of decisions) {
   decision.buffer.decision = decision;
   decision.node.decisions.push(decision);
 }
-for (const box of boxes.filter(({ slot }) => slot === "arena" || slot === "collected")) {
+for (const box of boxes.filter(({ slot }) => isPlanned(slot))) {
   liveAt[box.first] += box.bytes;
   liveAt[box.last + 1] -= box.bytes;
 }

@@ -70,9 +70,9 @@ for (const [name, table] of Object.entries(TABLES)) {
 }
 let table = TABLES.Launches;
 
-// A row matches if it has all of the words.
+// A row matches if it has all of the words, and of the phrases in quotes.
 function filterTables(query) {
-  const words = query.toLowerCase().split(/\s+/).filter(Boolean);
+  const words = [...query.toLowerCase().matchAll(/"([^"]+)"?|[^\s"]+/g)].map((found) => found[1] ?? found[0]);
   for (const each of Object.values(TABLES)) {
     const text = (row) => [...each.columns.map((c) => c.text(row)), ...(each.more?.(row) ?? [])].join("\n");
     if (words.length) each.texts ??= each.rows.map((row) => text(row).toLowerCase());
@@ -116,7 +116,8 @@ const selectedRow = () => table.shown.findIndex((row) => table.thing(row) === st
 
 function scrollToSelection() {
   const [list, top] = [byId("rows"), selectedRow() * ROW_HEIGHT];
-  if (top >= 0) list.scrollTop = clamp(list.scrollTop, top + ROW_HEIGHT - list.clientHeight, top);
+  const isInView = top >= list.scrollTop && top + ROW_HEIGHT <= list.scrollTop + list.clientHeight;
+  if (top >= 0 && !isInView) list.scrollTop = top - (list.clientHeight - ROW_HEIGHT) / 2;
   showRows();
 }
 
