@@ -1,5 +1,6 @@
 """The disk cache, among real processes and other users."""
 
+import errno
 import fcntl
 import os
 import signal
@@ -272,21 +273,59 @@ def test_processes_that_write_read_and_evict_at_once_see_only_whole_entries(fold
     assert sum(path.stat().st_size for path in folder.iterdir()) <= 1_600_000
 
 
-def test_sessions_that_start_together_on_a_cold_cache_agree_and_leave_it_warm(process):
-    printed = process("""
-        import multiprocessing, numpy as np, onnx.parser, ep_cuda
-        from ep_cuda.device.progress import observing
-        model = onnx.parser.parse_model(
-            '<ir_version: 9, opset_import: ["": 18]> g (float[2] x) => (float[2] y) { y = Neg(x) }'
+SESSIONS = """
+import multiprocessing, numpy as np, onnx.parser, ep_cuda
+from ep_cuda.device.progress import observing
+model = onnx.parser.parse_model(
+    '<ir_version: 9, opset_import: ["": 18]> g (float[2] x) => (float[2] y) { y = Neg(x) }'
+)
+def negate(n):
+    seen = []
+    with observing(seen.append):
+        (y,) = ep_cuda.InferenceSession(model, "emulator").run(None, {"x": np.float32([n, 1])})
+    assert y.tolist() == [-n, -1]
+    return seen[-1].builds
+def builds_of(processes):
+    with multiprocessing.get_context("fork").Pool(processes) as pool:
+        return sum(pool.map(negate, range(processes)))
+"""
+
+
+def test_sessions_that_start_together_on_a_cold_cache_agree_and_leave_it_warm_and_private(folder, process):
+    cold, warm = process(SESSIONS + "os.umask(0); print(builds_of(2), builds_of(1))")
+    assert int(cold) > 0 == int(warm)
+    assert {(path.suffix, mode(path)) for path in folder.iterdir()} == {
+        (kind, 0o600) for kind in (".nvrtc", ".emulator", ".emulator-runtime")
+    }
+
+
+@pytest.mark.full
+def test_a_session_rebuilds_every_damaged_entry_and_needs_no_cache(folder, process, monkeypatch):
+    count = process(SESSIONS + "print(builds_of(1))")
+    for path in folder.iterdir():
+        content = bytearray(path.read_bytes())
+        content[len(content) // 2] ^= 1
+        path.write_bytes(content)
+    assert process(SESSIONS + "print(builds_of(1), builds_of(1))") == [*count, "0"]
+    monkeypatch.setenv("EP_CUDA_CACHE_DIR", str(path / "below a file"))
+    assert process(SESSIONS + "print(builds_of(1))") == count
+
+
+@pytest.mark.parametrize(
+    "code", [errno.EROFS, errno.EACCES, errno.ENOSPC, errno.EDQUOT], ids=errno.errorcode.get
+)
+def test_a_disk_that_refuses_every_change_still_serves_what_it_has(folder, monkeypatch, code):
+    def refuse(*_, **__):
+        raise OSError(code, os.strerror(code))
+
+    write_entry(key(0), b"code")
+    monkeypatch.setenv("EP_CUDA_CACHE_MB", "0.00005")  # so that it must evict, too
+    with monkeypatch.context() as patch:
+        real_open = os.open
+        patch.setattr(
+            os, "open", lambda p, f, *a, **k: (refuse if f & os.O_CREAT else real_open)(p, f, *a, **k)
         )
-        def negate(n):
-            seen = []
-            with observing(seen.append):
-                (y,) = ep_cuda.InferenceSession(model, "emulator").run(None, {"x": np.float32([n, 1])})
-            assert y.tolist() == [-n, -1]
-            return seen[-1].builds
-        for count in (2, 1):
-            with multiprocessing.get_context("fork").Pool(count) as pool:
-                print(sum(pool.map(negate, range(count))))
-    """)
-    assert int(printed[0]) > 0 == int(printed[1])
+        for name in ("mkdir", "unlink", "utime", "replace"):
+            patch.setattr(os, name, refuse)
+        write_entry(key(1), b"more")
+        assert (read_entry(key(0)), read_entry(key(1)), names(folder)) == (b"code", None, {key(0)})

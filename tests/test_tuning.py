@@ -206,6 +206,10 @@ def test_the_record_is_for_one_card_and_one_version_and_may_be_damaged(ways, mon
             patch.setattr(*change)
             assert launches_of(open_session(device=device)) == 2
     (path,) = tmp_path.iterdir()
+    assert path.stat().st_mode & 0o777 == 0o600
+    path.chmod(0o666)
+    assert launches_of(open_session(device=device)) == 2
+    path.chmod(0o600)
     path.write_bytes(path.read_bytes()[:-1])
     assert launches_of(open_session(device=device)) == 2
 

@@ -39,7 +39,7 @@ _LOCAL_INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
 
 def import_cupy() -> Any:
     try:
-        import cupy
+        import cupy.cuda.runtime  # removing one of two CuPy packages leaves folders that import as empty
     except Exception as error:  # a build for another NumPy, or two builds mixed, may raise anything
         raise CompileError(
             f"CuPy, which compiles the kernels, cannot be imported. {INSTALL_HINT}\n{error}"

@@ -10,7 +10,7 @@ from onnx.defs import OpSchema
 
 from ep_cuda.core.dtypes import ONNX_DTYPES, STORABLE, DType, ValueType
 from ep_cuda.registry.op import NEWEST_OPSET, Op
-from ep_cuda.registry.table import declarations, entries
+from ep_cuda.registry.table import declarations, entries, registered
 
 OLDEST_OPSET = 7
 GROUPS = {
@@ -73,9 +73,9 @@ def entries_for(schema: OpSchema) -> list[Op]:
     return [op for op in candidates if op.since <= schema.since_version <= op.until]
 
 
-def support(schema: OpSchema, *, is_defined: bool = False) -> Support:
-    """An op that `is_defined` by standard ops runs as those, where it has no entry."""
-    ops, output = entries_for(schema), schema.outputs[0]
+def support(schema: OpSchema, *, is_defined: bool = False, own: Op | None = None) -> Support:
+    """An op that `is_defined` by standard ops runs as those, where it has no entry. A user's has its `own`."""
+    ops, output = [own] if own else entries_for(schema), schema.outputs[0]
     if not (ops or is_defined or schema.name == "Constant"):  # constants become weights
         return Support(False)
     results, inplace = allowed_dtypes(schema, output), bool(ops and ops[0].may_inplace)
@@ -98,15 +98,22 @@ def standard_rows(domain: str = "") -> Iterator[Row]:
 
 
 def every_row() -> list[Row]:
-    """Of all ONNX's domains, and of the ops that it does not define."""
+    """Of all ONNX's domains, of the ops that it does not define, and of the users'."""
     domains = {schema.domain for schema in onnx.defs.get_all_schemas_with_history()}
     rows = [row for domain in domains for row in standard_rows(domain)]
-    for (domain, name), declared in declarations().items():
+    for (domain, name), declared in {**declarations(), **registered()}.items():
         opsets = range(1, 2)
         if not domain:  # it stands in until ONNX defines the op
             starts = [row.opsets.start for row in rows if (row.domain, row.name) == (domain, name)]
             opsets = range(OLDEST_OPSET, min(starts, default=NEWEST_OPSET + 1))
-        rows.append(Row(domain, name, opsets, support(declared.schema, is_defined=bool(declared.define))))
+        rows.append(
+            Row(
+                domain,
+                name,
+                opsets,
+                support(declared.schema, is_defined=bool(declared.define), own=declared.entry),
+            )
+        )
     return sorted(rows, key=lambda row: (row.domain, row.name, row.opsets.start))
 
 

@@ -3,6 +3,8 @@
 import onnx
 import pytest
 
+import ep_cuda
+from ep_cuda.registry import table
 from tests.cli.commands import document, invoke
 
 
@@ -64,3 +66,16 @@ def test_the_table_explains_its_words():
 )
 def test_a_misspelling_gets_the_choices(arguments, said):
     assert said in document("ops", *arguments, status=1)["error"]
+
+
+def test_a_users_op_is_listed(monkeypatch):
+    monkeypatch.setattr(table, "_registered", {})
+    source = "template <class T> __global__ void Twice(const T* x, T* y, int64_t n) {}"
+    ep_cuda.register_op("com.example", "Twice", source, dtypes={"T": ["float16"]}, may_inplace=[("x", "y")])
+    (row,) = rows("--domain", "com.example")
+    assert (row["name"], row["runs_on"], row["dtypes"], row["inplace"]) == (
+        "Twice",
+        "device",
+        ["float16"],
+        True,
+    )

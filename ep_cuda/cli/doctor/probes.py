@@ -87,7 +87,8 @@ def _loaded(library: str) -> str:
 
 
 def cupy() -> dict[str, Any]:
-    module: Any = importlib.import_module("cupy")
+    importlib.import_module("cupy.cuda.runtime")
+    module: Any = sys.modules["cupy"]
     return {"version": module.__version__, "cuda": _split(module.cuda.driver.get_build_version())}
 
 
