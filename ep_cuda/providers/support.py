@@ -74,7 +74,7 @@ def entries_for(schema: OpSchema) -> list[Op]:
 
 
 def support(schema: OpSchema, *, is_defined: bool = False, own: Op | None = None) -> Support:
-    """An op that `is_defined` by standard ops runs as those, where it has no entry. A user's has its `own`."""
+    """Without an entry, an op that `is_defined` by standard ops runs as those. A user's has its `own`."""
     ops, output = [own] if own else entries_for(schema), schema.outputs[0]
     if not (ops or is_defined or schema.name == "Constant"):  # constants become weights
         return Support(False)
