@@ -7,6 +7,7 @@ Those are its Python blocks, and the lines of its shell blocks that call ep-cuda
 Without a GPU, provider="cuda" gets the mock of CUDA.
 """
 
+import functools
 import re
 import shlex
 import sys
@@ -17,6 +18,7 @@ import numpy as np
 import onnx
 import pytest
 
+from ep_cuda.device import gpu
 from tests.cli.commands import invoke
 from tests.mock_cupy import MockCuda
 from tests.models import build, declare, random
@@ -58,6 +60,7 @@ def save_what_the_pages_assume():
 def main(page, *given):
     if "gpu" not in given:
         MockCuda().install(pytest.MonkeyPatch())
+        gpu.open_gpu = functools.cache(gpu.open_gpu)  # sessions share a GPU's arrays
     namespace = {"__name__": "__main__", "x": save_what_the_pages_assume()}
     for example in examples_of(Path(page)):
         if not example.needs <= set(given):

@@ -82,6 +82,34 @@ def magika(folder):
     return {"label": list(result.output.label.encode()), "score": result.score}
 
 
+def rapidocr(folder):
+    from PIL import Image, ImageDraw, ImageFont
+    from rapidocr import RapidOCR
+
+    image = Image.new("RGB", (224, 64), "white")
+    ImageDraw.Draw(image).text((10, 14), "Hello 2026", "black", ImageFont.load_default(32))
+    found = RapidOCR(params={"Det.limit_side_len": 64})(np.array(image))
+    return {"text": list(" ".join(found.txts).encode()), "scores": found.scores, "boxes": found.boxes}
+
+
+def chirp():
+    time = np.arange(8192, dtype=np.float32) / 16000
+    return sum(np.sin(k * (900 + 600 * time) * time) / (2 * k) for k in range(1, 12))
+
+
+def silero_vad(folder):
+    import torch
+    from silero_vad import load_silero_vad
+
+    return {"speech": load_silero_vad(onnx=True).audio_forward(torch.from_numpy(chirp()), 16000)}
+
+
+def faster_whisper(folder):
+    from faster_whisper.vad import get_vad_model
+
+    return {"speech": get_vad_model()(chirp())}
+
+
 def hide_the_real_package():
     search = importlib.machinery.PathFinder.find_spec
     importlib.machinery.PathFinder.find_spec = lambda name, *rest: (

@@ -32,6 +32,9 @@ def results(program, provider, folder, *flags):
         ("optimum_encoder", 1e-4, "alone"),
         ("optimum_decoder", 1e-4, "beside"),
         ("fastembed", 1e-4, "alone"),
+        ("silero_vad", 1e-4, "alone"),
+        ("faster_whisper", 1e-4, "alone"),
+        ("rapidocr", 1e-4, "alone"),
         ("magika", 1e-4, "alone"),
     ],
 )
