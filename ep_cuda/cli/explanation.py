@@ -10,7 +10,8 @@ from ep_cuda.cli.wording import PLACES, ending, some
 from ep_cuda.executor.placement import Where
 from ep_cuda.executor.report import Report, decisions
 
-_Item, _Key = TypeVar("_Item"), TypeVar("_Key", bound=Hashable)
+_Item = TypeVar("_Item")
+_Key = TypeVar("_Key", bound=Hashable)
 _Facts = Mapping[str, Any]
 _MOST_ROWS = 12
 _MOST_OPS = 5

@@ -84,7 +84,7 @@ class _Sheet:
                 }
             )
         for decision in decisions(segment):
-            record = {
+            record: _Record = {
                 "node": self._nodes([decision.node.name])[0],
                 "buffer": self._number(decision.buffer, start),
             }

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ep_cuda.cli.output import note
 from ep_cuda.cli.rehearsal import Card, NeedsResults, PlanningCard, RunningCard
-from ep_cuda.core.errors import DeviceError
+from ep_cuda.core.errors import Error
 from ep_cuda.device.gpu import open_gpu
 from ep_cuda.device.interface import Device
 from ep_cuda.executor.report import Report
@@ -16,7 +16,7 @@ H100 = Card(90, 132)
 def has_gpu() -> bool:
     try:
         open_gpu(0)
-    except DeviceError:
+    except Error:  # CuPy may be missing too
         return False
     return True
 

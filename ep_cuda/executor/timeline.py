@@ -74,8 +74,9 @@ class Timeline:
         # In the order of the launches, so that a chain's earlier links come first.
         for buffer, source in took.items():
             found[buffer] = box = found[source]
-            before, life = box.tenants[-1], lives.get(buffer)
-            if life:
+            before = box.tenants[-1]
+            if buffer in lives:
+                life = lives[buffer]
                 before.last = origin + life.first  # later than its last read, if a copy was dropped
                 box.tenants.append(Tenancy(buffer, before.last, origin + life.last))
             else:  # no launch is left that touches it

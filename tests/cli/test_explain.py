@@ -1,6 +1,8 @@
 """ep-cuda explain."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +11,6 @@ import pytest
 from ep_cuda.cli import planning
 from ep_cuda.cli.refusals import REFUSALS, nearest_miss
 from ep_cuda.core.errors import printable
-from ep_cuda.device import recording
 from ep_cuda.device.recording import RecordingDevice
 from ep_cuda.executor.report import decisions
 from tests.cli.commands import document, invoke
@@ -35,9 +36,11 @@ def test_json_is_the_librarys_report(model):
     assert facts == session_on(RecordingDevice(), model, fuse=False).explain(X).to_dict()
 
 
-def test_a_plan_that_needs_no_data_needs_no_compiler(model, monkeypatch):
-    monkeypatch.delattr(recording, "compile_kernels")
-    assert len(document("explain", model)["launches"]) == 1
+def test_a_plan_that_needs_no_data_needs_no_cupy(model):
+    script = "import sys; sys.modules['cupy'] = None; from ep_cuda.cli.app import app; app()"
+    done = subprocess.run([sys.executable, "-c", script, "explain", model], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "Launches: 1" in done.stdout
 
 
 def test_a_plan_that_depends_on_data_follows_the_data(tmp_path):
