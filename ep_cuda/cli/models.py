@@ -82,7 +82,9 @@ def _download(repository: str, file: str, revision: str) -> Path:
         with _reaching(f"the list of files of {repository}"):
             files = hub.list_repo_files(repository, revision=revision or None)
         within = posixpath.join(file, "")
-        file = _only_model([name for name in files if name.startswith(within)], f"hf://{repository}/{file}")
+        file = _only_model(
+            [name for name in files if name.startswith(within)], f"hf://{repository}/{file}".rstrip("/")
+        )
     path, folder = fetch(file), posixpath.dirname(file)
     for location in _external_files(path):
         # Loading refuses data from outside the model's folder, and says so.
@@ -115,7 +117,10 @@ def _reaching(subject: str) -> Iterator[None]:
             errors.GatedRepoError: "the repository is gated. Accept its terms, and run `hf auth login`.",
             errors.RepositoryNotFoundError: "there is no such repository, or it needs `hf auth login`.",
             errors.RevisionNotFoundError: "there is no such revision.",
-            errors.LocalEntryNotFoundError: f"it is not in the cache, and the hub did not serve it. {error}",
+            errors.LocalEntryNotFoundError: (
+                "it is not in the cache, and the hub did not serve it. Check its name and the connection.\n"
+                f"{error.__cause__ or error}"
+            ),
             errors.EntryNotFoundError: "there is no such file. Leave the file out to list the models.",
         }
         reason = next((why for kind, why in reasons.items() if isinstance(error, kind)), str(error))

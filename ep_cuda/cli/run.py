@@ -104,9 +104,6 @@ def run(
             show_inputs(document["inputs"])
         say()
         show_outputs(document["outputs"])
-        for entry in document["outputs"]:
-            if entry["not_finite"]:
-                say(f"{entry['name']!r} has {entry['not_finite']:,} NaN or infinite elements.", "yellow")
         if check:
             say()
             show_check(document["check"])

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ep_cuda.cli.output import show_table
+from ep_cuda.cli.output import say, show_table
 
-_FIRST_ELEMENTS, _FIRST_ELEMENTS_SHOWN = 16, 3
+_FIRST_ELEMENTS, _FIRST_ELEMENTS_SHOWN = 16, 6
+_OUTPUTS_SAMPLED = 8
 
 
 def summarise_inputs(feeds: Mapping[str, Any], origins: Mapping[str, str]) -> list[dict[str, Any]]:
@@ -52,13 +53,15 @@ def show_inputs(inputs: Sequence[Mapping[str, Any]]) -> None:
 
 def show_outputs(outputs: Sequence[Mapping[str, Any]]) -> None:
     figures = ["min", "mean", "max"]
-
-    def row(entry: Mapping[str, Any]) -> list[str]:
+    rows = [[entry["name"], _typed(entry), *(number(entry[key]) for key in figures)] for entry in outputs]
+    show_table(["output", "type", *figures], rows, right=figures)
+    say()
+    for entry in outputs[:_OUTPUTS_SAMPLED]:
         more = ["..."] if entry["first"][_FIRST_ELEMENTS_SHOWN:] else []
-        first = " ".join([*map(number, entry["first"][:_FIRST_ELEMENTS_SHOWN]), *more])
-        return [entry["name"], _typed(entry), *(number(entry[key]) for key in figures), first]
-
-    show_table(["output", "type", *figures, "first"], map(row, outputs), right=figures)
+        say(f"{entry['name']}: [{' '.join([*map(number, entry['first'][:_FIRST_ELEMENTS_SHOWN]), *more])}]")
+    for entry in outputs:
+        if entry["not_finite"]:
+            say(f"{entry['name']!r} has {entry['not_finite']:,} NaN or infinite elements.", "yellow")
 
 
 def _typed(entry: Mapping[str, Any]) -> str:
