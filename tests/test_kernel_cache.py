@@ -140,6 +140,15 @@ def test_a_user_without_a_home_gets_a_temporary_folder(folder, process):
     assert (printed, mode(folder / f"ep-cuda-{SERVICE}")) == (["b'code'"], 0o700)
 
 
+def test_cupy_imports_though_no_home_can_be_written(folder, process, monkeypatch):
+    folder.touch()
+    monkeypatch.setenv("HOME", str(folder))
+    monkeypatch.delenv("CUPY_CACHE_DIR", raising=False)
+    assert (
+        int(process("from ep_cuda.device.compiler import nvrtc_version; print(nvrtc_version()[0])")[0]) >= 12
+    )
+
+
 def test_the_place_never_depends_on_the_working_directory(monkeypatch):
     monkeypatch.setenv("HOME", "/home/someone")
     monkeypatch.setenv("EP_CUDA_CACHE_DIR", "~/kernels")  # as a Dockerfile's ENV leaves it

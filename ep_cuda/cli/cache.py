@@ -156,7 +156,7 @@ def _prepare_folder(shared: bool) -> None:
     except OSError as error:
         raise Error(
             f"The cache in {chosen_directory()} cannot be written: {error.strerror or error}. "
-            "Set EP_CUDA_CACHE_DIR to a folder of your own."
+            "Set EP_CUDA_CACHE_DIR to a folder of your own, with room."
         ) from error
     if shared and used != chosen_directory():
         raise Error(
@@ -171,8 +171,10 @@ def _prepare_folder(shared: bool) -> None:
 
 
 def _show_filled(result: Mapping[str, Any]) -> None:
-    cards = ", ".join("{arch} with {multiprocessors}".format_map(card) for card in result["cards"])
-    say(f"{result['kernels']:,} kernels are ready for {cards} multiprocessors.")
+    cards = ", ".join(
+        "{arch} ({multiprocessors} multiprocessors)".format_map(card) for card in result["cards"]
+    )
+    say(f"{result['kernels']:,} kernels are ready for {cards}.")
     say(f"They hold for NVRTC {result['nvrtc']} and the precision {result['precision']}.")
     say(describe(result["cache"]))
     if os.geteuid() == 0 and not result["shared"]:

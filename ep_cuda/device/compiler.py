@@ -7,6 +7,7 @@ import functools
 import json
 import os
 import re
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -38,6 +39,8 @@ _LOCAL_INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
 
 
 def import_cupy() -> Any:
+    if "cupy" not in sys.modules:
+        _spare_cupy_its_folder()
     try:
         import cupy.cuda.runtime  # removing one of two CuPy packages leaves folders that import as empty
     except Exception as error:  # a build for another NumPy, or two builds mixed, may raise anything
@@ -45,6 +48,19 @@ def import_cupy() -> Any:
             f"CuPy, which compiles the kernels, cannot be imported. {INSTALL_HINT}\n{error}"
         ) from error
     return cupy
+
+
+def _spare_cupy_its_folder() -> None:
+    """Importing CuPy fails unless it can make its own cache, which a container's user often cannot.
+
+    We never use that cache. For those who do it is then kept in memory, and the folder need only exist.
+    """
+    try:
+        os.makedirs(
+            os.environ.get("CUPY_CACHE_DIR", os.path.expanduser("~/.cupy/kernel_cache")), exist_ok=True
+        )
+    except OSError:
+        os.environ.update(CUPY_CACHE_DIR="/", CUPY_CACHE_IN_MEMORY="1")
 
 
 def nvrtc_version() -> tuple[int, int]:

@@ -87,8 +87,12 @@ def _loaded(library: str) -> str:
 
 
 def cupy() -> dict[str, Any]:
-    importlib.import_module("cupy.cuda.runtime")
-    module: Any = sys.modules["cupy"]
+    from ep_cuda.device.compiler import import_cupy
+
+    try:
+        module = import_cupy()
+    except Error as error:
+        raise ImportError from error.__cause__
     return {"version": module.__version__, "cuda": _split(module.cuda.driver.get_build_version())}
 
 
