@@ -179,6 +179,8 @@ def _advance_batched_scan(step: Step, before: _BatchProgress | None, results: Se
     step.require(has_axes, "states need a batch axis, and scanned inputs a sequence axis too")
     batch = _common_length(step, [x.shape[0] for x in (*initial, *scanned)], "the batch sizes")
     longest = _common_length(step, [x.shape[1] for x in scanned], "the scanned lengths")
+    if before is None:
+        step.reserve_parts(batch * max(longest, 1))
     lengths = step.data(0).ravel().tolist() if step.has(0) else [longest] * batch
     fits = len(lengths) == batch and all(0 <= length <= longest for length in lengths)
     step.require(fits, f"sequence_lens must be {batch} lengths up to {longest}")

@@ -70,6 +70,7 @@ def transform(step: Step, target: Signals, source: Signals, length: int) -> None
     # Bluestein: 2nk = n^2 + k^2 - (k - n)^2 makes the transform a convolution with a chirp, of any length
     # from 2n - 1 on. Its inverse transform is a forward one between two conjugations.
     padded = _smooth_length(2 * length - 1)
+    step.reserve_table(2 * padded)
     chirp, conjugate_chirp, response = _chirp_tables(length, padded, _real_dtype(source))
     spectrum = _scratch(step, source, padded)
     _transform_smooth(step, Signals(spectrum, True, response), replace(source, factors=chirp), padded)

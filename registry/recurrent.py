@@ -108,6 +108,7 @@ def _lower(step: Step) -> list[Tensor | None]:
     (directions, first_reversed), hidden = _directions(step), step.tensor(_R).shape[2]
     if not batch * hidden:
         return outputs
+    step.reserve_parts(steps)
     unit_tiles, row_tiles = ceil_div(hidden, _UNITS), ceil_div(batch, _ROWS)
     layer = (
         strided_rows(read, _projection(step), 3),

@@ -11,11 +11,11 @@ from ep_cuda.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, NUMBERS
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.registry import resize_launches as launches
-from ep_cuda.registry.call import Call, RuleError
+from ep_cuda.registry.call import Call
 from ep_cuda.registry.launching import VECTOR_BYTES
 from ep_cuda.registry.mapping import dense
 from ep_cuda.registry.op import Layout, Op
-from ep_cuda.registry.resize_filters import Filter, extrapolated_axes, interpolation_filter
+from ep_cuda.registry.resize_filters import Filter, extrapolated_axes, filter_reach, interpolation_filter
 from ep_cuda.registry.resize_geometry import (
     CROP,
     Axis,
@@ -50,6 +50,7 @@ def _plane_count(step: Step, filters: list[Filter]) -> int:
 
 def _interpolate(step: Step, out: Tensor, source: Tensor, axes: list[Axis]) -> None:
     """One pass for each axis that the final planes leave over, through scratch that is never rounded."""
+    step.reserve_table(sum(2 * filter_reach(step, axis) * axis.length for axis in axes))
     filters = [interpolation_filter(step, axis) for axis in axes]
     cut = len(filters) - _plane_count(step, filters)
     passes, planes = filters[:cut], filters[cut:]
@@ -73,13 +74,11 @@ def _lower(step: Step) -> list[Tensor]:
     axes = changed_axes(step)
     if not axes:
         return [source]
-    too_large = f"an output of shape {out.shape} is too large"
-    step.require(all(axis.length <= _LONGEST_AXIS for axis in axes), too_large)
+    step.require(
+        all(axis.length <= _LONGEST_AXIS for axis in axes), f"an output of shape {out.shape} is too large"
+    )
     resample = launches.pick_nearest if mode(step) == "nearest" else _interpolate
-    try:
-        resample(step, out, dense(step, source), axes)
-    except MemoryError:
-        raise RuleError(too_large) from None
+    resample(step, out, dense(step, source), axes)
     for axis in extrapolated_axes(step, axes):
         launches.extrapolate(step, out, axis)
     return [out]

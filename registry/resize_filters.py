@@ -52,10 +52,18 @@ def _cubic(distance: Array, a: float) -> Array:
     return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
 
 
+def _stretch(call: Call, axis: Axis) -> Fraction:
+    return max(1 / axis.scale, Fraction(1)) if call.attributes.get("antialias") else Fraction(1)
+
+
+def filter_reach(call: Call, axis: Axis) -> int:
+    """The taps on each side of a coordinate."""
+    return math.ceil(_stretch(call, axis) * (2 if mode(call) == "cubic" else 1))
+
+
 def interpolation_filter(call: Call, axis: Axis) -> Filter:
     is_cubic, size = mode(call) == "cubic", axis.source_length
-    stretch = max(1 / axis.scale, Fraction(1)) if call.attributes.get("antialias") else Fraction(1)
-    reach = math.ceil(stretch * (2 if is_cubic else 1))
+    stretch, reach = _stretch(call, axis), filter_reach(call, axis)
     whole, fraction = _coordinates(axis)
     offsets = np.arange(1 - reach, reach + 1)[:, None]
     positions, distance = whole + offsets, np.abs(offsets - fraction) / float(stretch)

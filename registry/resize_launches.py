@@ -107,6 +107,7 @@ def _strips(
 
 def pick_nearest(step: Step, out: Tensor, source: Tensor, axes: Sequence[Axis]) -> None:
     last, index = axes[-1], index_type(out, source)
+    step.reserve_table(math.prod(out.shape[axes[0].index : last.index]) + last.length)
     picks = {axis.index: nearest_indices(step, axis) for axis in axes}
     spanned = range(axes[0].index, last.index)
     rows = np.zeros(1, INT64)

@@ -103,6 +103,7 @@ def _split(step: Step) -> TensorSequence:
     axis = step.axis(step.attributes["axis"], len(tensor.shape))
     size = tensor.shape[axis]
     if not step.has(1) and not step.attributes["keepdims"]:
+        step.reserve_parts(size)
         return TensorSequence(tensor.dtype, tuple(tensor.selected(axis, index) for index in range(size)))
     lengths = step.data(1).tolist() if step.has(1) else 1
     if lengths == 1 and not step.attributes["keepdims"]:
@@ -114,6 +115,7 @@ def _split(step: Step) -> TensorSequence:
     complaint = f"size {size} cannot be split by {lengths}"
     if isinstance(lengths, int):
         step.require(lengths > 0, complaint)
+        step.reserve_parts(size // lengths)
         lengths = [min(lengths, size - start) for start in range(0, size, lengths)]
     else:
         step.require(

@@ -110,6 +110,7 @@ def _lower_hardmax(step: Step) -> list[Tensor]:
     if not source.size:
         return [step.new_output()]
     sizes = around(source.shape, *_axes(step))
+    step.reserve_table(sizes[1])
     winners = apply(step, "ArgMax", reshape(step, source, sizes), axis=1)
     wins = apply(step, "Equal", winners, np.arange(sizes[1], dtype=np.int64)[:, None])
     return [reshape(step, apply(step, "Cast", wins, to=ONNX_CODES[source.dtype]), source.shape)]

@@ -19,6 +19,8 @@ from ep_cuda.registry.formula import Functor
 if TYPE_CHECKING:
     from ep_cuda.registry.candidates import Choices
 
+_WORKING_BYTES_PER_ENTRY = 48  # a few temporaries of 64 bits
+_BYTES_PER_PART = 2048
 # The error word keeps its largest value, so counting down makes the earliest fault win.
 FIRST_FAULT_CODE = 2**32 - 1
 
@@ -117,9 +119,14 @@ class Step(Call):
     def new_scratch(self, dtype: DType, shape: tuple[int, ...]) -> Tensor:
         return Tensor.allocate(f"scratch of {self.label}", dtype, shape)
 
-    def reserve_on_host(self, nbytes: int) -> None:
-        """Call before making tables, views or launches whose number follows a size, which may be huge."""
-        self.recording.allowance.spend(nbytes, f"the planning of {self.label}")
+    def reserve_table(self, entries: int) -> None:
+        """Call before the host computes a table whose length follows a size, which may be huge."""
+        working_bytes = entries * _WORKING_BYTES_PER_ENTRY
+        self.recording.allowance.spend(entries * INT32.itemsize, f"a table of {self.label}", working_bytes)
+
+    def reserve_parts(self, count: int) -> None:
+        """Call before making launches or views whose number follows a size."""
+        self.recording.allowance.spend(0, f"the {count:,} parts of {self.label}", count * _BYTES_PER_PART)
 
     def launch(
         self, kernel: Kernel, blocks: int, threads: int | Dim3, *arguments: Argument, shared_bytes: int = 0

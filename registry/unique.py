@@ -55,6 +55,7 @@ def _groups(step: Step, count: int) -> list[Tensor]:
     """The first slice of each group, the group of each slice, and the size of each group."""
     if len(step.measured) == 1:  # the slices are empty, and so all equal
         groups = min(count, 1)
+        step.reserve_table(count)
         arrays = np.zeros(groups, INT64), np.zeros(count, INT64), np.full(groups, count, INT64)
         return [Tensor.constant(f"constant of {step.label}", array) for array in arrays]
     starts, order = nonzero_coordinates(step, (count,)), step.measured[-1]

@@ -152,7 +152,8 @@ class MockCuda:
 
     def getDeviceProperties(self, device):
         major, minor = divmod(self.architecture, 10)
-        return {"name": b"Mock GPU", "major": major, "minor": minor, "multiProcessorCount": 132}
+        sizes = {"multiProcessorCount": 132, "totalGlobalMem": 80 << 30}
+        return {"name": b"Mock GPU", "major": major, "minor": minor, **sizes}
 
     def ctxGetCurrent(self):
         return getattr(self._thread, "context", 0)

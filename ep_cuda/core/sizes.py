@@ -15,6 +15,7 @@ from typing import TypeAlias
 # No dimension is larger, which lets min(size, INT64_MAX) simplify.
 _LARGEST_SIZE = 2**48
 _LONGEST_TEXT = 4000
+_DEEPEST_ATOM = 48  # evaluating takes several of Python's frames for each level
 
 
 class Undecided(Exception):
@@ -30,6 +31,7 @@ class _Atom:
     high: int = field(compare=False)
     function: Callable[..., int] | None = field(default=None, compare=False)
     operands: tuple["Size", ...] = field(default=(), compare=False)
+    depth: int = field(default=0, compare=False)
 
 
 _Terms = dict[tuple[_Atom, ...], int]
@@ -248,7 +250,10 @@ def _collect(terms: Iterable[tuple[tuple[_Atom, ...], int]]) -> Size:
 
 def _apply(function: Callable[..., int], operands: list[Size], low: int, high: int) -> Expr:
     text = f"{function.__name__}({','.join(map(repr, operands))})"
-    return Expr({(_Atom(text, low, high, function, tuple(operands)),): 1})
+    depth = 1 + max((atom.depth for size in operands for atoms in _terms(size) for atom in atoms), default=0)
+    if depth > _DEEPEST_ATOM:
+        raise Undecided
+    return Expr({(_Atom(text, low, high, function, tuple(operands), depth),): 1})
 
 
 def _operands(size: Size, function: Callable[..., int]) -> tuple[Size, ...]:

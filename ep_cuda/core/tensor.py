@@ -40,7 +40,7 @@ class Buffer:
     def holds_stretches(self) -> bool:
         """Whether the contents are sizes that change between runs."""
         contents = self.contents
-        return contents is not None and contents.dtype == object and Stretch in map(type, contents)
+        return contents is not None and contents.dtype == object and Stretch in map(type, contents.flat)
 
 
 # Stands for the whole slot that loops append to. Each tensor in it is a view, with a place of its own.

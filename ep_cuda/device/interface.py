@@ -166,6 +166,7 @@ class Device(ABC):
     name: str
     architecture: int  # compute capability, as 90 for sm_90
     multiprocessors: int
+    memory_bytes: int | None = None  # all that it has, unless `allocate` itself looks before it tries
     dlpack_device = (CPU, 0)
     compiles_ahead = True  # whether loading a model compiles the kernels that its runs are expected to need
 

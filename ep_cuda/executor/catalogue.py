@@ -10,7 +10,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ep_cuda.core.errors import InputError
+from ep_cuda.core.errors import InputError, OutOfMemoryError
 from ep_cuda.core.sizes import Undecided
 from ep_cuda.core.tensor import Value
 from ep_cuda.device.kernel import Kernel
@@ -123,11 +123,13 @@ class Catalogue:
     def expected_kernels(self, route: Route) -> list[Kernel]:
         """What a dry run at made-up sizes launches, and what the entries expect of other sizes."""
         kernels = list(route.analysis.anticipated_kernels())
-        values = [stand_in(port, _TRIAL_SIZE) for port in route.analysis.ports]
         # The model may refuse the made-up inputs. Whatever is missed is compiled by the first run to need it.
-        with contextlib.suppress(InputError, Undecided):
-            request = Request(route, values)
-            for segment in self.foresee(self._specialise(*request.frontier(False)), request.run.values):
+        with contextlib.suppress(InputError, OutOfMemoryError, Undecided):
+            ports = zip(route.analysis.ports, route.analysis.keyed_inputs, strict=True)
+            request = Request(route, [stand_in(port, _TRIAL_SIZE, is_keyed) for port, is_keyed in ports])
+            frontier, arrivals = request.frontier(False)
+            first = self._specialise(replace(frontier, is_trial=True), arrivals)
+            for segment in self.foresee(first, request.run.values):
                 kernels += [launch.kernel for launch in segment.launches]
                 if segment.pause and segment.pause.frontier.callers:
                     break  # a loop could go on for long

@@ -136,10 +136,6 @@ class Context:
 
     def _reserve(self, segment: Segment, extents: Mapping[Slot, int], staged: int) -> None:
         """Grow what is too small. Bindings and their graphs hold the old addresses, so they go."""
-        if staged > self._staging.nbytes:
-            self._bindings.clear()
-            self._staging = self.device.allocate_pinned(_with_headroom(staged, self._staging.nbytes))
-            self._staging[: PARAMETER_BLOCK.nbytes] = 0
         for slot, needed in extents.items():
             capacity = self._slots[slot].nbytes if slot in self._slots else -1
             if needed <= capacity:
@@ -157,6 +153,11 @@ class Context:
             if inherited:
                 self.stream.synchronize()
             self._slots[slot] = grown
+        # Last, so that the host pins nothing for values that the device has no room for.
+        if staged > self._staging.nbytes:
+            self._bindings.clear()
+            self._staging = self.device.allocate_pinned(_with_headroom(staged, self._staging.nbytes))
+            self._staging[: PARAMETER_BLOCK.nbytes] = 0
 
 
 def _with_headroom(needed: int, capacity: int) -> int:

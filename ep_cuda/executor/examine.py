@@ -228,7 +228,7 @@ class Examiner:
     def _may_compute(self, node: Node) -> bool:
         """Whether the CPU provider's work on constants is small enough to be done at load."""
         with blaming(node.label, ModelError):
-            nbytes = foreseen_bytes(node, [fact and fact.data for fact in self.call(node).inputs])
+            nbytes = foreseen_bytes(node, {value: self.facts[value].data for value in node.reads})
         largest = max((cast(Array, self.facts[value].data).nbytes for value in node.reads), default=0)
         return nbytes <= max(LARGEST_FOLD_BYTES, MOST_GROWTH * largest) and self.allowance.affords(nbytes)
 

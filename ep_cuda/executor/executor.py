@@ -18,6 +18,7 @@ from ep_cuda.executor.catalogue import Catalogue, Settings
 from ep_cuda.executor.context import Context
 from ep_cuda.executor.device_feeds import arrays_in, spend
 from ep_cuda.executor.feeds import check_names
+from ep_cuda.executor.host_work import compute_fallback
 from ep_cuda.executor.program import Segment, SegmentCache
 from ep_cuda.executor.reception import Stakes, receive
 from ep_cuda.executor.report import Report
@@ -236,7 +237,7 @@ def _walk(
             fetched = [read(run) for read in results.readers(segment, {})]
         if segment.pause is None:
             return fetched
-        yields = segment.pause.resume(fetched, _compute_on_host)
+        yields = segment.pause.resume(fetched, compute_fallback)
         segment = catalogue.successor(segment.pause, yields, run.values)
 
 
@@ -264,8 +265,3 @@ def _evaluate(
 
 def _donated(feeds: Mapping[str, Any], donate: Collection[str]) -> list[DeviceArray]:
     return arrays_in(map(feeds.get, donate))
-
-
-def _compute_on_host(task: Task, values: Mapping[ir.Value, Any]) -> list[Any]:
-    assert task.on_host is not None
-    return task.on_host(values)

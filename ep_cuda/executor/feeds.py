@@ -1,14 +1,28 @@
 """Host values on their way into a program: conversion, validation, and their part of its key."""
 
+import contextlib
 import difflib
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
 
-from ep_cuda.core.dtypes import FLOAT32, STRING, Array, DType, ValueType
+from ep_cuda.core.dtypes import (
+    FLOAT32,
+    FLOAT64,
+    NARROW_FLOATS,
+    NARROW_INTEGERS,
+    STORABLE,
+    STRING,
+    Array,
+    DType,
+    ValueType,
+    largest_finite,
+)
 from ep_cuda.core.errors import InputError, printable
+from ep_cuda.core.limits import LONGEST_LIST, MOST_ELEMENTS, Allowance
 from ep_cuda.core.sizes import Bindings, Expr, Undecided
 from ep_cuda.core.stretch import most
 from ep_cuda.core.tensor import Buffer, HostObject, Tensor, TensorSequence, Value, dense_strides
@@ -16,9 +30,11 @@ from ep_cuda.device.arrays import DeviceArray
 from ep_cuda.executor.analysis import Analysis
 from ep_cuda.executor.device_feeds import is_on_a_device
 from ep_cuda.graph.model import Port
+from ep_cuda.graph.tensors import with_plain_truths
 
 # Takes a named feed that is on a device. It may answer with a copy on the host.
 Adopt = Callable[[str, Any], Array | DeviceArray]
+_MOST_LISTED_NAMES = 30
 
 
 def check_names(given: Iterable[Any], known: Collection[str], kind: str) -> None:
@@ -26,7 +42,9 @@ def check_names(given: Iterable[Any], known: Collection[str], kind: str) -> None
         if not isinstance(name, str) or name not in known:
             similar = difflib.get_close_matches(str(name), known, 1)
             hint = f"Did you mean {similar[0]!r}? " if similar else ""
-            raise InputError(f"The model has no {kind} named {name!r}. {hint}Its {kind}s are {list(known)}.")
+            listed = list(itertools.islice(known, _MOST_LISTED_NAMES))
+            rest = f" and {len(known) - len(listed):,} more" * (len(known) > len(listed))
+            raise InputError(f"The model has no {kind} named {name!r}. {hint}Its {kind}s are {listed}{rest}.")
 
 
 def convert_feed(port: Port, fed: Any, adopt: Adopt) -> Any:
@@ -48,7 +66,7 @@ def convert_feed(port: Port, fed: Any, adopt: Adopt) -> Any:
 
 
 def _array(name: str, fed: Any, dtype: DType, adopt: Adopt) -> Array | DeviceArray:
-    if type(fed) is np.ndarray and fed.dtype == dtype:
+    if type(fed) is np.ndarray and fed.dtype == dtype and dtype.kind not in "bO":
         return fed
     if is_on_a_device(fed):
         adopted = adopt(name, fed)
@@ -62,21 +80,55 @@ def _array(name: str, fed: Any, dtype: DType, adopt: Adopt) -> Array | DeviceArr
     # A ragged list, or another library's array that is not in host memory.
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"Input {name!r} cannot be made a NumPy array: {printable(str(error))}") from error
-    if dtype == STRING and array.dtype.kind in "SUTO":
-        return np.array(
-            [s.decode() if isinstance(s, bytes) else s for s in array.ravel().tolist()], object
-        ).reshape(array.shape)
-    if array.dtype.newbyteorder("=") == dtype:
-        return array.astype(dtype, copy=False)
-    # Python numbers have no dtype of their own: they take the input's, if they fit it.
-    if not hasattr(fed, "dtype") and array.dtype.kind in "biuf" and dtype != STRING:
-        with np.errstate(all="ignore"):
-            converted = array.astype(dtype)
-        if dtype.kind not in "biu" or np.array_equal(converted, array):
-            return converted
+    if dtype == STRING and (array.dtype.kind in "SUTO" or not array.size):
+        return _strings(name, array)
+    if array.dtype == dtype or (not array.dtype.isnative and array.dtype.newbyteorder("=") == dtype):
+        return with_plain_truths(array.astype(dtype, copy=False))
+    # Numbers have no dtype to speak of: they take the input's, if they fit it.
+    if (isinstance(fed, np.generic) or not hasattr(fed, "dtype")) and _can_hold(dtype, array):
+        return _numbers(name, fed, array, dtype)
     raise InputError(
         f"Input {name!r} must have dtype {dtype}, but has {array.dtype}. Convert it with astype()."
     )
+
+
+def _strings(name: str, array: Array) -> Array:
+    try:
+        texts = [text.decode() if isinstance(text, bytes) else text for text in array.ravel().tolist()]
+    except UnicodeDecodeError as error:
+        raise InputError(f"Input {name!r} holds bytes that are not UTF-8. Decode them first.") from error
+    if others := [type(text).__name__ for text in texts if not isinstance(text, str)]:
+        raise InputError(f"Input {name!r} must hold strings, but holds a {others[0]}. Convert it with str().")
+    return np.array(texts, object).reshape(array.shape)
+
+
+def _can_hold(dtype: DType, array: Array) -> bool:
+    return dtype != STRING and (array.dtype in STORABLE or array.dtype.kind == dtype.kind == "c")
+
+
+def _numbers(name: str, fed: Any, array: Array, dtype: DType) -> Array:
+    """Floats may be rounded, but must not overflow. Integers must stay as they are."""
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype)
+        if dtype.kind not in "biu" and dtype not in NARROW_INTEGERS:
+            wide = converted.astype(complex if dtype.kind == "c" else float)
+            fits = np.isfinite(wide) == np.isfinite(array)
+            if dtype in NARROW_FLOATS:  # some have no infinity, and saturate
+                fits &= ~np.isfinite(array) | (np.abs(array) <= largest_finite(dtype))
+        elif array.dtype == FLOAT64 and np.any(np.abs(array) >= 2**53):
+            # NumPy rounds long integers that it finds beside floats, or beside others that are longer still.
+            exact = np.array(fed, object)
+            with contextlib.suppress(OverflowError, ValueError):
+                converted = exact.astype(dtype)
+            fits = converted.astype(object) == exact
+        else:
+            fits = converted == array
+    if not np.all(fits):
+        raise InputError(
+            f"Input {name!r} must have dtype {dtype}, which cannot hold its {array[~np.asarray(fits)][0]}. "
+            "Pass numbers that fit."
+        )
+    return converted
 
 
 def bind_sizes(analysis: Analysis, values: Sequence[Any]) -> Bindings:
@@ -119,6 +171,8 @@ def describe(value: Any, is_keyed: bool, host: list[Any]) -> Any:
         host.append(value)
         if not is_keyed:
             return value.dtype, value.shape
+        if value.size > LONGEST_LIST:
+            Allowance().spend(value.nbytes, "an input that the host must read")
         return value.dtype, value.shape, tuple(value.flat) if value.dtype == STRING else value.tobytes()
     if _is_sequence(value):
         return tuple([describe(item, False, host) for item in value])
@@ -165,11 +219,13 @@ def admit(
     return None if value is None else HostObject(next(counter))
 
 
-def stand_in(port: Port, size: int) -> Any:
+def stand_in(port: Port, size: int, is_keyed: bool) -> Any:
     """A value that the input could have, with `size` for each open dimension. It takes no memory."""
     if port.type.dtype is None:
         return None
     shape = [d if isinstance(d, int) else size for d in ((None,) if port.shape is None else port.shape)]
+    if math.prod(filter(None, shape)) > (LONGEST_LIST if is_keyed else MOST_ELEMENTS):
+        raise Undecided
     array = np.broadcast_to(np.ones((), port.type.dtype), shape)
     return [array] if port.type.sequence else array
 

@@ -1,15 +1,17 @@
-"""What the host computes while it specialises a segment, and the memory that this may take."""
+"""What the host computes while specialising and between segments, and the memory that this may take."""
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, cast
 
 import onnx_ir as ir
 
 from ep_cuda.core.dtypes import Array
-from ep_cuda.core.limits import FOLDED_BYTES, HOST_BYTES, Allowance
-from ep_cuda.core.tensor import Tensor, Value
-from ep_cuda.graph.facts import Role, Task, fold, is_worth_folding
+from ep_cuda.core.errors import InputError
+from ep_cuda.core.limits import FOLDED_BYTES, Allowance
+from ep_cuda.core.tensor import Tensor, Value, tensors_in
+from ep_cuda.graph.facts import Role, Task, blaming, fold, is_worth_folding
 from ep_cuda.graph.foresight import foreseen_bytes
 from ep_cuda.registry.step import Step
 
@@ -17,23 +19,35 @@ from ep_cuda.registry.step import Step
 _TRIAL_BYTES = 64 << 20
 
 
+def compute_fallback(task: Task, arrays: Mapping[ir.Value, Any]) -> list[Any]:
+    assert task.on_host is not None
+    # The CPU provider is the judge of whether the node is valid.
+    with suppress(InputError), blaming(task.node.label, InputError):
+        Allowance().spend(foreseen_bytes(task.node, arrays), task.node.label)
+    return task.on_host(arrays)
+
+
 class HostWork:
     def __init__(self, memory_limit: int | None, is_trial: bool) -> None:
-        total = _TRIAL_BYTES if is_trial else HOST_BYTES
-        self._needed, self._optional = Allowance(memory_limit, total), Allowance(memory_limit, FOLDED_BYTES)
-        self.for_lowerings = Allowance(None, total)
+        self.needed = Allowance(memory_limit, _TRIAL_BYTES if is_trial else None)
+        self._optional = Allowance(memory_limit, FOLDED_BYTES)
 
     def compute(self, task: Task, arrays: Mapping[ir.Value, Any]) -> list[Value]:
         """With the CPU provider."""
         assert task.on_host is not None
         node = task.node
-        self._needed.spend(
-            foreseen_bytes(node, [value and arrays[value] for value in node.inputs]), node.label
-        )
+        self.needed.spend(foreseen_bytes(node, arrays), node.label)
         return [
             None if array is None else Tensor.constant(value.name or "", array)
             for value, array in zip(node.outputs, task.on_host(arrays), strict=True)
         ]
+
+    def reserve_copies(self, values: Sequence[ir.Value], results: Sequence[Value]) -> None:
+        """A constant that is broadcast takes its full size once it leaves the program."""
+        for value, result in zip(values, results, strict=True):
+            for tensor in tensors_in(result):
+                if tensor.buffer.contents is not None and tensor.nbytes > tensor.buffer.nbytes:
+                    self.needed.spend(tensor.nbytes, f"the value {value.name!r}")
 
     def folds(self, step: Step, values: Sequence[Value]) -> bool:
         """A value that depends only on what the program fixes is computed once, if it is small."""
@@ -46,5 +60,5 @@ class HostWork:
         assert task.op is not None
         shape, dtype = step.output_shapes[0], step.output_dtypes[0]
         if task.role is not Role.DEVICE:
-            self._needed.spend(math.prod(shape) * dtype.itemsize, step.label)
+            self.needed.spend(math.prod(shape) * dtype.itemsize, step.label)
         return [Tensor.constant(step.output_names[0], fold(task.op, step, shape, dtype))]

@@ -83,7 +83,7 @@ class _Specialiser:
         self._recording = self._assembler.recording
         self._assembler.routes[self._route] = None
         self._host = HostWork(self._analysis.memory_limit, frontier.is_trial)
-        self._recording.allowance = self._host.for_lowerings
+        self._recording.allowance = self._host.needed
         self._producers: dict[ir.Value, Task] = {}
         self._precedents: dict[Hashable, Precedent | None] = {}
         self._extended = {value: tensor for value, (tensor, _) in kept.items()}
@@ -327,6 +327,7 @@ class _Specialiser:
         may_keep = not any(slot is Slot.RESULTS for slot, _ in self._shunned)
         departures = Departures(start, self._copy, may_keep)
         results = departures.prepare(reads, self._value, start.on_device if yields is None else frozenset())
+        self._host.reserve_copies(reads, results)
         why = "its buffer is returned" if yields is None else "its buffer is read later by the host"
         kept = {tensor.buffer: why for result in results for tensor in tensors_in(result)}
         if yields is None:

@@ -16,7 +16,7 @@ from ep_cuda.memory.packing import aligned
 
 
 class MemoryLimitError(OutOfMemoryError):
-    """The session's own limit was reached, so freeing other sessions' memory would not help."""
+    """The session alone is beyond its limit or the device, so freeing others' memory would not help."""
 
 
 class Allocator:
@@ -35,6 +35,11 @@ class Allocator:
                 raise MemoryLimitError(
                     f"{nbytes:,} bytes are needed for {purpose}, with {held:,} in use and memory_limit="
                     f"{self.limit:,}. Raise the limit or use smaller inputs."
+                )
+            if (capacity := self.device.memory_bytes) is not None and held + nbytes > capacity:
+                raise MemoryLimitError(
+                    f"{nbytes:,} bytes are needed for {purpose}, with {held:,} in use, but the "
+                    f"{self.device.name} has {capacity:,} in all. Use smaller inputs or a smaller model."
                 )
             memory = self.device.allocate(nbytes)
             self._held.add(memory)

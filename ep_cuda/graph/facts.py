@@ -22,6 +22,7 @@ from ep_cuda.registry.target import Target
 # A folded value may be this large, or as large as its inputs. Beyond that a kernel or a view is cheaper.
 LARGEST_FOLD_BYTES = 4 << 20
 MOST_GROWTH = 4  # of a weight that is computed at load: from one byte to float32
+_LONGEST_COMPLAINT = 800
 
 
 class Origin(IntEnum):
@@ -114,7 +115,7 @@ def blaming(label: str, kind: type[Error]) -> Iterator[None]:
     try:
         yield
     except RuleError as error:
-        raise kind(f"At {label}: {printable(str(error))}.") from None
+        raise kind(f"At {label}: {_brief(error)}.") from None
     except (Error, Undecided, Warning):
         raise
     except MemoryError as error:
@@ -122,9 +123,15 @@ def blaming(label: str, kind: type[Error]) -> Iterator[None]:
     # The last net: no rule can foresee all that an invalid node may hold.
     except Exception as error:
         raise kind(
-            f"At {label}: {type(error).__name__}: {printable(str(error)[:300])}. Check the attributes and "
+            f"At {label}: {type(error).__name__}: {_brief(error)}. Check the attributes and "
             "inputs against ONNX's specification, and report this if they are valid."
         ) from error
+
+
+def _brief(error: Exception) -> str:
+    """A complaint may quote a list of any length."""
+    text, half = str(error), _LONGEST_COMPLAINT // 2
+    return printable(text if len(text) <= _LONGEST_COMPLAINT else f"{text[:half]} ... {text[-half:]}")
 
 
 def is_fixed(shape: Shape | None) -> bool:

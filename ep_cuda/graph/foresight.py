@@ -1,10 +1,11 @@
 """How large a node's outputs will be, told by its op's shape rule before the host computes them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
+import onnx_ir as ir
 
 from ep_cuda.core.dtypes import ValueType
 from ep_cuda.core.sizes import Undecided
@@ -14,8 +15,9 @@ from ep_cuda.registry.call import Call, RuleError
 from ep_cuda.registry.table import entries, find_entry
 
 
-def foreseen_bytes(node: Node, values: Sequence[Any]) -> int:
+def foreseen_bytes(node: Node, arrays: Mapping[ir.Value, Any]) -> int:
     """For these inputs, or 0 if no rule can tell. Raises RuleError if the node is invalid for them."""
+    values = [value and arrays[value] for value in node.inputs]
     if not all(value is None or isinstance(value, np.ndarray) for value in values):
         return 0
     facts = [None if a is None else Fact(ValueType(a.dtype), Origin.DATA, a.shape, a) for a in values]

@@ -87,6 +87,7 @@ def _definition(
             serialised = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
                 version, call.SerializeToString(), [proto.SerializeToString() for proto in types]
             )
-        except (ValueError, RuntimeError):  # it needs more than is known of the inputs
+        # It needs more than is known of the inputs, or the node is invalid, which the CPU provider will say.
+        except (ValueError, RuntimeError, onnx.shape_inference.InferenceError):
             return None
     return onnx.FunctionProto.FromString(serialised) if serialised else None

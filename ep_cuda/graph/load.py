@@ -5,6 +5,7 @@ import onnx_ir as ir
 
 from ep_cuda.core.dtypes import ValueType
 from ep_cuda.core.errors import Error, ModelError, OutOfMemoryError, printable
+from ep_cuda.core.limits import DEEPEST_SUBGRAPH
 from ep_cuda.graph.convert import Converter
 from ep_cuda.graph.inlining import inlined
 from ep_cuda.graph.model import Model, Port, declared_type
@@ -14,6 +15,8 @@ from ep_cuda.graph.source import ModelSource, Source, describe_origin, read_sour
 from ep_cuda.graph.structure import check_extent, check_versions, check_wiring
 from ep_cuda.registry.declaration import MICROSOFT
 from ep_cuda.registry.table import registered
+
+_TOO_DEEP = f"Its subgraphs may nest at most {DEEPEST_SUBGRAPH} deep: flatten its control flow."
 
 
 def load_model(source: "ModelSource | Source | Model", memory_limit: int | None = None) -> Model:
@@ -35,9 +38,8 @@ def load_model(source: "ModelSource | Source | Model", memory_limit: int | None 
         cause = error
         while isinstance(cause.__cause__, Exception):
             cause = cause.__cause__
-        raise ModelError(
-            printable(f"Cannot load {origin} as ONNX: {cause}. Download or export it again.")
-        ) from error
+        remedy = _TOO_DEEP if "MaxDepth" in str(cause) else "Download or export it again."
+        raise ModelError(printable(f"Cannot load {origin} as ONNX: {cause}. {remedy}")) from error
 
 
 def _convert(source: Source, memory_limit: int | None) -> Model:

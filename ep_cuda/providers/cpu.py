@@ -1,19 +1,21 @@
 """The CPU provider: onnx.reference, node by node."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from ep_cuda.core.dtypes import ONNX_CODES, ValueType
-from ep_cuda.core.errors import InputError, ModelError, printable
+from ep_cuda.core.errors import InputError, ModelError, OutOfMemoryError, printable
 from ep_cuda.core.sizes import Undecided
 from ep_cuda.graph.definitions import declaration_of, declared_nodes, declared_types, defining_model
 from ep_cuda.graph.facts import Fact, Origin, blaming
 from ep_cuda.graph.model import HostFunction, Node, declared_type
+from ep_cuda.graph.protos import scopes, subgraphs
 from ep_cuda.providers.interface import HostProvider
 from ep_cuda.registry.call import Call
 from ep_cuda.registry.declaration import Declaration
@@ -117,13 +119,29 @@ class CpuProvider(HostProvider):
         if node.schema is not None:
             # A pass may have given the node other inputs than those that its proto names.
             named = [*zip(node.original.inputs, node.inputs, strict=True), *((v, v) for v in node.captured)]
-            inferred = onnx.shape_inference.infer_node_outputs(
+            infer = functools.partial(
+                onnx.shape_inference.infer_node_outputs,
                 node.schema,
-                self._proto(node),
-                {old.name or "": types[new] for old, new in named if old and new},
+                input_types={old.name or "": types[new] for old, new in named if old and new},
                 opset_imports=[onnx.helper.make_opsetid(*opset) for opset in self._opsets_of(node).items()],
             )
+            if node.bodies:
+                with contextlib.suppress(*_INFERENCE_ERRORS):
+                    inferred = infer(_undeclared(self._proto(node)))
+            found = (inferred.get(value.name or "", onnx.TypeProto()) for value in node.outputs if value.name)
+            if not all(ValueType.from_proto(proto).dtype is not None for proto in found):
+                inferred = infer(self._proto(node))
         return [inferred.get(value.name or "", onnx.TypeProto()) for value in node.outputs]
+
+
+def _undeclared(node: onnx.NodeProto) -> onnx.NodeProto:
+    """Without what its subgraphs declare of their values, which may be stale."""
+    for scope, _ in scopes(*subgraphs(node)):
+        graph = cast(onnx.GraphProto, scope)
+        graph.ClearField("value_info")
+        for port in (*graph.input, *graph.output):
+            port.ClearField("type")
+    return node
 
 
 def _declared_function(node: Node, declaration: Declaration) -> Callable[..., list[Any]] | None:
@@ -159,6 +177,8 @@ def _evaluate(
     try:
         with np.errstate(all="ignore"):
             results = evaluator.run(None, feeds)
+    except MemoryError as error:
+        raise OutOfMemoryError(f"The host ran out of memory at {node.label}. Use smaller sizes.") from error
     except Exception as error:
         raise InputError(f"The CPU provider failed at {node.label}: {printable(str(error))}") from error
     by_value = dict(zip((value for value in node.outputs if value.name), results, strict=True))
