@@ -297,7 +297,7 @@ def test_nothing_is_unpickled_from_a_file(tmp_path):
     sprung, path = tmp_path / "sprung", tmp_path / "model.onnx"
     trap = pickle.dumps(Trap(sprung))
     path.write_bytes(trap)
-    with pytest.raises(ep_cuda.Error, match="model.onnx"):
+    with pytest.raises(ep_cuda.Error, match=r"model\.onnx"):
         ep_cuda.InferenceSession(path, "cpu")
 
     weight = np.frombuffer(trap, np.uint8)

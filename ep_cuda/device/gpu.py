@@ -205,6 +205,7 @@ class GpuDevice(Device):
         self.name = properties["name"].decode()
         self.architecture = 10 * properties["major"] + properties["minor"]
         self.multiprocessors = properties["multiProcessorCount"]
+        self.memory_bytes = properties["totalGlobalMem"]
         if self.architecture < OLDEST_ARCHITECTURE:
             raise DeviceError(
                 f"{self.name} is sm_{self.architecture}; the kernels need sm_{OLDEST_ARCHITECTURE} (Turing) "
