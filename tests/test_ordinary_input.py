@@ -89,6 +89,12 @@ def test_any_byte_but_zero_is_true(provider):
     assert_same(ep_cuda.InferenceSession(model, provider).run(None, {"m": mask}), expected)
 
 
+def test_a_broadcast_mask_is_not_read_at_its_full_size():
+    mask = np.broadcast_to(np.array([255, 0], np.uint8).view(bool), (2**39, 2))
+    report = ep_cuda.InferenceSession(one_node("Shape", {"m": mask}), "emulator").explain({"m": mask})
+    assert report.to_dict()["launches"] == []
+
+
 def echo(dtype, fed):
     model = build("y = Identity(x)", {"x": np.zeros((), dtype)}, shapes={"x": None}, opset=23)
     return ep_cuda.InferenceSession(model, "cpu").run(None, {"x": fed})[0]

@@ -93,6 +93,7 @@ def _array(name: str, fed: Any, dtype: DType, adopt: Adopt) -> Array | DeviceArr
 
 
 def _strings(name: str, array: Array) -> Array:
+    Allowance().spend(array.size * STRING.itemsize, f"input {name!r}")
     try:
         texts = [text.decode() if isinstance(text, bytes) else text for text in array.ravel().tolist()]
     except UnicodeDecodeError as error:

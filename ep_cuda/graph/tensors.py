@@ -51,9 +51,12 @@ def elements(tensor: ir.TensorProtocol) -> Array:
 
 def with_plain_truths(array: Array) -> Array:
     """NumPy takes any byte but 0 for true, while kernels compute with the byte itself."""
-    if array.dtype == BOOL and array.view(UINT8).max(initial=0) > 1:
-        return array.view(UINT8).astype(BOOL)
-    return array
+    if array.dtype != BOOL:
+        return array
+    stored = array.view(UINT8)
+    if 0 in array.strides:  # a broadcast view may be of any size
+        stored = stored[tuple(slice(None if stride else 1) for stride in array.strides)]
+    return np.broadcast_to(stored.astype(BOOL), array.shape) if stored.max(initial=0) > 1 else array
 
 
 def densified(sparse: onnx.SparseTensorProto, subject: str, allowance: Allowance) -> onnx.TensorProto:

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import random
 import resource
+import signal
 import sys
 import time
 from pathlib import Path
@@ -20,7 +21,7 @@ from tests.mutants.trial import Verdict, try_model
 
 _SPARE_BYTES = 1 << 30
 _CPU_SECONDS = 10
-_WALL_SECONDS = 180  # for a case that is stuck where no signal reaches Python
+_WALL_SECONDS = 180  # for a case that waits for ever
 
 
 def make_case(number, groups):
@@ -41,6 +42,8 @@ def work(numbers, groups, provider, pipe):
     limits.HOST_BYTES = _SPARE_BYTES // 4  # as on a host with no more memory than that
     for number in numbers:
         data, feeds, precision, _ = make_case(number, groups)
+        # This signal kills, so it also ends a case that is stuck outside Python.
+        signal.setitimer(signal.ITIMER_VIRTUAL, 2 * _CPU_SECONDS + 1)
         pipe.send(try_model(data, feeds, provider, precision, _CPU_SECONDS))
 
 
