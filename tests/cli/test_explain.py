@@ -36,7 +36,8 @@ def test_json_is_the_librarys_report(model):
     assert facts == session_on(RecordingDevice(), model, fuse=False).explain(X).to_dict()
 
 
-def test_a_plan_that_needs_no_data_needs_no_cupy(model):
+def test_a_plan_that_needs_no_data_needs_no_cupy(tmp_path):
+    model = saved(build("a = MatMul(x, x)  y = Relu(a)", {"x": random((512, 512))}), tmp_path)
     script = "import sys; sys.modules['cupy'] = None; from ep_cuda.cli.app import app; app()"
     done = subprocess.run([sys.executable, "-c", script, "explain", model], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")

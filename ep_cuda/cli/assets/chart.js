@@ -133,7 +133,8 @@ function paintCell(brush, { buffer, left, top, right, bottom }, marked) {
     const start = Math.max(left, MARGIN.left) + 4;
     const room = Math.min(right, layout.right) - start - 3;
     const hasTwoLines = height > 32;
-    brush.label("ink", stem(buffer.name), start, (top + bottom) / 2 - (hasTwoLines ? 7 : 0), room);
+    const name = buffer.name.startsWith("scratch of ") ? "scratch" : stem(buffer.name);
+    brush.label("ink", name, start, (top + bottom) / 2 - (hasTwoLines ? 7 : 0), room);
     if (hasTwoLines && brush.pen.measureText(size(buffer.bytes)).width <= room) brush.text("ink", size(buffer.bytes), start, (top + bottom) / 2 + 7);
   }
 }
@@ -148,7 +149,7 @@ function paintLaunches(brush, visible, marked) {
     brush.pen.globalAlpha = state.matches && !state.matches.has(launch) ? DIMMED : 1;
     brush.fill(launch.kind, left, stripTop, right - gap, bottom);
     if (pixelsPerStep > 40) {
-      const most = Math.floor((pixelsPerStep - 6) / 6.4);
+      const most = Math.floor((pixelsPerStep - 6) / 6.8);
       const name = launch.family.length > most ? launch.family.slice(0, most - 1) + "\u2026" : launch.family;
       brush.text("ink", name, left + 3, stripTop + STRIP / 2);
     }

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from ep_cuda.core.errors import DeviceError
+from ep_cuda.core.errors import CompileError, DeviceError
 from ep_cuda.device.cache import cache_key, read_entry, write_entry
 from ep_cuda.device.compiler import nvrtc_version
 from ep_cuda.device.interface import Device
@@ -80,7 +80,9 @@ class Record(Choices):
 
     def _refresh(self) -> None:
         with self._lock:
-            stored = json.loads(read_entry(self._key) or "[]")
+            stored = []
+            with contextlib.suppress(CompileError):  # the key needs NVRTC, and planning does not
+                stored = json.loads(read_entry(self._key) or "[]")
             self._verdicts = {Problem(*problem): Verdict(*verdict) for problem, verdict in stored} | self._own
             self._sizes = {problem.size for problem in self._verdicts}
 
