@@ -173,7 +173,7 @@ class MockCuda:
 
     def free(self, address):
         self._refuse_in_capture()
-        self._remove("memory", address).free()
+        self._remove("memory", address)  # it goes once no launch holds it, as cudaFree waits for those
 
     def hostAlloc(self, nbytes, flags):
         self._refuse_in_capture()
@@ -195,6 +195,7 @@ class MockCuda:
         self._void(lambda capture: capture.stream == handle)
         self._refuse_in_capture()
         self._get("stream", handle).synchronize()
+        self._thread.reached = None
 
     def _host(self, address, nbytes):
         for start, array in self._all("pinned").items():
@@ -244,10 +245,8 @@ class MockCuda:
             packed = packed.ljust(parameter.offset, b"\0") + ctypes.string_at(address, parameter.nbytes)
 
         def regions():
-            return [
-                Region("memory", m.address, m.nbytes, Access.UPDATE, None)
-                for m in self._all("memory").values()
-            ]
+            self._thread.reached = reached = list(self._all("memory").values())
+            return [Region("memory", m.address, m.nbytes, Access.UPDATE, None) for m in reached]
 
         launch = BoundLaunch(function, (gx, gy, gz), (bx, by, bz), shared_bytes, packed, (), (), regions)
         self._enqueue(stream, lambda stream: stream.launch(launch))

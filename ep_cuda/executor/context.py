@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ep_cuda.core.errors import Error, InputError, OutOfMemoryError
+from ep_cuda.core.errors import DeviceError, Error, InputError, OutOfMemoryError
 from ep_cuda.device.interface import Bytes, Memory
 from ep_cuda.device.launch import PARAMETER_BLOCK, RUN_COUNTER_WORD
 from ep_cuda.executor.array_pool import ArrayPool
@@ -52,8 +52,10 @@ class Context:
             result = work(*arguments)
             self._may_have_work = False
             return result
-        except BaseException:
+        except BaseException as error:
             self._may_have_work = not self._settle()
+            if type(error) is DeviceError:
+                self.device.require_usable()  # cuBLASLt reports a sticky error as a failure of its own
             raise
 
     def evict(self, kept: Collection[Slot] = ()) -> None:

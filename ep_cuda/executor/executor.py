@@ -65,6 +65,7 @@ class Executor:
         try:
             self._turns.take(_load)
         except BaseException:
+            del context  # the traceback would keep its stream
             self._turns.close()
             raise
 

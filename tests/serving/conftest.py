@@ -1,0 +1,31 @@
+import gc
+
+import pytest
+
+from ep_cuda.device import gpu
+from tests.mock_cupy import MockCuda
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """A mock of CUDA whose sessions share their device, as those of a process do."""
+    cuda = MockCuda().install(monkeypatch)
+    cuda.checks_arguments = False
+    cuda.device = gpu.open_gpu(0)
+    monkeypatch.setattr(gpu, "open_gpu", lambda device_id: cuda.device)
+    return cuda
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """A collection takes a tenth of a second if it must visit all that the other tests have imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()

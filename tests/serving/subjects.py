@@ -1,0 +1,55 @@
+"""Models for the tests of load and faults, with what NumPy makes of them. They share a few kernels."""
+
+import numpy as np
+
+import ep_cuda
+from tests.harness import assert_same
+from tests.models import build, f32, i64, random
+
+TABLE = random((5, 8))
+
+
+def lookup(table=TABLE):
+    feeds, shapes = {"x": random((1, 8)), "i": i64([0])}, {"x": ["n", 8], "i": ["n"]}
+    nodes = "rows = Gather(w, i)  s = Add(rows, x)  y = Round(s)"
+    return build(nodes, feeds, "y", {"w": table}, shapes=shapes)
+
+
+def lookup_case(rows=3, seed=0, table=TABLE):
+    feeds = {"x": random((rows, 8), seed=seed) * 9, "i": (np.arange(rows) + seed) % 5}
+    return feeds, (table[feeds["i"]] + feeds["x"]).round()
+
+
+def assert_looks_up(session, rows=3, seed=0, table=TABLE):
+    feeds, expected = lookup_case(rows, seed, table)
+    assert_same(session.run(None, feeds), [expected])
+
+
+def open_lookup(provider="cuda", **options):
+    return ep_cuda.InferenceSession(lookup(), provider, **options)
+
+
+def two_segments():
+    """The host must read `count` before the second segment, which has a constant and still needs `s`."""
+    nodes = """s = Add(x, w)  count = Cast <to = 7> (n)  steps = Range(zero, count, one)
+               wide = Unsqueeze(steps, axis)  floats = Cast <to = 1> (wide)  y = Add(s, floats)"""
+    constants = {"w": TABLE[0], "zero": i64(0), "one": i64(1), "axis": i64([1])}
+    return build(nodes, {"x": TABLE[0], "n": f32(1)}, "y", constants)
+
+
+def two_segments_case(count, seed=0):
+    x = random(8, seed=seed)
+    return {"x": x, "n": f32(count)}, x + TABLE[0] + np.arange(count, dtype=np.float32)[:, None]
+
+
+def counter():
+    nodes = """y = Loop(n, , x) <body = b (int64 i, bool c, float[8] u) => (bool d, float[8] v) {
+                   d = Identity(c)  v = Add(u, ones) }>"""
+    return build(nodes, {"n": i64(1), "x": TABLE[0]}, "y", {"ones": np.ones(8, np.float32)})
+
+
+def assert_counts(session, count):
+    assert_same(session.run(None, {"n": i64(count), "x": f32([0] * 8)}), [f32([count] * 8)])
+
+
+ENDLESS = {"n": i64(2**62), "x": TABLE[0]}
