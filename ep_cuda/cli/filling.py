@@ -13,6 +13,7 @@ from typing import Any
 from ep_cuda.cli.feeds import make_feeds
 from ep_cuda.cli.options import matching
 from ep_cuda.cli.output import note
+from ep_cuda.cli.progress import counting
 from ep_cuda.cli.rehearsal import Card, NeedsResults, PlanningCard, RunningCard
 from ep_cuda.core.dtypes import STORABLE
 from ep_cuda.core.errors import DeviceError, InputError
@@ -110,7 +111,7 @@ class Filler:
             session, self._has_warned = self._workload.open_session(device), True
         kernels: dict[Kernel, None] = {}
         with session:
-            for shapes in self._workload.shapes:
+            for shapes in counting(self._workload.shapes, "Planning runs"):
                 with contextlib.redirect_stderr(io.StringIO() if self._has_noted else sys.stderr):
                     feeds, self._has_noted = make_feeds(session, self._workload.inputs, shapes), True
                 for fed, options in self._calls(session, feeds):

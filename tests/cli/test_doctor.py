@@ -169,6 +169,11 @@ def test_a_version_is_asked_for_within_everyones_bounds(world):
     assert pip_calls(only("packages")) == [("install", {"onnx"})]
 
 
+def test_a_missing_package_that_no_session_imports_is_a_warning(world):
+    del world.packages["pillow"]
+    assert pip_calls(only("packages", "warning")) == [("install", {"pillow"})]
+
+
 @pytest.mark.parametrize(
     ("probe", "name", "package"),
     [

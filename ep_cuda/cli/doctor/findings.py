@@ -25,7 +25,7 @@ class Finding:
 def lines(report: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
     """For people: a styled start, its style, and the rest of each line."""
     for name, check in report["checks"].items():
-        first, *rest = [*check["summary"].splitlines(), *check["advice"].splitlines()]
+        first, *rest = f"{check['summary']}\n{check['advice']}".splitlines()
         yield f"{check['status']:<9}", _STYLES[check["status"]], f"{name:<10}{first}"
         yield from ((_INDENT, "", line) for line in rest)
         yield from ((f"{_INDENT}  {command}", "bold", "") for command in check["commands"])

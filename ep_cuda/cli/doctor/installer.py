@@ -39,7 +39,7 @@ def installed(name: str) -> str | None:
 
 def cupy_packages() -> list[str]:
     """They all write the same folder, so only one can work."""
-    names = {name_of(found.metadata.get("Name") or "") for found in metadata.distributions()}
+    names = {name_of(found.name or "") for found in metadata.distributions()}
     return sorted(filter(_CUPY.fullmatch, names))
 
 

@@ -1,14 +1,17 @@
 """The checks of Python's packages: our dependencies, CuPy, NVRTC and CUDA's headers."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib import metadata
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ep_cuda.cli.doctor import installer
-from ep_cuda.cli.doctor.findings import Finding
+from ep_cuda.cli.doctor.findings import Finding, Status
 from ep_cuda.cli.doctor.prober import ProbeError, Prober
 
+if TYPE_CHECKING:
+    from packaging.requirements import Requirement
+
+_Need = tuple[str, str]  # a package, and one of its requirements
 OLDEST_DRIVERS = {12: 525, 13: 580}  # for each CUDA that has an extra
 _OLDEST_NVRTC = [12, 8]
 # Each needs only those before it, so the first that fails is the culprit.
@@ -30,51 +33,72 @@ def dotted(version: Sequence[int]) -> str:
 
 def check_packages(prober: Prober) -> Finding:
     versions = {name: installer.installed(name) for name in _MODULES.values()}
-    if unmet := _check_versions(versions):
-        return unmet
-    for module, name in _MODULES.items():
+    needs = _needs()
+    unmet = _unmet(needs)
+    if any(installer.name_of(line) in versions for _, line in unmet):
+        return _complain("problem", unmet, needs, versions)
+    for module, name in [*_MODULES.items(), ("ep_cuda.session", "ep-cuda")]:
         try:
             prober.ask("load", module)
         except ProbeError as error:
             summary = f"{name} cannot be imported: {error}"
+            if unmet:
+                return _complain("problem", unmet, needs, versions)
+            if name == "ep-cuda":
+                advice = "Install ep-cuda again as you did before, with --force-reinstall."
+                return Finding("problem", summary, advice, facts=versions)
             return Finding("problem", summary, "Install it afresh:", installer.reinstall(name), versions)
-    try:
-        prober.ask("load", "ep_cuda.session")
-    except ProbeError as error:
-        advice = "Install ep-cuda again as you did before, with --force-reinstall."
-        return Finding("problem", f"ep-cuda cannot be imported: {error}", advice, facts=versions)
-    return Finding(
-        "ok", ", ".join(f"{name} {versions[name]}" for name in ("numpy", "onnx", "onnx-ir")), facts=versions
-    )
+    if unmet:  # only some features need these
+        return _complain("warning", unmet, needs, versions)
+    summary = ", ".join(f"{name} {versions[name]}" for name in ("numpy", "onnx", "onnx-ir"))
+    return Finding("ok", summary, facts=versions)
 
 
-def _check_versions(facts: dict[str, Any], *more_owners: str) -> Finding | None:
-    owners = filter(installer.installed, ["onnx", "onnx-ir", "typer", *more_owners])
-    needs = [("ep-cuda", line) for line in installer.requirements()]
-    needs += [(owner, line) for owner in owners for line in metadata.requires(owner) or ()]
-    complaints, wanted = _unmet(needs)
-    return Finding("problem", "\n".join(complaints), "", installer.install(wanted), facts) if wanted else None
+def _needs_of(owner: str) -> list[_Need]:
+    return [(owner, line) for line in metadata.requires(owner) or ()] if installer.installed(owner) else []
 
 
-def _unmet(needs: Sequence[tuple[str, str]]) -> tuple[list[str], list[str]]:
-    """Who lacks what, and the requirements that would satisfy everyone."""
+def _needs() -> list[_Need]:
+    ours = [("ep-cuda", line) for line in installer.requirements()]
+    return ours + [need for owner in ("onnx", "onnx-ir", "typer") for need in _needs_of(owner)]
+
+
+def _parsed(needs: Sequence[_Need]) -> Iterator[tuple[_Need, "Requirement"]]:
+    """Those that apply here."""
     try:
         from packaging.requirements import Requirement
     except ImportError:  # the check of imports reports it
-        return [], []
-    complaints, ranges, unmet = [], defaultdict(list), {}
-    for owner, line in needs:
-        need = Requirement(line)
-        if need.marker and not need.marker.evaluate({"extra": ""}):
-            continue
-        name = installer.name_of(need.name)
-        ranges[name] += map(str, need.specifier)
-        version = installer.installed(name)
-        if not (version and need.specifier.contains(version, prereleases=True)):
-            there = f"{version} is installed" if version else "it is missing"
-            complaints.append(f"{owner} needs {name}{need.specifier}, but {there}.")
-            unmet[name] = ranges[name]
-    return complaints, [name + ",".join(sorted(set(bounds))) for name, bounds in unmet.items()]
+        return
+    for need in needs:
+        parsed = Requirement(need[1])
+        if not parsed.marker or parsed.marker.evaluate({"extra": ""}):
+            yield need, parsed
+
+
+def _unmet(needs: Sequence[_Need]) -> list[_Need]:
+    return [
+        need
+        for need, parsed in _parsed(needs)
+        if not (version := installer.installed(parsed.name))
+        or not parsed.specifier.contains(version, prereleases=True)
+    ]
+
+
+def _complain(
+    status: Status, unmet: Sequence[_Need], needs: Sequence[_Need], facts: dict[str, Any]
+) -> Finding:
+    """The command asks for versions that satisfy all the `needs`."""
+    complaints = []
+    bounds: dict[str, set[str]] = {}
+    for (owner, line), parsed in _parsed(unmet):
+        version = installer.installed(name := installer.name_of(line))
+        there = f"{version} is installed" if version else "it is missing"
+        complaints.append(f"{owner} needs {name}{parsed.specifier}, but {there}.")
+        bounds[name] = set()
+    for (_, line), parsed in _parsed(needs):
+        bounds.get(installer.name_of(line), set()).update(map(str, parsed.specifier))
+    wanted = [name + ",".join(sorted(specifiers)) for name, specifiers in bounds.items()]
+    return Finding(status, "\n".join(complaints), "", installer.install(wanted), facts)
 
 
 def choose_cuda(driver_cuda: int | None) -> int:
@@ -120,10 +144,10 @@ def check_cupy(prober: Prober, driver_cuda: int | None) -> Finding:
     described = f"{name} {installer.installed(name)}"
     if name != "cupy" and name not in [f"cupy-cuda{major}x" for major in OLDEST_DRIVERS]:
         return Finding("problem", f"{described} is not for CUDA 12 or 13.", "Replace it:", afresh, facts)
-    if _unmet([("ep-cuda", _part(cuda, "cupy").replace(f"cupy-cuda{cuda}x", name))])[0]:
+    if _unmet([("ep-cuda", _part(cuda, "cupy").replace(f"cupy-cuda{cuda}x", name))]):
         return Finding("problem", f"{described} is too old.", "Replace it:", afresh, facts)
-    if unmet := _check_versions(facts, name):
-        return unmet
+    if unmet := _unmet(its_needs := _needs_of(name)):
+        return _complain("problem", unmet, [*_needs(), *its_needs], facts)
     try:
         facts |= prober.ask("cupy")
     except ProbeError as error:
