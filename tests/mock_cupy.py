@@ -77,6 +77,7 @@ class MockCuda:
         self.cubins = {}  # the CompiledKernel of each image
         self.live = {}  # (kind, context, object) by handle
         self.architecture = 90
+        self.driver_version = 13000
         self._emulator = EmulatorDevice(check=True)
         self.default_stream = self._emulator.create_stream()
         self._handles = itertools.count(2**46)
@@ -146,6 +147,9 @@ class MockCuda:
         self._void(lambda capture: capture.context == self.ctxGetCurrent())
         # The other streams belong to threads, which wait for them themselves.
         self.default_stream.synchronize()
+
+    def driverGetVersion(self):
+        return self.driver_version
 
     def getDeviceCount(self):
         return 2

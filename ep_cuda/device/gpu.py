@@ -202,6 +202,7 @@ class GpuDevice(Device):
         self._lock = threading.Lock()
         with calls.to("describe itself"):
             properties = calls.runtime.getDeviceProperties(device_id)
+            driver = calls.runtime.driverGetVersion() // 1000
         self.name = properties["name"].decode()
         self.architecture = 10 * properties["major"] + properties["minor"]
         self.multiprocessors = properties["multiProcessorCount"]
@@ -212,6 +213,11 @@ class GpuDevice(Device):
                 f"or newer. {_WITHOUT_A_GPU}"
             )
         version = ".".join(map(str, nvrtc_version()))
+        if nvrtc_version()[0] > driver:  # CuPy takes the newest that is installed, whatever it was built for
+            raise CompileError(
+                f"NVRTC {version} makes code that this driver, for CUDA {driver}, cannot load. "
+                "`ep-cuda doctor` gives the command that mends it."
+            )
         if self.architecture not in calls.cuda.nvrtc.getSupportedArchs():
             raise CompileError(
                 f"NVRTC {version} cannot compile for {self.name} (sm_{self.architecture}). "

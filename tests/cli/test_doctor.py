@@ -129,6 +129,12 @@ def test_a_newer_nvrtc_beside_the_right_one_is_removed(world):
     assert pip_calls(only("nvrtc"))[0] == ("uninstall", {"nvidia-cuda-nvrtc"})
 
 
+def test_a_session_names_an_nvrtc_that_is_newer_than_the_driver(monkeypatch):
+    MockCuda().install(monkeypatch).driver_version = 1000 * nvrtc_version()[0] - 960
+    with pytest.raises(ep_cuda.Error, match=r"NVRTC .* cannot load.*ep-cuda doctor"):
+        probes.launch("cuda", 0)
+
+
 @pytest.mark.parametrize(
     "present",
     [
