@@ -93,7 +93,8 @@ def translated(error: Error, *more: Kind) -> BaseException:
         kinds = InvalidArgument, Fail, ValueError
     elif isinstance(error, ModelError):
         kinds = InvalidGraph, InvalidArgument, NotImplemented, Fail
-    return catchable(str(error), *kinds, *more, _plain(error))
+    message = str(error).replace('pass provider="emulator"', 'call ep_cuda.ort.install("emulator")')
+    return catchable(message, *kinds, *more, _plain(error))
 
 
 def _plain(error: Error) -> Kind:

@@ -15,13 +15,21 @@ _NO_VERSION = 2**63 - 1
 _FIRST_IR_WITH_DEFAULTS = 4
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class NodeArg:
     """An input or output. An open size is its name or None; the shape is empty if its rank is unknown."""
 
     name: str
     type: str
-    shape: list[int | str | None]
+    _sizes: tuple[int | str | None, ...]
+
+    @property
+    def shape(self) -> list[int | str | None]:
+        """A new list each time, because clients fill in the open sizes."""
+        return list(self._sizes)
+
+    def __repr__(self) -> str:
+        return f"NodeArg(name={self.name!r}, type={self.type!r}, shape={self.shape})"
 
 
 @dataclass
@@ -71,7 +79,7 @@ def describe(model: Model, facts: Mapping[ir.Value, Fact]) -> Description:
                 (names.get(size.text) if given is None else given) if isinstance(size, Expr) else int(size)
                 for size, given in zip(fact.shape, shape or [None] * len(fact.shape), strict=True)
             ]
-        return NodeArg(port.name, kind, [] if kind.startswith("seq") else shape or [])
+        return NodeArg(port.name, kind, () if kind.startswith("seq") else tuple(shape or ()))
 
     may_override = proto.ir_version >= _FIRST_IR_WITH_DEFAULTS
     return Description(

@@ -1,5 +1,6 @@
 """From onnxruntime's providers and their options to the arguments of an ep-cuda session."""
 
+import itertools
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -110,20 +111,25 @@ def _provider_for(listed: Mapping[str, Any]) -> str:
     return "cpu"
 
 
-def _listed(providers: Providers, provider_options: ProviderOptions) -> dict[str, Mapping[Any, Any]]:
+def _listed(providers: Any, provider_options: Any) -> dict[str, Mapping[Any, Any]]:
+    """A bare name, a bare dict and too few dicts pass: onnxruntime only complains, so they are in use."""
     if providers is None:
         return {}
+    names = [providers] if isinstance(providers, str) else providers
+    options = (
+        [provider_options] if provider_options and isinstance(provider_options, Mapping) else provider_options
+    )
     pairs: list[Any] = [None]
-    if isinstance(providers, Sequence) and not isinstance(providers, str):
-        if provider_options is None:
-            pairs = [(item, {}) if isinstance(item, str) else item for item in providers]
-        elif isinstance(provider_options, Sequence) and len(provider_options) == len(providers):
-            pairs = list(zip(providers, provider_options, strict=True))
+    if isinstance(names, Sequence):
+        if not options:
+            pairs = [(item, {}) if isinstance(item, str) else item for item in names]
+        elif isinstance(options, Sequence) and len(options) <= len(names):
+            pairs = list(itertools.zip_longest(names, options, fillvalue={}))
     listed: dict[str, Mapping[Any, Any]] = {}
     for pair in pairs:
         match pair:
-            case (str(name), Mapping() as options):
-                listed.setdefault(name, options)
+            case (str(name), Mapping() as given):
+                listed.setdefault(name, given)
             case _:
                 raise bad_argument(
                     "providers must be a list of names or of (name, dict) pairs, or a list of names with one "

@@ -69,6 +69,21 @@ def test_a_missing_gpu_is_an_error_and_the_session_stays(cuda):
     assert_same(session.run(["y"], {"x": X}), [-X])
 
 
+def test_without_a_driver_the_remedy_is_this_interfaces(cuda):
+    cuda.failures["getDeviceCount"], cuda.driverGetVersion = 35, lambda: 0
+    with pytest.raises(RuntimeError, match=r'no NVIDIA driver.*install\("emulator"\)'):
+        ort.InferenceSession(TWO)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [(CUDA, {"device_id": 1}), ([CUDA, CPU], [{"device_id": 1}]), ([[CUDA, {"device_id": 1}], CPU], [])],
+    ids=["bare", "too few", "empty"],
+)
+def test_loose_spellings_of_the_providers(cuda, arguments):
+    assert ort.InferenceSession(TWO, None, *arguments).get_provider_options()[CUDA]["device_id"] == "1"
+
+
 def test_gpu_mem_limit(cuda):
     session = with_options(gpu_mem_limit=2.0**20)
     with pytest.raises(ep_cuda.OutOfMemoryError) as caught:

@@ -74,6 +74,16 @@ def test_a_model_is_described_as_onnxruntime_does(ort, name):
     )
 
 
+def test_a_client_may_edit_what_it_is_told(ort):
+    for runtime in real, ort:
+        session = runtime.InferenceSession(TWO)
+        (x,) = set(session.get_inputs())
+        x.shape[0] = 1
+        session.get_modelmeta().custom_metadata_map["mine"] = "yes"
+        assert str(x) == "NodeArg(name='x', type='tensor(float)', shape=['batch', 4])"
+        assert session.get_modelmeta().custom_metadata_map == {}
+
+
 @pytest.mark.filterwarnings("ignore::ep_cuda.FallbackWarning")
 def test_sequences_optionals_and_maps(ort):
     sessions = [runtime.InferenceSession(DESCRIBED["containers"]) for runtime in (ort, real)]
