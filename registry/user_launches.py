@@ -147,7 +147,9 @@ def _converted(given: Any, dtype: DType, parameter: str) -> np.ndarray[Any, Any]
 def _sizes(what: str, given: Any, least: int, limits: Dim3) -> Dim3:
     sizes = list(given) if isinstance(given, list | tuple) else [given]
     padded = [*sizes, 1, 1][:3]
-    fits = (isinstance(n, Integral) and least <= n <= most for n, most in zip(padded, limits, strict=True))
+    fits = (
+        isinstance(n, Integral) and least <= int(n) <= most for n, most in zip(padded, limits, strict=True)
+    )
     if not (1 <= len(sizes) <= 3 and all(fits)):
         raise RuleError(
             f"a {what} is one to three whole numbers from {least} up to {limits}, not {given!r:.80}"

@@ -160,7 +160,7 @@ def _compute_declared(node: Node, declaration: Declaration, *arrays: Any) -> lis
     from ep_cuda.providers.reference import Evaluator
 
     facts = [None if a is None else Fact(ValueType(a.dtype), Origin.DATA, a.shape, a) for a in arrays]
-    types = declared_types(node, declaration, [fact and fact.dtype for fact in facts])
+    types = declared_types(node, declaration, [fact.dtype if fact else None for fact in facts])
     with blaming(node.label, InputError):
         if declaration.compute:
             names = [value.name or "" for value in node.outputs]

@@ -176,7 +176,7 @@ class AveragePool(OpRun):
         return (mean.astype(x.dtype),)
 
 
-_REPLACEMENTS = [
+_REPLACEMENTS: list[type[OpRun]] = [
     AveragePool,
     BatchNormalization,
     DequantizeLinear,
