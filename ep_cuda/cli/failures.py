@@ -30,13 +30,13 @@ _AS_OPTIONS = (
 class Commands(TyperGroup):
     def main(self, args: Sequence[str] | None = None, *others: Any, **options: Any) -> NoReturn:
         arguments = list(sys.argv[1:] if args is None else args) or ["--help"]
-        as_json = "--json" in arguments
+        as_json, options["standalone_mode"] = "--json" in arguments, False
         if hasattr(sys.stdout, "reconfigure"):
             sys.stdout.reconfigure(errors="backslashreplace")
         try:
             with warnings.catch_warnings():
                 warnings.showwarning = lambda message, *_, **__: note(_in_options(str(message)), "Warning")
-                status = super().main(arguments, *others, **options | {"standalone_mode": False})
+                status = super().main(arguments, *others, **options)
         except _UsageError as error:
             advice = f"\nSee `{error.ctx.command_path} --help`." if error.ctx else ""
             _fail(error.format_message() + advice, MISUSED, as_json)

@@ -1,6 +1,7 @@
 """The arguments and options that several commands share, as annotations for typer."""
 
 import fnmatch
+import math
 import re
 from collections.abc import Collection, Iterable
 from enum import StrEnum
@@ -31,7 +32,7 @@ def parse_bytes(text: str) -> int:
     if not match:
         raise typer.BadParameter(f"{text!r} is not a size such as 1000000, 500MB or 2GiB.")
     power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
-    return round(float(match[1]) * (1024 if match[3] else 1000) ** power)
+    return round(float(match[1]) * math.pow(1024 if match[3] else 1000, power))
 
 
 def matching(patterns: Iterable[str] | None, names: Collection[str], option: str, kind: str) -> list[str]:

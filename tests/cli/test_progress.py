@@ -7,8 +7,11 @@ import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import huggingface_hub
 import pytest
+from tqdm.auto import tqdm
 
+from ep_cuda.cli.models import find_model
 from ep_cuda.cli.progress import counting, showing_compiles
 from ep_cuda.device.progress import report
 
@@ -76,3 +79,18 @@ def test_a_pipe_gets_nothing(capsys):
         for _ in counting(range(2), "Timing"):
             prepare_kernels(cached=False)
     assert capsys.readouterr() == ("", "")
+
+
+def test_a_download_is_labelled_with_the_files_name(monkeypatch, tmp_path):
+    def download(repository, name, revision, tqdm_class):
+        with tqdm_class(desc="a long address", total=10, disable=False, ncols=80, nrows=24) as bar:
+            bar.update(10)
+        (tmp_path / "model.onnx").touch()
+        return tmp_path / "model.onnx"
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(
+        "huggingface_hub.utils.tqdm.__init__", tqdm.__init__
+    )  # whatever the hub has turned off
+    written = on_a_terminal(lambda: find_model("hf://us/net/onnx/model.onnx"), monkeypatch)
+    assert written.startswith("\rmodel.onnx:   0%") and "\n" not in written
