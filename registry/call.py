@@ -6,6 +6,7 @@ from typing import Any
 
 from ep_cuda.core.dtypes import Array, DType, ValueType
 from ep_cuda.core.errors import Error
+from ep_cuda.core.limits import MOST_PER_AXIS
 from ep_cuda.core.sizes import Condition, Expr, Shape, Size, Undecided, broadcast
 from ep_cuda.registry.target import NO_DEVICE, Target
 
@@ -76,13 +77,19 @@ class Call:
         return data
 
     def sizes(self, index: int) -> list[Size]:
-        return list(self.symbolic_data(index).ravel().tolist())
+        return self._short_list(self.symbolic_data(index).ravel().tolist())
 
     def integers(self, attribute: str, index: int) -> list[int] | None:
         """A list that older opsets give as an attribute and newer ones as an input."""
         if attribute in self.attributes:
-            return list(self.attributes[attribute])
-        return list(self.data(index).ravel().tolist()) if self.has(index) else None
+            return self._short_list(self.attributes[attribute])
+        return self._short_list(self.data(index).ravel().tolist()) if self.has(index) else None
+
+    def _short_list(self, items: Sequence[Any]) -> list[Any]:
+        """Rules may take quadratic time over a list that should have an entry for each axis or output."""
+        if len(items) > max(MOST_PER_AXIS, self.output_count):
+            raise RuleError(f"a list of sizes or axes has {len(items):,} entries, more than any tensor needs")
+        return list(items)
 
     def assume(self, condition: Condition | bool) -> bool:
         """Take the likely branch. For sizes that prove it wrong, the rules run again on those sizes."""

@@ -70,6 +70,8 @@ def refusal(model, tmp_path):
         (["y = Constant <value_int = 1.5> ()"], "'value_int' as INT, not FLOAT"),
         (["y = Concat (x, x)"], "lacks its attribute 'axis'"),
         (["y = Transpose <perm = [0, 0]> (x)"], "At node 'Transpose_0' (Transpose): "),
+        (["y = SequenceConstruct (x, c)"], "node 'SequenceConstruct_0'"),
+        (["y = Optional ()"], "node 'Optional_0'"),
         (["y = Cast <to = 999> (x)"], "node 'Cast_0' (Cast)"),
     ],
 )
@@ -171,7 +173,7 @@ def test_messages_stay_short_however_much_they_could_quote():
     with pytest.raises(ep_cuda.Error, match=r"Did you mean 'input 499'.*'input 29'\] and 470 more"):
         session.run(None, {"input499": X})
     with pytest.raises(ep_cuda.Error, match="name an axis twice") as caught:
-        model = build("y = Unsqueeze(x, axes)", {"x": X}, "y", {"axes": np.zeros(10_000, np.int64)})
+        model = build("y = Unsqueeze(x, axes)", {"x": X}, "y", {"axes": np.zeros(1000, np.int64)})
         ep_cuda.InferenceSession(model, "emulator")
     assert len(str(caught.value)) < 1000
 

@@ -74,6 +74,8 @@ def test_the_deepest_nesting_runs(runner):
             lambda: build("y = Neg(x)", {"x": X}, shapes={"x": [1] * 65}),
             "'x' has 65 axes, and the limit is 64",
         ),
+        (lambda: build("y = Size(x)", {"x": X}, shapes={"x": [2**62, 9]}), "'x' is declared with more than"),
+        (lambda: one_node("ConstantOfShape", {}, {"shape": np.ones(10**5, int)}), "100,000 entries"),
         (lambda: one_node("Unsqueeze", {"x": X}, {"axes": np.arange(63)}), r"\(Unsqueeze\).*65 axes"),
     ],
 )
@@ -192,6 +194,14 @@ def test_many_small_folds_do_not_add_up(monkeypatch):
     assert_same(result, np.arange(MB // 4) + 200)
 
 
+def test_work_on_constants_that_was_not_folded_can_still_be_fused(provider, monkeypatch):
+    monkeypatch.setattr("ep_cuda.executor.executor._evaluate", lambda *arguments: None)  # as without memory
+    ones = np.ones(3, "f")
+    constants = {"x": X, "scale": 2 * ones, "bias": ones, "mean": 0 * ones, "variance": ones}
+    model = one_node("BatchNormalization", {}, constants, epsilon=0.0)
+    assert_same(ep_cuda.InferenceSession(model, provider).run(None, {}), [2 * X + 1])
+
+
 def test_a_sparse_tensor_obeys_the_limit():
     model = build("y = Neg(w)", {})
     parts = numpy_helper.from_array(f32([7]), "w"), numpy_helper.from_array(i64([0]))
@@ -230,8 +240,8 @@ def test_planning_for_a_huge_size_says_what_it_would_take(nodes, constants, monk
 def test_declared_sizes_cost_nothing_at_load():
     inputs = {"x": X, "shape": i64([1])}
     with little_host_memory():
-        model = build("y = Reshape(x, shape)", inputs, shapes={"x": [2**62, 2**62]})
-        assert session_on(RecordingDevice(), model).get_inputs()[0].shape == [2**62, 2**62]
+        model = build("y = Reshape(x, shape)", inputs, shapes={"x": [2**24, 2**24]})
+        assert session_on(RecordingDevice(), model).get_inputs()[0].shape == [2**24, 2**24]
         with pytest.raises(ep_cuda.Error, match="the limit is 1,048,576 elements"):
             session_on(RecordingDevice(), build("y = Reshape(x, shape)", inputs, shapes={"shape": [10**8]}))
 

@@ -12,7 +12,8 @@ DEEPEST_FUNCTION = 100  # as in ONNX's checker
 DEEPEST_TYPE = 8
 HIGHEST_RANK = 64  # NumPy's
 MOST_ELEMENTS = 2**48
-# Of an input that a rule reads, such as a shape or a list of sizes.
+MOST_PER_AXIS = 16 * HIGHEST_RANK  # entries in a list of sizes, axes or pads
+# Of any input that a rule reads, such as SplitToSequence's lengths.
 LONGEST_LIST = 2**20
 # What is folded though a kernel could compute it, in all: at load, and again for each segment.
 FOLDED_BYTES = 128 << 20

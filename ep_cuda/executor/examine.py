@@ -110,6 +110,8 @@ class Examiner:
             results = op.result_types(call)
         result = results[0]
         origin = self._origin(node, results) if op.lower else Origin.SIZES
+        if origin is Origin.CONSTANTS and may_be_invalid and self._is_computed(node.outputs[0]):
+            origin, op = Origin.SIZES, replace(op, fold=None)  # its readers count on a task
         data = None
         excused = (Undecided, ModelError) if may_be_invalid else (Undecided,)
         with suppress(*excused), blaming(node.label, ModelError):
@@ -132,6 +134,10 @@ class Examiner:
         if op.measure:
             return self._measure_first(task, op)
         return [] if origin is Origin.CONSTANTS else [task]
+
+    def _is_computed(self, value: ir.Value) -> bool:
+        """Whether a pass is replacing the task that computes it."""
+        return value in self.facts and self.facts[value].origin is Origin.SIZES
 
     def _examine_definition(self, node: Node) -> list[Task] | None:
         """The tasks of the function that defines the op, if there is one."""

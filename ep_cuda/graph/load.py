@@ -1,11 +1,13 @@
 """From a path, bytes or a ModelProto to a Model."""
 
+import math
+
 import onnx
 import onnx_ir as ir
 
 from ep_cuda.core.dtypes import ValueType
 from ep_cuda.core.errors import Error, ModelError, OutOfMemoryError, printable
-from ep_cuda.core.limits import DEEPEST_SUBGRAPH
+from ep_cuda.core.limits import DEEPEST_SUBGRAPH, HIGHEST_RANK, MOST_ELEMENTS
 from ep_cuda.graph.convert import Converter
 from ep_cuda.graph.inlining import inlined
 from ep_cuda.graph.model import Model, Port, declared_type
@@ -76,9 +78,12 @@ def _convert(source: Source, memory_limit: int | None) -> Model:
 
 
 def _settle_input_types(graph: onnx.GraphProto) -> None:
-    """An input that declares no type takes that of its default."""
+    """Each must be one that a feed could have. An input that declares none takes that of its default."""
     defaults = {tensor.name: tensor for tensor in graph.initializer}
     for port in graph.input:
+        sizes = [size.dim_value for size in port.type.tensor_type.shape.dim if size.dim_value > 0]
+        if math.prod(sizes[:HIGHEST_RANK]) > MOST_ELEMENTS:
+            raise Flaw(f"its input '{port.name}' is declared with more than {MOST_ELEMENTS:,} elements")
         held = port.type.optional_type.elem_type if port.type.HasField("optional_type") else port.type
         held = held.sequence_type.elem_type if held.HasField("sequence_type") else held
         if held.WhichOneof("value") in (None, "tensor_type") and ValueType.from_proto(held).dtype is None:

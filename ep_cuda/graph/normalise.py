@@ -64,6 +64,7 @@ def normalise(model: onnx.ModelProto, memory_limit: int | None) -> None:
             _graph(scope, allowance)
         for position, node in enumerate(scope.node):
             _spell_domain(node)
+            node.ClearField("device_configurations")  # hints for several devices
             for attribute in node.attribute:
                 owner_label = node_label(node, position)
                 if (node.op_type, attribute.name) == ("Constant", "sparse_value"):

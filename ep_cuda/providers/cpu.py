@@ -41,12 +41,13 @@ class CpuProvider(HostProvider):
             try:
                 protos = self._infer(node, {value: types[value].to_proto() for value in node.reads})
                 inferred = [ValueType.from_proto(proto) for proto in protos]
-            except onnx.checker.ValidationError as error:
-                raise ModelError(
-                    f"The types at {node.label} are not valid: {printable(str(error))}"
-                ) from error
-            except onnx.shape_inference.InferenceError:
-                pass  # some ops insist on shapes, which are not known yet
+            except _INFERENCE_ERRORS as error:
+                # Some ops, also in subgraphs, insist on shapes, which are not known yet.
+                is_about_types = "[TypeInferenceError]" in str(error) and not node.bodies
+                if is_about_types or isinstance(error, onnx.checker.ValidationError):
+                    raise ModelError(
+                        f"The types at {node.label} are not valid: {printable(str(error))}"
+                    ) from None
         return [
             found if found.dtype is not None else declared_type(value)
             for found, value in zip(inferred, node.outputs, strict=True)
@@ -177,12 +178,12 @@ def _evaluate(
     try:
         with np.errstate(all="ignore"):
             results = evaluator.run(None, feeds)
+        by_value = dict(zip((value for value in node.outputs if value.name), results, strict=True))
+        return [_as_declared(by_value.get(value), types[value]) for value in node.outputs]
     except MemoryError as error:
         raise OutOfMemoryError(f"The host ran out of memory at {node.label}. Use smaller sizes.") from error
     except Exception as error:
         raise InputError(f"The CPU provider failed at {node.label}: {printable(str(error))}") from error
-    by_value = dict(zip((value for value in node.outputs if value.name), results, strict=True))
-    return [_as_declared(by_value.get(value), types[value]) for value in node.outputs]
 
 
 def _as_declared(result: Any, declared: ValueType) -> Any:

@@ -14,6 +14,8 @@ from tests.harness import session_on
 MEMORY_LIMIT = 32 << 20
 _LONGEST_MESSAGE = 10_000
 _LOOP_SECONDS = 0.5
+# These only meet a MemoryError: the copy of a caller's own array, and temporaries of onnx.reference.
+_UNSIZED = ("executor/results.py", "providers/cpu.py", "providers/reference")
 
 
 class Verdict(NamedTuple):
@@ -85,8 +87,7 @@ def judge(error):
         isinstance(error, ep_cuda.Error) and not isinstance(error, DeviceError | CompileError)
     )
     is_readable = message.isprintable() and len(message) <= _LONGEST_MESSAGE
-    # Copying a caller's own huge array is bound to fail.
-    is_unforeseen = isinstance(root, MemoryError | RecursionError) and "executor/results.py" not in where
+    is_unforeseen = isinstance(root, MemoryError | RecursionError) and not where.startswith(_UNSIZED)
     if is_unforeseen or not (is_refusal and is_readable):
         return Verdict("fault", place, "".join(traceback.format_exception(root, limit=-4))[-1500:])
     return (
