@@ -248,6 +248,23 @@ def test_options_that_change_the_model(ort, tmp_path, is_path):
     assert_same(real.InferenceSession(tmp_path / "ep_cuda.ort.onnx").run(None, {"x": X}), [X + weights])
 
 
+def test_a_large_initializer_a_denotation_and_no_optimisation(ort, tmp_path):
+    proto = onnx.load_model_from_string(SUM)
+    weights = np.arange(2**15, dtype=np.float32).reshape(-1, 4)
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(0 * weights, proto.graph.input.pop().name))
+    proto.graph.input[0].type.tensor_type.shape.dim[0].denotation = "DATA_BATCH"
+    onnx.save(proto, tmp_path / "model.onnx", save_as_external_data=True)
+    options = ort.SessionOptions()
+    options.add_initializer("b", ort.OrtValue.ortvalue_from_numpy(weights))
+    options.add_free_dimension_override_by_denotation("data_batch", 1)
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.optimized_model_filepath = str(tmp_path / "saved.onnx")
+    session = pickle.loads(pickle.dumps(ort.InferenceSession(tmp_path / "model.onnx", options)))
+    assert session.get_inputs()[0].shape == [1, 4] and not session._engine.session._options["fuse"]
+    for each in session, real.InferenceSession(tmp_path / "saved.onnx"):
+        assert_same(each.run(None, {"a": X[:1]}), [X[:1] + weights])
+
+
 def test_external_initializers_stand_for_a_file_that_is_not_there(ort):
     proto = onnx.load_model_from_string(WEIGHTED)
     (tensor,) = proto.graph.initializer
