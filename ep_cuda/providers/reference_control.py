@@ -22,7 +22,7 @@ def _visit(body: Any, context: dict[str, Any], inputs: Iterable[Any]) -> list[An
     return list(body.run(None, context | dict(zip(body.input_names, inputs, strict=True))))
 
 
-def _stacked(body: Any, visits: Sequence[list[Any]], output: int, axis: int = 0) -> Array:
+def _stacked(body: Any, visits: Sequence[Sequence[Any]], output: int, axis: int = 0) -> Array:
     """One of the body's outputs over all visits. Without any, a size that it leaves open counts as 0."""
     if visits:
         return np.stack([results[output] for results in visits], axis)
