@@ -19,6 +19,7 @@ from ep_cuda.device.interface import ALIGNMENT, Access
 from ep_cuda.device.launch import PARAMETER_BLOCK
 from ep_cuda.executor.assemble import Assembler
 from ep_cuda.memory.planner import Slot
+from ep_cuda.registry.product_parts import _ARRIVALS
 
 _OURS = (Slot.INPUTS, Slot.ARENA)
 
@@ -130,7 +131,8 @@ class _Timeline:
     def _touch(self, tensor, writes, plan, time):
         buffer = tensor.buffer
         if buffer.contents is not None:
-            _demand(not writes, f"the constant {buffer.name!r} is written")
+            # A split product counts in its program's own copy of these zeros, and restores them.
+            _demand(not writes or buffer is _ARRIVALS.buffer, f"the constant {buffer.name!r} is written")
         if buffer.contents is not None or 0 in _longest(tensor.shape):
             return
         if buffer is COLLECTED:
