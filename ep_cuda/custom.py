@@ -25,6 +25,7 @@ from ep_cuda.registry.user_signature import CPP_TYPES
 
 _DTYPES = {dtype.name: dtype for dtype in CPP_TYPES}
 _OPERAND = re.compile(r"(\w+)(\?)?(?::(\w+))?", re.ASCII)
+_COMMENT = re.compile(r"//.*|/\*(?s:.*?)\*/")
 _OWN_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*("(?!cuda_).*?")', re.MULTILINE)
 
 
@@ -67,15 +68,19 @@ def register_op(
     register(_declaration(arguments))
 
 
+def same_ops(nodes: Iterable[Node]) -> AbstractContextManager[None]:
+    """Within it a model is loaded with the ops that these nodes have, whichever are registered by now."""
+    return only_registered(_used_ops(nodes))
+
+
 def pickled_ops(nodes: Iterable[Node]) -> bytes | None:
     """The registered ops among the nodes, with their sources and their functions, lambdas included."""
-    used = {found: found.registration for _, found in declared_nodes(nodes) if found.registration}
-    if not used:
+    if not (used := _used_ops(nodes)):
         return None
     import cloudpickle
 
     try:
-        return cast(bytes, cloudpickle.dumps(list(used.values())))
+        return cast(bytes, cloudpickle.dumps([declaration.registration for declaration in used]))
     except Exception as error:  # it runs the __reduce__ of whatever the functions refer to
         names = ", ".join(declaration.name for declaration in used)
         raise InputError(
@@ -94,6 +99,10 @@ def unpickled_ops(pickled: bytes | None) -> AbstractContextManager[None]:
             "Install the module that defines them."
         ) from error
     return only_registered(map(_declaration, registrations))
+
+
+def _used_ops(nodes: Iterable[Node]) -> list[Declaration]:
+    return list(dict.fromkeys(found for _, found in declared_nodes(nodes) if found.registration))
 
 
 def _declaration(arguments: dict[str, Any]) -> Declaration:
@@ -125,14 +134,15 @@ def _checked(domain: str, name: str, inputs: str, outputs: str, **rest: Any) -> 
         return None if rest[role] is None else Rule(role, rest[role], names)
 
     file_name, text = _source(name, rest["source"])
-    if own := _OWN_INCLUDE.search(text):
+    code = _COMMENT.sub(" ", text)
+    if own := _OWN_INCLUDE.search(code):
         raise InputError(f"its source includes {own[1]}. Put your headers' text before it, and CUDA's in <>")
     return UserOp(
         domain=domain,
         name=name,
         file_name=file_name,
         text=text,
-        kernel=_kernel(rest["kernel"], name, variables, text),
+        kernel=_kernel(rest["kernel"], name, variables, code),
         inputs=ins,
         outputs=outs,
         types=types,
@@ -252,9 +262,9 @@ def _source(name: str, source: str | os.PathLike[str]) -> tuple[str, str]:
     return f"{name}.cu", source
 
 
-def _kernel(given: str | None, name: str, variables: Sequence[str], text: str) -> str:
+def _kernel(given: str | None, name: str, variables: Sequence[str], code: str) -> str:
     if given is None:
-        is_template = re.search(rf"\btemplate\s*<[^;{{}}]*__global__[^;{{}}]*\b{name}\s*\(", text)
+        is_template = re.search(rf"\btemplate\s*<[^;{{}}]*__global__[^;{{}}]*\b{name}\s*\(", code)
         return f"{name}<{', '.join(variables)}>" if is_template else name
     if not (isinstance(given, str) and KERNEL_EXPRESSION.fullmatch(given)):
         raise InputError(f"kernel must be a name such as 'scale<T>', not {given!r}")

@@ -9,6 +9,13 @@
 #define M_PI 3.141592653589793
 #define M_SQRT2 1.4142135623730951
 #define M_SQRT1_2 0.7071067811865476
+#define INT_MAX 0x7fffffff
+#define INT_MIN (-INT_MAX - 1)
+#define UINT_MAX 0xffffffffu
+#define INT32_MAX INT_MAX
+#define INT32_MIN INT_MIN
+#define INT64_MAX 0x7fffffffffffffffll
+#define INT64_MIN (-INT64_MAX - 1)
 #define FLT_EPSILON 0x1p-23f
 #define FLT_MIN 0x1p-126f
 #define FLT_MAX 0x1.fffffep127f

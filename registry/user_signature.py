@@ -22,7 +22,7 @@ CPP_TYPES: dict[DType, str] = {
 }
 _BY_CODE = dict(enumerate(CPP_TYPES, 1))
 _CONST, _POINTER = 100, 1000
-_C_HEADERS = "(?:float|math|stddef|stdint|stdio|stdlib)"
+_C_HEADERS = "(?:assert|float|limits|math|stddef|stdint|stdio|stdlib)"
 _C_INCLUDE = re.compile(
     rf"^[ \t]*#[ \t]*include[ \t]*<(?:c{_C_HEADERS}|{_C_HEADERS}\.h|cuda\.h)>", re.MULTILINE
 )

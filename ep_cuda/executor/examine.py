@@ -241,7 +241,9 @@ class Examiner:
     def _origin(self, node: Node, results: Collection[ValueType]) -> Origin:
         """The schemas count control flow, as well as random ops, as not deterministic."""
         may_vary = node.schema is None or node.schema.non_deterministic  # type: ignore[attr-defined]
-        if may_vary or not all(result.is_tensor for result in results):
+        # The host must be able to compute whatever is not data, and a user's op may have only its kernel.
+        needs_device = (own := declaration_of(node)) and own.registration and not own.compute
+        if may_vary or needs_device or not all(result.is_tensor for result in results):
             return Origin.DATA
         return max((self.facts[value].origin for value in node.reads), default=Origin.CONSTANTS)
 

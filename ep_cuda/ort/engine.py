@@ -1,13 +1,13 @@
 """The ep-cuda session behind an onnxruntime one. New providers, and some feeds, have it loaded again."""
 
 import contextlib
-import os
 import threading
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import ep_cuda
 from ep_cuda.core.errors import Error, InputError
+from ep_cuda.custom import same_ops
 from ep_cuda.device.arrays import DeviceArray
 from ep_cuda.graph.model import Model
 from ep_cuda.graph.source import ModelSource, Source
@@ -34,7 +34,7 @@ class Engine:
         except Error as error:
             raise unloadable(error, model) from error
         executor = session._executor
-        if os.fspath(options.optimized_model_filepath):
+        if options.optimized_model_filepath:
             editing.save(executor.model.source, options)
         engine = cls(
             session, choice, describe(executor.model, executor.catalogue.route(None, {}).analysis.facts)
@@ -42,6 +42,9 @@ class Engine:
         if options.enable_profiling:
             engine.profiler = Profiler(executor, options.profile_file_prefix)
         return engine
+
+    def duplicate(self) -> "Engine":
+        return Engine(self._reopen(self.model.source, self.choice), self.choice, self.description)
 
     @property
     def model(self) -> Model:
@@ -51,7 +54,7 @@ class Engine:
         """If the new session cannot be made, the old one stays."""
         with self._lock, translating(RuntimeError):
             is_same = choice.settings == self.choice.settings
-            self._take(self.session if is_same else _open(self.model.source, choice), choice)
+            self._take(self.session if is_same else self._reopen(self.model.source, choice), choice)
             if self.profiler and not is_same:
                 self.profiler.restart(self.session._executor)
 
@@ -101,8 +104,12 @@ class Engine:
         with self._lock:
             if (source := editing.relaxed(self.model, feeds)) is None:
                 return False
-            self._take(_open(source, self.choice), self.choice)
+            self._take(self._reopen(source, self.choice), self.choice)
             return True
+
+    def _reopen(self, source: Source, choice: Choice) -> ep_cuda.InferenceSession:
+        with same_ops(self.model.nodes):
+            return _open(source, choice)
 
     def _take(self, session: ep_cuda.InferenceSession, choice: Choice) -> None:
         """Runs that are under way keep the old session alive."""
