@@ -1,5 +1,6 @@
 """register_op: what a user's op can do. test_custom_mistakes.py has what it refuses."""
 
+import copy
 import pickle
 import subprocess
 import sys
@@ -220,6 +221,22 @@ def test_through_cupy_it_is_captured_and_replayed(monkeypatch):
     assert "executable" in [kind for kind, _, _ in cuda.live.values()]
 
 
+def test_comments_and_integer_limits(provider):
+    source = f"""#include <cassert>
+    #include <climits>
+    /* once:
+    #include "old.h" */
+    template <class T>  // any float; see {{the docs}}
+    __global__ void Ends(const T* x, int64_t* y, int n) {{
+      const int64_t all[] = {{INT_MIN, INT_MAX, UINT_MAX, INT32_MIN, INT32_MAX, INT64_MIN, INT64_MAX}};
+      {EACH} y[i] = all[i];
+    }}"""
+    register("Ends", source, outputs="y:int64")
+    session = ep_cuda.InferenceSession(model("(float[7] x) => (int64[7] y)", "y = my.Ends(x)"), provider)
+    expected = [-(2**31), 2**31 - 1, 2**32 - 1, -(2**31), 2**31 - 1, -(2**63), 2**63 - 1]
+    assert_same(session.run(None, {"x": X[0, :7]}), [np.int64(expected)])
+
+
 def test_a_source_as_people_write_it(provider, tmp_path):
     lines = [
         "#include <cuda.h>\n#include <cuda_runtime.h>",
@@ -238,7 +255,28 @@ def test_a_source_as_people_write_it(provider, tmp_path):
     assert_same(session.run(None, {"x": np.ones(9, np.float32)}), [expected])
 
 
-def test_a_session_keeps_the_op_that_it_was_loaded_with(provider):
+@pytest.mark.parametrize("source", ["Constant<value_floats=[1.0, 1.0]>()", "Cast<to=1>(half)"])
+def test_an_op_without_a_reference_may_decide_a_shape(provider, source):
+    register_axpy(reference=None)
+    body = f"""two = Constant<value_ints=[2]>()  size = Shape(x)  half = Div(size, two)
+        w = {source}  twice = my.Axpy(w)  shape = Cast<to=7>(twice)  y = Reshape(x, shape)"""
+    session = ep_cuda.InferenceSession(model("(float[M, N] x) => (float[] y)", body), provider)
+    assert_same(session.run(None, {"x": X[:2, :2]}), [X[:2, :2]])
+
+
+def test_onnxruntimes_interface_keeps_the_op_when_it_loads_again(monkeypatch):
+    monkeypatch.setattr(ep_cuda.ort.environment.installed, "provider", "emulator")
+    register_axpy()
+    graph = model("(float[M, N] x, float[M, N] b) => (float[M, N] y)", "y = my.Axpy(x, b)")
+    session, x = ep_cuda.ort.InferenceSession(graph), np.round(9 * X)
+    register_axpy(attributes={"a": 5.0})
+    session.set_providers([("CUDAExecutionProvider", {"use_tf32": 0})])
+    for each, b in (session, x), (session, x[:1]), (copy.copy(session), x):
+        assert_same(each.run(None, {"x": x, "b": b}), [2 * x + b])
+
+
+def test_a_session_keeps_the_op_that_it_was_loaded_with():
+    provider = "emulator"  # pickling needs cloudpickle, which the tests on a GPU do without
     graph = model(UNARY, "y = my.Axpy(x)")
     register_axpy()
     earlier = ep_cuda.InferenceSession(graph, provider)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -31,12 +31,11 @@ class _Output:
     def takes(self, result: Any) -> bool:
         """Whether the result goes into the value's memory, where a caller who holds it sees later runs."""
         held = self.value._content
-        return (
-            (self.is_preallocated or self.is_handed_out)
-            and self.value.is_tensor()
-            and isinstance(result, np.ndarray | DeviceArray)
-            and (result.dtype, result.shape) == (held.dtype, held.shape)
-        )
+        if not (self.value.is_tensor() and isinstance(result, np.ndarray | DeviceArray)):
+            return False
+        if self.is_preallocated:  # onnxruntime takes a buffer of shape [1] for a scalar
+            return bool(result.dtype == held.dtype and held.shape in (result.shape, result.shape or (1,)))
+        return self.is_handed_out and (result.dtype, result.shape) == (held.dtype, held.shape)
 
 
 class IOBinding:
@@ -122,6 +121,11 @@ class IOBinding:
 
     def clear_binding_outputs(self) -> None:
         self._outputs.clear()
+
+    @property
+    def _iobinding(self) -> Self:
+        """Clients reach for onnxruntime's inner object, which has `get_outputs`."""
+        return self
 
     def _run(self, options: RunOptions | None) -> None:
         """No bound memory is written until the model has run, so an output may lie over any input."""

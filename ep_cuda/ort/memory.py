@@ -1,8 +1,10 @@
 """Tensors in memory that a client names by address, and device memory that belongs to no session."""
 
+import contextlib
 import ctypes
 import functools
 import math
+import operator
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -68,6 +70,8 @@ def find_gpu(device_type: str, device_id: int, provider: str | None = None) -> G
         return None
     if device_type not in ("cuda", "gpu"):
         raise unsupported(f"the device type {device_type!r}", 'Use "cuda" or "cpu".')
+    if not hasattr(device_id, "__index__") or device_id < 0:
+        raise bad_argument(f"device_id must be a whole number from 0, not {device_id!r}.", TypeError)
     return gpu_of(provider or installed.provider or "cuda", int(device_id))
 
 
@@ -129,6 +133,7 @@ def dtype_of(element_type: Any) -> DType:
 
 
 def shape_of(shape: Any) -> tuple[int, ...]:
-    if not hasattr(shape, "__iter__") or not all(hasattr(size, "__index__") and size >= 0 for size in shape):
-        raise bad_argument(f"A shape must be a list of whole numbers from 0, not {shape!r}.")
-    return tuple(map(int, shape))
+    with contextlib.suppress(TypeError):
+        if min(sizes := tuple(map(operator.index, shape)), default=0) >= 0:
+            return sizes
+    raise bad_argument(f"A shape must be a list of whole numbers from 0, not {shape!r}.")

@@ -30,6 +30,13 @@ class ExecutionOrder(IntEnum):
     MEMORY_EFFICIENT = 2
 
 
+_ENUMS: dict[str, type[IntEnum]] = {
+    "graph_optimization_level": GraphOptimizationLevel,
+    "execution_mode": ExecutionMode,
+    "execution_order": ExecutionOrder,
+}
+
+
 @dataclass(slots=True, eq=False, kw_only=True)
 class _Options:
     log_severity_level: int = -1
@@ -92,9 +99,18 @@ class SessionOptions(_Options):
     def _from_settings(cls, settings: dict[str, Any]) -> Self:
         options = cls()
         for name, value in settings.items():
-            kind = type(getattr(options, name))
-            setattr(options, name, kind(value) if issubclass(kind, IntEnum) else value)
+            setattr(options, name, value)
         return options
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if kind := _ENUMS.get(name):
+            try:
+                value = kind(int(value))
+            except (TypeError, ValueError):
+                raise bad_argument(
+                    f"{name} must be one of {kind.__name__}, not {value!r}.", TypeError
+                ) from None
+        object.__setattr__(self, name, value)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value
@@ -110,6 +126,8 @@ class SessionOptions(_Options):
 
     def add_initializer(self, name: str, value: OrtValue) -> None:
         """Takes the place of the model's initializer of that name, if it has one."""
+        if not isinstance(value, OrtValue):
+            raise bad_argument(f"The initializer {name!r} must be an OrtValue, not {type(value)}.")
         self._initializers[name] = value.numpy()
 
     def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue]) -> None:

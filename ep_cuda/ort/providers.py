@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,17 +76,17 @@ def choose(providers: Providers, provider_options: ProviderOptions, options: Ses
     arguments = {"provider": installed.provider or _provider_for(listed), **installed.options}
     if given.get("device_id") is not None:
         arguments["device_id"] = _number(given, "device_id", 0)
-    if (limit := _number(given, "gpu_mem_limit", _NO_LIMIT)) < _NO_LIMIT:
+    if 0 < (limit := _number(given, "gpu_mem_limit", 0)) < _NO_LIMIT:
         arguments["memory_limit"] = limit
     if not _number(given, "use_tf32", 1):
         arguments.setdefault("precision", "fp32")
-    if int(options.graph_optimization_level) == GraphOptimizationLevel.ORT_DISABLE_ALL:
+    if options.graph_optimization_level == GraphOptimizationLevel.ORT_DISABLE_ALL:
         arguments.setdefault("fuse", False)
     if options._entries.get("session.disable_cpu_ep_fallback") == "1":
         arguments["cpu_fallback"] = False
-    stream = None
-    if "user_compute_stream" in given and _number(given, "has_user_compute_stream", 1):
-        stream = _number(given, "user_compute_stream", 0) or LEGACY_DEFAULT_STREAM
+    stream = _number(given, "user_compute_stream", 0) or None
+    if not stream and "user_compute_stream" in given and _number(given, "has_user_compute_stream", 1):
+        stream = LEGACY_DEFAULT_STREAM
 
     available = get_available_providers()
     asked = [CUDA if name in _ON_THE_GPU else name for name in listed or available]
@@ -112,24 +112,29 @@ def _provider_for(listed: Mapping[str, Any]) -> str:
 
 
 def _listed(providers: Any, provider_options: Any) -> dict[str, Mapping[Any, Any]]:
-    """A bare name, a bare dict and too few dicts pass: onnxruntime only complains, so they are in use."""
-    if providers is None:
-        return {}
-    names = [providers] if isinstance(providers, str) else providers
-    options = (
-        [provider_options] if provider_options and isinstance(provider_options, Mapping) else provider_options
-    )
-    pairs: list[Any] = [None]
-    if isinstance(names, Sequence):
-        if not options:
-            pairs = [(item, {}) if isinstance(item, str) else item for item in names]
-        elif isinstance(options, Sequence) and len(options) <= len(names):
-            pairs = list(itertools.zip_longest(names, options, fillvalue={}))
+    """onnxruntime only complains of a loose spelling, so those that have one meaning pass."""
+    match providers:
+        case None:
+            return {}
+        case str() | (str(), Mapping()):
+            providers = [providers]
+    options = [provider_options] if isinstance(provider_options, Mapping) else provider_options or ()
+    pairs: Iterable[Any] = [None]
+    if (
+        isinstance(providers, Collection)
+        and not isinstance(providers, Mapping)
+        and isinstance(options, Sequence)
+    ):
+        pairs = itertools.zip_longest(providers, options)
     listed: dict[str, Mapping[Any, Any]] = {}
     for pair in pairs:
         match pair:
-            case (str(name), Mapping() as given):
-                listed.setdefault(name, given)
+            case (str(name), Mapping() | None as given) | ((str(name), Mapping() | None as given), None):
+                listed.setdefault(name, given or {})
+            case ((str(name), Mapping() | None as given), Mapping() as more):
+                listed.setdefault(name, {**(given or {}), **more})
+            case (None, Mapping() as given) if not given:
+                pass
             case _:
                 raise bad_argument(
                     "providers must be a list of names or of (name, dict) pairs, or a list of names with one "

@@ -3,14 +3,16 @@
 import copy
 import os
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Self
 
 from ep_cuda.core.errors import ModelError
 from ep_cuda.graph.source import ModelSource
 from ep_cuda.ort.binding import IOBinding
 from ep_cuda.ort.engine import Engine
+from ep_cuda.ort.environment import DEFAULT_SETTINGS
 from ep_cuda.ort.exceptions import bad_argument
 from ep_cuda.ort.metadata import Description, ModelMetadata, NodeArg
 from ep_cuda.ort.options import RunOptions, SessionOptions
@@ -38,6 +40,11 @@ class InferenceSession:
             raise bad_argument(
                 f"sess_options must be an ep_cuda.ort.SessionOptions or None, not {type(sess_options)}.",
                 TypeError,
+            )
+        if ours := sorted(kwargs.keys() & DEFAULT_SETTINGS.keys()):
+            warnings.warn(
+                f"The keyword {ours[0]!r} is ignored here. Pass it to ep_cuda.ort.install().",
+                stacklevel=2,
             )
         is_path = isinstance(path_or_bytes, str | os.PathLike)
         self._model_path = os.fspath(path_or_bytes) if is_path else None  # type: ignore[arg-type]
@@ -144,6 +151,12 @@ class InferenceSession:
             )
         return _READ_BY_CLIENTS[name](self)
 
+    def __copy__(self) -> Self:
+        """With an engine of its own, so that neither session's providers are changed by the other."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _engine=self._engine.duplicate())
+        return twin
+
     def __getstate__(self) -> dict[str, Any]:
         """The model, the options, and a subclass's attributes. Users store this, so it is plain data."""
         engine, own = self._engine, ("_engine", "_sess_options", "_model_bytes")
@@ -190,4 +203,9 @@ def _contents(feeds: Mapping[str, Any]) -> dict[str, Any]:
         raise bad_argument(
             f"The feeds must be a dict from input names to arrays, not {type(feeds).__name__}.", TypeError
         )
-    return {name: fed._content if isinstance(fed, OrtValue) else fed for name, fed in feeds.items()}
+    # onnxruntime passes over None, even under a name that the model lacks.
+    return {
+        name: fed._content if isinstance(fed, OrtValue) else fed
+        for name, fed in feeds.items()
+        if fed is not None
+    }

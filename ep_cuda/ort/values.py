@@ -29,10 +29,10 @@ class OrtValue:
     def ortvalue_from_numpy(
         cls, numpy_obj: Array, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> Self:
-        array = np.asarray(numpy_obj, order="C")
+        array = _array(numpy_obj)
         array = array.astype(dtype_of(array.dtype.newbyteorder("=")), copy=False)
         if device_type == "cpu":
-            return cls(array)
+            return cls(array.view())  # its owner may give the array another shape
         value = cls.ortvalue_from_shape_and_type(array.shape, array.dtype, device_type, device_id)
         value.update_inplace(array)
         return value
@@ -40,10 +40,10 @@ class OrtValue:
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: Array, onnx_element_type: int) -> Self:
         """Takes the bits of `data` as another type of the same size, such as uint16 as bfloat16."""
-        dtype = dtype_of(onnx_element_type)
+        data, dtype = _array(data), dtype_of(onnx_element_type)
         if dtype.itemsize != data.itemsize:
             raise bad_argument(f"An array of {data.dtype} cannot stand for one of {dtype}: the sizes differ.")
-        return cls(np.asarray(data, order="C").view(dtype))
+        return cls(data.view(dtype))
 
     @classmethod
     def ortvalue_from_shape_and_type(
@@ -129,7 +129,7 @@ class OrtValue:
     def update_inplace(self, data: "Array | OrtValue") -> None:
         """Overwrites the tensor where it lies, with as many elements of the same dtype."""
         target = self._tensor
-        source = data._tensor if isinstance(data, OrtValue) else np.asarray(data)
+        source = data._tensor if isinstance(data, OrtValue) else _array(data)
         if source.dtype != target.dtype or memory.nbytes_of(source) != memory.nbytes_of(target):
             raise bad_argument(
                 f"An OrtValue of {target.dtype} and shape {list(target.shape)} cannot be updated with "
@@ -180,3 +180,10 @@ def overwrite(pairs: Sequence[tuple[OrtValue, memory.Tensor]]) -> None:
         copies.setdefault(gpu, []).append((target._content, source))
     for gpu, queued in copies.items():
         gpu.copy(queued)
+
+
+def _array(data: Any) -> Array:
+    try:
+        return np.asarray(data, order="C")
+    except (TypeError, ValueError) as error:
+        raise bad_argument(f"A NumPy array is needed, not this {type(data).__name__}: {error}") from error

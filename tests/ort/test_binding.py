@@ -61,6 +61,23 @@ def test_a_value_on_the_host_shares_its_memory():
         make.ortvalue_from_numpy(array).update_inplace(X)
 
 
+def test_a_values_shape_is_its_own():
+    value = ep_cuda.ort.OrtValue.ortvalue_from_numpy(array := X.copy())
+    array.resize(12, refcheck=False)
+    assert value.shape() == [3, 4]
+    assert ep_cuda.ort.OrtValue.ortvalue_from_shape_and_type(map(int, "34"), np.int8).shape() == [3, 4]
+
+
+def test_a_scalar_goes_into_a_buffer_of_one_element(ort):
+    for runtime in real, ort:
+        session = runtime.InferenceSession(model("g (float x) => (float y) { y = Neg(x) }"))
+        binding, y = session.io_binding(), np.zeros(1, np.float32)
+        binding.bind_cpu_input("x", X[0, 0, ...])
+        binding.bind_output("y", "cpu", 0, y.dtype, y.shape, y.ctypes.data)
+        session.run_with_iobinding(binding)
+        assert y[0] == binding._iobinding.get_outputs()[0].numpy().item() == 6
+
+
 def test_run_with_ort_values(ort):
     source = model(
         "g (float[n, 4] x) => (float[] y, seq(float[]) s) { y = Neg(x) s = SequenceConstruct(x, y) }"

@@ -1,5 +1,6 @@
 """Providers and their options, over a mock of CUDA."""
 
+import copy
 import pickle
 import sys
 from types import SimpleNamespace
@@ -77,8 +78,15 @@ def test_without_a_driver_the_remedy_is_this_interfaces(cuda):
 
 @pytest.mark.parametrize(
     "arguments",
-    [(CUDA, {"device_id": 1}), ([CUDA, CPU], [{"device_id": 1}]), ([[CUDA, {"device_id": 1}], CPU], [])],
-    ids=["bare", "too few", "empty"],
+    [
+        pytest.param((CUDA, {"device_id": 1}), id="bare"),
+        pytest.param(((CUDA, {"device_id": 1}),), id="bare pair"),
+        pytest.param(([CUDA, CPU], [{"device_id": 1}]), id="too few"),
+        pytest.param(([CUDA], [{"device_id": 1}, {}]), id="too many"),
+        pytest.param(([[CUDA, {"device_id": 1}], CPU], []), id="empty"),
+        pytest.param(([CUDA, (CPU, None)], [{"device_id": 1}, None]), id="none"),
+        pytest.param(([(CUDA, {"use_tf32": 0}), CPU], [{"device_id": 1}, {}]), id="both"),
+    ],
 )
 def test_loose_spellings_of_the_providers(cuda, arguments):
     assert ort.InferenceSession(TWO, None, *arguments).get_provider_options()[CUDA]["device_id"] == "1"
@@ -90,6 +98,10 @@ def test_gpu_mem_limit(cuda):
         session.run(None, {"x": np.zeros((2**17, 4), np.float32)})
     assert isinstance(caught.value, ort.capi.onnxruntime_pybind11_state.Fail)
     assert_same(session.run(["y"], {"x": X}), [-X])
+
+
+def test_a_gpu_mem_limit_of_zero_is_no_limit(cuda):
+    assert_same(with_options(gpu_mem_limit="0").run(["y"], {"x": X}), [-X])
 
 
 def test_use_tf32(monkeypatch):
@@ -120,7 +132,8 @@ def test_enable_cuda_graph(cuda, options, graphs):
 def test_a_run_waits_for_the_user_compute_stream(cuda):
     cuda.setDevice(0)
     stream, address = cuda.streamCreateWithFlags(1), cuda.malloc(X.nbytes)
-    session = with_options(user_compute_stream=str(stream))
+    session = with_options(user_compute_stream=str(stream), has_user_compute_stream=0)  # the address decides
+    copy.copy(session).set_providers([CUDA])
     binding = session.io_binding()
     binding.bind_input("x", "cuda", 0, np.float32, X.shape, address)
     binding.bind_output("y")
@@ -141,6 +154,11 @@ def test_other_options_are_accepted_and_mistakes_are_named(cuda):
         with_options(gpu_mem_limit="2GB")
     with pytest.raises(ValueError, match="none of the providers"):
         ort.InferenceSession(TWO, providers=["DmlExecutionProvider"])
+
+
+def test_a_keyword_of_ep_cudas_own_session_is_not_dropped_in_silence(cuda):
+    with pytest.warns(UserWarning, match=r"'precision' is ignored.*install\(\)"):
+        ort.InferenceSession(TWO, precision="fp16", disabled_optimizers=["ConstantFolding"])
 
 
 def test_the_cpu_fallback_can_be_forbidden(cuda):

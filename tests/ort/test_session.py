@@ -120,6 +120,26 @@ def test_declarations_that_onnxruntime_does_not_check_may_be_broken(ort):
         assert description(pickle.loads(pickle.dumps(ours))) == description(theirs)
 
 
+def test_a_feed_of_none_is_passed_over(ort):
+    feeds = {"x": X, "mask": None}
+    assert_same(ort.InferenceSession(TWO).run(None, feeds), real.InferenceSession(TWO).run(None, feeds))
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda r: setattr(r.SessionOptions(), "graph_optimization_level", "all"),
+        lambda r: r.SessionOptions().add_initializer("w", X),
+        lambda r: r.OrtValue.ortvalue_from_numpy([[1], [1, 2]]),
+        lambda r: r.OrtValue.ortvalue_from_numpy(X, "cuda", None),
+    ],
+    ids=["level", "initializer", "ragged", "device"],
+)
+def test_bad_options_and_values_raise_what_onnxruntime_raises(mistake):
+    ours, theirs = outcome(ep_cuda.ort, mistake), outcome(real, mistake)
+    assert isinstance(ours, ep_cuda.Error) and isinstance(ours, type(theirs))
+
+
 BAD_RUNS = {
     "missing": (None, {"a": X}),
     "misspelt": (None, {"a": X, "b": X, "c": X}),
@@ -169,7 +189,7 @@ def test_a_bad_file_raises_what_onnxruntime_raises(ort, tmp_path, case):
 
 @pytest.mark.parametrize(
     "arguments",
-    [(7,), (TWO, [CPU]), (TWO, None, [CPU], [{}, {}]), (TWO, None, [(CPU, "fast")])],
+    [(7,), (TWO, [CPU]), (TWO, None, [CPU], [{}, {"device_id": 1}]), (TWO, None, [(CPU, "fast")])],
     ids=["model", "options", "lengths", "pair"],
 )
 def test_bad_arguments_raise_what_onnxruntime_raises(ort, arguments):
