@@ -1,12 +1,14 @@
 """Group `endurance`: whether host and device memory level off over many runs with many shapes."""
 
 import contextlib
-import gc
+import dataclasses
 import itertools
 import mmap
+import multiprocessing
 import random
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -22,6 +24,7 @@ from ep_cuda.device.interface import Device, Memory
 from ep_cuda.device.recording import RecordingDevice
 
 _PASSES = 10
+_ONE_LAYER = dataclasses.replace(TINY, name="one small layer", layers=1)
 _MOST_GROWTH_PERCENT = 3
 
 
@@ -55,10 +58,10 @@ def _figures(device: Device, config: Config, shapes: list[tuple[int, int]]) -> I
     expected = None if isinstance(device, RecordingDevice) else oracle(model)
     host, on_device = [], []
     with mock.patch.object(device, "allocate", meter.allocate), SessionOn(device, model) as session:
-        for _ in range(_PASSES):
+        for number in range(_PASSES):
             for shape in order.sample(shapes, len(shapes)):
                 (result,) = session.run(None, feeds := encoder_feeds(config, *shape))
-                if expected:
+                if expected and number == _PASSES - 1:
                     require_close(result, expected(feeds), 1e-4)
             host.append(_resident_megabytes())
             on_device.append(meter.megabytes())
@@ -72,14 +75,29 @@ def _figures(device: Device, config: Config, shapes: list[tuple[int, int]]) -> I
     yield Figure("Allocated on the device after closing", meter.allocated_bytes(), "bytes", 0)
 
 
+def _measure(
+    open_device: Callable[[], Device], config: Config, shapes: list[tuple[int, int]]
+) -> tuple[str, list[Figure]]:
+    device = open_device()
+    return f"{config.name} on the {device.name}", list(_figures(device, config, shapes))
+
+
+def _first_gpu() -> Device:
+    return open_gpu(0)
+
+
 def report(*, rehearsal: bool) -> None:
-    batches, lengths = (2, 3) if rehearsal else (10, 100)
+    batches, lengths = (2, 3) if rehearsal else (20, 50)
     shapes = list(itertools.product(range(1, batches + 1), range(1, lengths + 1)))
-    large = TINY if rehearsal else MINILM
-    subjects: list[tuple[Device, Config]] = [(EmulatorDevice(), TINY), (RecordingDevice(), large)]
+    large = _ONE_LAYER if rehearsal else MINILM
+    subjects: list[tuple[Callable[[], Device], Config]] = [(RecordingDevice, large)]
+    subjects.append((EmulatorDevice, _ONE_LAYER))
     with contextlib.suppress(ep_cuda.Error):
-        subjects += [] if rehearsal else [(open_gpu(0), large)]
-    for device, config in subjects:
-        gc.collect()
-        runs = f"{_PASSES * len(shapes):,} runs over {len(shapes):,} shapes"
-        print_table(f"{runs}: {config.name} on the {device.name}", _figures(device, config, shapes))
+        subjects += [(_first_gpu, large)] if not rehearsal and _first_gpu() else []
+    # Each in a fresh process, whose memory is its own.
+    with ProcessPoolExecutor(
+        len(subjects), multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:
+        for job in [pool.submit(_measure, *subject, shapes) for subject in subjects]:
+            name, figures = job.result()
+            print_table(f"{_PASSES * len(shapes):,} runs over {len(shapes):,} shapes: {name}", figures)

@@ -300,13 +300,13 @@ def interrupted(work, moment):
     return next(moments) > moment
 
 
-# Python drops an interrupt that strikes in a finaliser.
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize(
     ("while_planning", "stride"),
     [(False, 17), *(pytest.param(*case, marks=pytest.mark.full) for case in [(False, 1), (True, 29)])],
 )
-def test_ctrl_c_at_any_moment_leaves_the_session_right(cuda, while_planning, stride):
+def test_ctrl_c_at_any_moment_leaves_the_session_right(cuda, monkeypatch, while_planning, stride):
+    # Python drops an interrupt that strikes in a finaliser. pytest would keep it, and all that it refers to.
+    monkeypatch.setattr(sys, "unraisablehook", lambda details: None)
     session, cases = open_lookup(), [lookup_case(rows, seed)[0] for seed, rows in enumerate([3, 3, 3, 90])]
 
     def work():
