@@ -1,12 +1,16 @@
 """The entry point. `python -m ep_cuda.cli` serves a checkout that is not installed."""
 
 import json
+import os
 import sys
 
 from ep_cuda.core.errors import printable
 
 
 def main() -> None:
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # it was closed, as by 2>&-
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     try:
         from ep_cuda.cli.app import app
     except Exception as error:  # typer or rich is missing or broken, or this is not Linux

@@ -22,11 +22,14 @@ def read_numpy(path: Path) -> Array | dict[str, Array]:
         if isinstance(content, np.ndarray):
             return content
         with content:
-            return {name: np.asarray(content[name]) for name in content.files}
+            members = content.zip.namelist()  # by key, NumPy takes "a" for an array named "a.npy"
+            return {member.removesuffix(".npy"): np.asarray(content[member]) for member in members}
     except Exception as error:  # NumPy, zipfile and zlib each have their own
         reason = str(error)
         if "Object arrays" in reason:
             reason = "it holds Python objects, which are never unpickled. Save text with dtype=str"
+        elif "<f1" in reason:
+            reason = 'NumPy cannot read the float8_e5m2 that it writes. Save array.view("V1")'
         elif "pickle" in reason:
             reason = "it is not a .npy or .npz file. Write it with numpy.save, or name an ONNX tensor .pb"
         raise InputError(f"Cannot read {str(path)!r}: {reason.rstrip('.')}.") from error
@@ -81,6 +84,8 @@ def fitted(value: Any, port: Port, origin: str) -> Any:
 def _converted(array: Array, dtype: DType) -> Array:
     if array.dtype == dtype:
         return array
+    if not array.size:  # [] has no dtype of its own
+        return np.empty(array.shape, dtype)
     # NumPy saves the types of ml_dtypes, such as bfloat16, as nameless bytes.
     if array.dtype == np.dtype(f"V{dtype.itemsize}") and dtype.type.__module__ != "numpy":
         return array.view(dtype)

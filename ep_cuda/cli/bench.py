@@ -2,12 +2,12 @@
 
 import time
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from ep_cuda.cli import options as o
+from ep_cuda.cli.destinations import Destination, destination_option, replacing
 from ep_cuda.cli.output import emit, note, say, show_table
 
 _TIMING = "Timing"
@@ -37,10 +37,11 @@ def bench(
         int, typer.Option("--warmup", min=1, help="Untimed runs after the first.", rich_help_panel=_TIMING)
     ] = 3,
     trace: Annotated[
-        Path | None,
-        typer.Option(
+        Destination | None,
+        destination_option(
             "--trace",
-            dir_okay=False,
+            suffixes=(".json",),
+            advice="Name a .json file.",
             metavar="FILE",
             help="Write each launch as a Chrome trace, for Perfetto or chrome://tracing.",
             rich_help_panel=_TIMING,
@@ -65,11 +66,6 @@ def bench(
     as_json: o.JsonOption = False,
 ) -> None:
     """Time a model's runs, and each of its kernels."""
-    if trace and not trace.parent.is_dir():
-        raise typer.BadParameter(f"there is no folder '{trace.parent}'.", param_hint="--trace")
-    if trace and trace.suffix.lower() != ".json":  # which also keeps it off the model and its inputs
-        raise typer.BadParameter("name a .json file.", param_hint="--trace")
-
     from ep_cuda.cli.feeds import feeds_and_origins
     from ep_cuda.cli.models import find_model
     from ep_cuda.cli.sessions import open_session, require_device
@@ -107,8 +103,9 @@ def bench(
             "launches": launches,
         }
     if trace:
-        profile.write_trace(trace)
-        note(str(trace), "Wrote", "green")
+        with replacing(trace.path) as draft:
+            profile.write_trace(draft)
+        note(str(trace.path), "Wrote", "green")
     emit(as_json, document, lambda: _show(document, everything))
 
 

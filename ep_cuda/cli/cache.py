@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from ep_cuda.cli import options as o
-from ep_cuda.cli.cache_summary import describe, megabytes, summarise
+from ep_cuda.cli.cache_summary import describe, entry_count, megabytes, summarise
 from ep_cuda.cli.output import emit, note, say, show_table
 from ep_cuda.core.errors import Error
 from ep_cuda.device import cache_upkeep as upkeep
@@ -60,7 +60,7 @@ def clear(as_json: o.JsonOption = False) -> None:
     emit(
         as_json,
         {"directory": directory, "removed_entries": len(entries), "removed_bytes": nbytes},
-        lambda: say(f"Removed {len(entries):,} entries ({megabytes(nbytes)}) from {directory}."),
+        lambda: say(f"Removed {entry_count(len(entries))} ({megabytes(nbytes)}) from {directory}."),
     )
 
 
@@ -80,14 +80,13 @@ def fill(
     ] = None,
     inputs: o.InputOption = None,
     shapes: o.ShapeOption = None,
+    seed: o.SeedOption = 0,
     ranges: Annotated[
         list[str] | None,
         _repeatable("--range", "NAME=FIRST..LAST[:STEP]", _RUNS, "Every value of a named size."),
     ] = None,
-    donate: Annotated[
-        list[str] | None,
-        _repeatable("--donate", "NAME", _RUNS, "A donated input, or a pattern like 'past*'."),
-    ] = None,
+    donate: o.DonateOption = None,
+    on_device: o.OnDeviceOption = None,
     device_arrays: Annotated[
         bool,
         typer.Option(
@@ -117,7 +116,9 @@ def fill(
             lambda device: open_session(path, "cuda", precision, fuse, inplace, device=device),
             inputs or (),
             runs,
+            seed,
             donate or (),
+            on_device or (),
             device_arrays,
         )
     )
@@ -174,7 +175,7 @@ def _show_filled(result: Mapping[str, Any]) -> None:
     cards = ", ".join(
         "{arch} ({multiprocessors} multiprocessors)".format_map(card) for card in result["cards"]
     )
-    say(f"{result['kernels']:,} kernels are ready for {cards}.")
+    say(f"Kernels ready for {cards}: {result['kernels']:,}.")
     say(f"They hold for NVRTC {result['nvrtc']} and the precision {result['precision']}.")
     say(describe(result["cache"]))
     if os.geteuid() == 0 and not result["shared"]:

@@ -41,7 +41,11 @@ def summarise() -> dict[str, Any]:
 
 def describe(summary: Mapping[str, Any]) -> str:
     used, limit = megabytes(summary["bytes"]), megabytes(summary["limit_bytes"])
-    return f"{summary['directory']}: {summary['entries']:,} entries, {used} of at most {limit}"
+    return f"{summary['directory']}: {entry_count(summary['entries'])}, {used} of at most {limit}"
+
+
+def entry_count(count: int) -> str:
+    return "1 entry" if count == 1 else f"{count:,} entries"
 
 
 def megabytes(nbytes: int) -> str:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ep_cuda.cli import options as o
+from ep_cuda.cli.destinations import Destination, destination_option, replacing
 from ep_cuda.cli.output import emit, note
 from ep_cuda.core.errors import FallbackWarning
 
@@ -15,23 +16,13 @@ if TYPE_CHECKING:
     from ep_cuda.executor.report import Report
 
 
-def _names_option(flag: str, help: str) -> Any:
-    return typer.Option(
-        flag, metavar="NAME", help=f"{help} Or a pattern like 'past*'. Repeatable.", rich_help_panel="Inputs"
-    )
-
-
 def explain(
     model: o.ModelArgument,
     inputs: o.InputOption = None,
     shapes: o.ShapeOption = None,
     seed: o.SeedOption = 0,
-    donate: Annotated[
-        list[str] | None, _names_option("--donate", "An input that is on the device, and may be overwritten.")
-    ] = None,
-    on_device: Annotated[
-        list[str] | None, _names_option("--on-device", "An output that stays on the device.")
-    ] = None,
+    donate: o.DonateOption = None,
+    on_device: o.OnDeviceOption = None,
     provider: Annotated[
         o.Provider | None,
         typer.Option(
@@ -60,8 +51,14 @@ def explain(
     device_id: o.DeviceIdOption = 0,
     memory_limit: o.MemoryLimitOption = None,
     html: Annotated[
-        Path | None,
-        typer.Option("--html", dir_okay=False, metavar="FILE", help="Also draw the plan as one HTML page."),
+        Destination | None,
+        destination_option(
+            "--html",
+            suffixes=(".html", ".htm"),
+            advice="Name a .html file.",
+            metavar="FILE",
+            help="Also draw the plan as one HTML page.",
+        ),
     ] = None,
     everything: Annotated[
         bool, typer.Option("--all", "-a", help="List every launch, node and decision.")
@@ -78,16 +75,11 @@ def explain(
     from ep_cuda.cli.sessions import open_session
     from ep_cuda.cli.summaries import summarise_inputs
 
-    if architecture and provider:
-        raise typer.BadParameter(
-            "it plans without a provider, so leave one of them out.", param_hint="--arch"
-        )
+    if architecture and (provider or device_id):
+        other = "--provider" if provider else "--device-id"
+        raise typer.BadParameter(f"it plans without {other}, so leave one of them out.", param_hint="--arch")
     if multiprocessors and not architecture:
         raise typer.BadParameter("it needs --arch.", param_hint="--multiprocessors")
-    if html and not html.parent.is_dir():
-        raise typer.BadParameter(f"there is no folder '{html.parent}'.", param_hint="--html")
-    if html and html.suffix.lower() not in (".html", ".htm") and html.is_file():
-        raise typer.BadParameter(f"'{html}' is not a page, and would be overwritten.", param_hint="--html")
     counts = [multiprocessors] if multiprocessors else []
     card = choose_cards([architecture], counts)[0] if architecture else H100
     source: str | Path = model
@@ -122,8 +114,9 @@ def explain(
     if html:
         # A page is passed on, and the folders above a model may be private.
         title = model if "://" in model else Path(model).name
-        html.write_text(render_page(report, title, notes), encoding="utf-8", newline="\n")
-        note(str(html), "Wrote", "green")
+        with replacing(html.path) as draft:
+            draft.write_text(render_page(report, title, notes), encoding="utf-8", newline="\n")
+        note(str(html.path), "Wrote", "green")
     emit(
         as_json,
         {"planned": basis, "inputs": fed, **facts},

@@ -1,5 +1,6 @@
 """Whatever stops a command becomes one message and an exit status."""
 
+import contextlib
 import os
 import re
 import sys
@@ -16,13 +17,13 @@ from ep_cuda.core.errors import Error
 FAILED, MISUSED, MISMATCHED, INTERRUPTED = 1, 2, 3, 130
 # Typer exports only this subclass, and its versions differ in where the base comes from.
 _UsageError: Any = typer.BadParameter.__base__
-# The library's messages advise in terms of Python's arguments.
+# The library's messages advise in terms of Python's arguments. An input or a file may have such a name too.
 _AS_OPTIONS = (
     (r'\bprovider="(\w+)"', r"--provider \1"),
     (r'\bprecision="(\w+)"', r"--precision \1"),
-    (r"\bdevice_id=?", "--device-id "),
-    (r"\bmemory_limit=?", "--memory-limit "),
-    (r"(--[a-z-]+) ([ ,.])", r"\1\2"),
+    (r"\bdevice_id=(?=\d)", "--device-id "),
+    (r"\ba smaller device_id\b", "a smaller --device-id"),
+    (r"\bmemory_limit=(?=\d)", "--memory-limit "),
     (r" explain\(\) lists them all.*", " `ep-cuda explain` lists them all."),
 )
 
@@ -53,7 +54,8 @@ def _describe(error: Exception) -> str:
     if isinstance(error, Error):
         return _in_options(str(error))
     if isinstance(error, OSError):
-        return f"{error}."
+        place = f": {str(error.filename)!r}" if error.filename else ""
+        return f"{error.strerror or error}{place}."
     if isinstance(error, MemoryError):
         return f"The host is out of memory. {error}"
     return (
@@ -71,5 +73,6 @@ def _in_options(message: str) -> str:
 def _fail(message: str, status: int, as_json: bool) -> NoReturn:
     note(message, "Error", "bold red")
     if as_json:
-        print_json({"error": message})
+        with contextlib.suppress(OSError):  # stdout itself may be what failed
+            print_json({"error": message})
     sys.exit(status)

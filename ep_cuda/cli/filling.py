@@ -6,9 +6,12 @@ import itertools
 import re
 import sys
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import typer
 
 from ep_cuda.cli.feeds import make_feeds
 from ep_cuda.cli.options import matching
@@ -49,8 +52,9 @@ def choose_cards(architectures: Sequence[str], counts: Sequence[int]) -> list[Ca
     cards = []
     for architecture in map(_parse_architecture, architectures):
         if not counts and architecture not in _MULTIPROCESSORS:
-            raise InputError(
-                f"sm_{architecture} needs --multiprocessors. `ep-cuda doctor` prints the number for a card."
+            raise typer.BadParameter(
+                f"sm_{architecture} needs --multiprocessors. `ep-cuda doctor` prints the number for a card.",
+                param_hint="--arch",
             )
         cards += [Card(architecture, count) for count in counts or _MULTIPROCESSORS[architecture]]
     return list(dict.fromkeys(cards))
@@ -62,19 +66,24 @@ def _parse_architecture(written: str) -> int:
     match = re.fullmatch(r"(?:sm_?)?(\d+)\.?(\d)[af]?", written.lower())
     if not match or (architecture := int(match[1] + match[2])) not in known:
         choices = ", ".join(f"sm_{n}" for n in known)
-        raise InputError(f"--arch cannot be {written!r}. With NVRTC {version} the choices are {choices}.")
+        raise typer.BadParameter(
+            f"{written!r} is unknown. With NVRTC {version} the choices are {choices}.", param_hint="--arch"
+        )
     return architecture
 
 
 def expand_ranges(ranges: Sequence[str]) -> list[tuple[str, ...]]:
-    """Every combination, as values of --shape."""
-    axes = []
+    """Every combination, as values of --shape. Ranges of one size add up."""
+    axes: dict[str, dict[str, None]] = defaultdict(dict)
     for written in ranges:
         match = _RANGE.fullmatch(written)
         if not match or (first := int(match[2])) > (last := int(match[3])):
-            raise InputError(f"Cannot read --range {written!r}. Write it like batch=1..8 or past=0..2048:64.")
-        axes.append([f"{match[1]}={size}" for size in (*range(first, last, int(match[4] or 1)), last)])
-    return list(itertools.product(*axes))
+            raise typer.BadParameter(
+                f"cannot read {written!r}. Write it like batch=1..8 or past=0..2048:64.", param_hint="--range"
+            )
+        sizes = *range(first, last, int(match[4] or 1)), last
+        axes[match[1]] |= dict.fromkeys(f"{match[1]}={size}" for size in sizes)
+    return list(itertools.product(*axes.values()))
 
 
 @dataclass(frozen=True)
@@ -84,7 +93,9 @@ class Workload:
     open_session: Callable[[Device], InferenceSession]
     inputs: Sequence[str]
     shapes: Sequence[Sequence[str]]  # the values of --shape for each run
+    seed: int
     donated: Sequence[str]  # names or patterns
+    on_device: Sequence[str]  # likewise
     device_arrays: bool
 
 
@@ -113,7 +124,8 @@ class Filler:
         with session:
             for shapes in counting(self._workload.shapes, "Planning runs"):
                 with contextlib.redirect_stderr(io.StringIO() if self._has_noted else sys.stderr):
-                    feeds, self._has_noted = make_feeds(session, self._workload.inputs, shapes), True
+                    feeds = make_feeds(session, self._workload.inputs, shapes, self._workload.seed)
+                self._has_noted = True
                 for fed, options in self._calls(session, feeds):
                     for segment in session.explain(fed, **options)._segments:
                         kernels |= dict.fromkeys(Words(segment).kernels)
@@ -125,11 +137,13 @@ class Filler:
     ) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
         """A kernel that touches an array on the device is another instance."""
         donated = matching(self._workload.donated, feeds, "--donate", "inputs")
-        yield feeds, {"donate": donated}
+        outputs = [port.name for port in session.get_outputs()]
+        staying = matching(self._workload.on_device, outputs, "--on-device", "outputs")
+        yield feeds, {"donate": donated, "on_device": staying}
         if self._workload.device_arrays:
             moved = {
                 name: session.to_device(fed) if getattr(fed, "dtype", None) in STORABLE else fed
                 for name, fed in feeds.items()
             }
-            for fed, on_device in ((feeds, True), (moved, False), (moved, True)):
+            for fed, on_device in ((feeds, True), (moved, staying), (moved, True)):
                 yield fed, {"donate": donated, "on_device": on_device}

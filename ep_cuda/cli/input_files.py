@@ -1,5 +1,6 @@
 """Which input each --input is for."""
 
+import contextlib
 import json
 import os
 import re
@@ -11,6 +12,8 @@ import numpy as np
 
 from ep_cuda.cli.arrays import fitted, name_in_proto, read_numpy, read_proto
 from ep_cuda.cli.models import similar_file
+from ep_cuda.cli.output import note
+from ep_cuda.cli.wording import some
 from ep_cuda.core.errors import InputError
 from ep_cuda.executor.feeds import check_names
 from ep_cuda.graph.model import Model, Port
@@ -51,21 +54,20 @@ def _interpret(request: str, model: Model, required: Sequence[str]) -> Iterator[
     else:
         if "=" in request and not os.path.isdir(os.path.dirname(request)):
             check_names([request.rpartition("=")[0]], model.inputs, "input")
-        raise _missing(Path(request))
+        raise _missing(request)
 
 
-def _missing(path: Path) -> InputError:
-    return InputError(f"--input: there is no file {str(path)!r}.{similar_file(path)}")
+def _missing(written: str, advice: str = "") -> InputError:
+    return InputError(f"--input: there is no file {written!r}.{similar_file(Path(written)) or advice}")
 
 
 def _named(name: str, source: str) -> _Given:
+    with contextlib.suppress(ValueError):  # first, so that rate=8000 means the same in every folder
+        value = json.loads(source)
+        return _Given(name, "the command line", lambda port: value)
     path = Path(os.path.expanduser(source))
     if not os.path.exists(path) or not source:
-        try:
-            value = json.loads(source)
-        except ValueError:
-            raise _missing(path) from None
-        return _Given(name, "the command line", lambda port: value)
+        raise _missing(source, ' A value is written as JSON, such as 0.5, true, [1, 2] or ["text"].')
     if _is_proto(path):
         return _Given(name, source, lambda port: read_proto(path, port))
 
@@ -85,16 +87,15 @@ def _named(name: str, source: str) -> _Given:
 def _unnamed(path: Path, model: Model, required: Sequence[str]) -> Iterator[_Given]:
     by_file_name = path.stem if path.stem in model.inputs else None
     if path.is_dir():
-        files = sorted(path.glob("input_*.pb"), key=lambda file: (len(file.name), file.name))
-        files = files or sorted(path.glob("*.np[yz]"))
-        if not files:
-            raise InputError(f"The folder {str(path)!r} holds no input_0.pb, and no .npy or .npz file.")
-        for file in files:
-            yield from _unnamed(file, model, required)
+        yield from _in_folder(path, model, required)
     elif _is_proto(path):
         name = name_in_proto(path, model.inputs)
-        if name is None and (match := re.fullmatch(r"input_(\d+)", path.stem)):
-            name = dict(enumerate(required)).get(int(match[1]))
+        if name is None and (number := _number(path)) is not None:
+            name = required[number] if number < len(required) else by_file_name
+            if name is None:
+                raise InputError(
+                    f"No input has the number of {str(path)!r}. The inputs {required} count from 0."
+                )
         yield _Given(name or by_file_name, str(path), lambda port: read_proto(path, port))
     elif isinstance(content := read_numpy(path), np.ndarray):
         yield _Given(by_file_name, str(path), lambda port: content)
@@ -104,6 +105,35 @@ def _unnamed(path: Path, model: Model, required: Sequence[str]) -> Iterator[_Giv
             if not is_positional:
                 check_names([key], model.inputs, "input")
             yield _Given(None if is_positional else key, str(path), lambda port, array=array: array)  # type: ignore[misc]
+
+
+def _in_folder(folder: Path, model: Model, required: Sequence[str]) -> Iterator[_Given]:
+    """Expected outputs and labels lie beside inputs, so only a file that says which it is counts."""
+    used: list[Path] = []
+    ignored: list[Path] = []
+    for file in sorted(folder.iterdir(), key=lambda file: (_number(file) or 0, file.name)):
+        suffix = file.suffix.lower()
+        if suffix not in (".npy", ".npz", ".pb") or not file.is_file():
+            continue
+        if file.stem in model.inputs or _number(file) is not None:
+            used.append(file)
+        elif not re.fullmatch(r"output_\d+|\..*", file.stem):
+            holds_names = suffix == ".npz" or (suffix == ".pb" and name_in_proto(file, model.inputs))
+            (used if holds_names else ignored).append(file)
+    if not used:
+        raise InputError(
+            f"The folder {str(folder)!r} holds no input_0.pb, no .npz file, and no .npy or .pb file that is "
+            f"named as one of the inputs {required}."
+        )
+    if ignored:
+        note(f"These files name no input, and are not read: {some([repr(str(f)) for f in ignored])}.")
+    for file in used:
+        yield from _unnamed(file, model, required)
+
+
+def _number(path: Path) -> int | None:
+    match = re.fullmatch(r"input_(\d+)", path.stem)
+    return int(match[1]) if match else None
 
 
 def _is_proto(path: Path) -> bool:

@@ -41,6 +41,11 @@ def find_model(model: str) -> Path:
     return path
 
 
+def files_of(model: Path) -> list[Path]:
+    """The model and its external data. A pipe cannot be read again."""
+    return [model, *(model.parent / name for name in _external_files(model))] if model.is_file() else []
+
+
 def similar_file(path: Path) -> str:
     """A sentence to append, or nothing."""
     with contextlib.suppress(OSError):

@@ -72,7 +72,7 @@ def _parse_dtype(name: str) -> "DType":
         if name.lower() == dtype.name or f"tensor({name.lower()})" == str(ValueType(dtype)):
             return dtype
     known = sorted(dtype.name for dtype in ONNX_CODES if dtype.kind != "O")
-    raise InputError(f"There is no dtype {name!r}. The dtypes are {', '.join(known)} and string.")
+    raise typer.BadParameter(f"{name!r} is not one of {', '.join(known)} and string.", param_hint="--dtype")
 
 
 def _record(row: "Row") -> dict[str, Any]:

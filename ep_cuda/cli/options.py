@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Collection, Iterable
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -45,6 +45,12 @@ def matching(patterns: Iterable[str] | None, names: Collection[str], option: str
     return chosen
 
 
+def _names_option(flag: str, help: str) -> Any:
+    return typer.Option(
+        flag, metavar="NAME", help=f"{help} Or a pattern like 'past*'. Repeatable.", rich_help_panel=_INPUTS
+    )
+
+
 ModelArgument = Annotated[
     str,
     typer.Argument(
@@ -73,6 +79,12 @@ ShapeOption = Annotated[
 ]
 SeedOption = Annotated[
     int, typer.Option("--seed", min=0, help="For generated inputs.", rich_help_panel=_INPUTS)
+]
+DonateOption = Annotated[
+    list[str] | None, _names_option("--donate", "An input that is on the device, and may be overwritten.")
+]
+OnDeviceOption = Annotated[
+    list[str] | None, _names_option("--on-device", "An output that stays on the device.")
 ]
 ProviderOption = Annotated[
     Provider,

@@ -1,20 +1,30 @@
 """`ep-cuda run`: one run, its outputs, and a comparison with the CPU."""
 
 import contextlib
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from ep_cuda.cli import options as o
+from ep_cuda.cli.destinations import Destination, destination_option, spare
 from ep_cuda.cli.failures import MISMATCHED
-from ep_cuda.cli.output import emit, note, say
+from ep_cuda.cli.output import emit, say
 
 _RESULTS = "Results"
 
 
 def _path_option(*flags: str, help: str) -> Any:
-    return typer.Option(*flags, metavar="PATH", help=help, rich_help_panel=_RESULTS)
+    return destination_option(
+        *flags,
+        suffixes=(".npz", ".npy", ".pb", ""),
+        advice="Name a .npz, .npy or .pb file, or a folder, as in results/.",
+        metavar="PATH",
+        help=help,
+        rich_help_panel=_RESULTS,
+    )
 
 
 def _parse_tolerance(text: str) -> float:
@@ -34,11 +44,12 @@ def run(
     shapes: o.ShapeOption = None,
     seed: o.SeedOption = 0,
     output: Annotated[
-        Path | None,
+        Destination | None,
         _path_option("--output", "-o", help="Save the outputs: a .npz, .npy or .pb file, or a folder."),
     ] = None,
     saved_inputs: Annotated[
-        Path | None, _path_option("--save-inputs", help="Save the inputs likewise, the generated ones too.")
+        Destination | None,
+        _path_option("--save-inputs", help="Save the inputs likewise, the generated ones too."),
     ] = None,
     check: Annotated[
         bool,
@@ -67,29 +78,37 @@ def run(
         raise typer.BadParameter("it compares with the CPU, so take another provider.", param_hint="--check")
     if not check and (rtol, atol) != (None, None):
         raise typer.BadParameter("they need --check.", param_hint="--rtol and --atol")
-    if output and saved_inputs and output.suffix and output.resolve() == saved_inputs.resolve():
+    if output and saved_inputs and output.suffix and output.path.resolve() == saved_inputs.path.resolve():
         raise typer.BadParameter("--output names the same file.", param_hint="--save-inputs")
 
     from ep_cuda.cli.checking import check_outputs, show_check
     from ep_cuda.cli.feeds import feeds_and_origins
-    from ep_cuda.cli.saving import check_destination, save
-    from ep_cuda.cli.sessions import open_session
+    from ep_cuda.cli.models import files_of, find_model
+    from ep_cuda.cli.saving import check_fit, replaced_files, save
+    from ep_cuda.cli.sessions import open_session, require_device
     from ep_cuda.cli.summaries import show_inputs, show_outputs, summarise_inputs, summarise_outputs
 
-    with open_session(model, provider, precision, fuse, inplace, device_id, memory_limit) as session:
+    require_device(provider, device_id)
+    path = find_model(model)
+    with open_session(path, provider, precision, fuse, inplace, device_id, memory_limit) as session:
         loaded = session._executor.model
         feeds, origins = feeds_and_origins(session, inputs, shapes, seed)
+
+        def files_read() -> Iterator[Path]:
+            yield from (Path(os.path.expanduser(origin)) for origin in origins.values())
+            yield from files_of(path)
+
         if output:
-            check_destination(output, loaded.outputs, "output")
+            check_fit(output, loaded.outputs.values(), "output")
+            spare(files_read(), replaced_files(output, "output"))
         if saved_inputs:  # first, since inputs that make a run fail are worth having
-            check_destination(saved_inputs, feeds, "input")
+            check_fit(saved_inputs, [loaded.inputs[name] for name in feeds], "input")
+            spare(files_read(), replaced_files(saved_inputs, "input"))
             save(saved_inputs, feeds, loaded.inputs, "input")
-            note(str(saved_inputs), "Wrote", "green")
         names = list(loaded.outputs)
         outputs = dict(zip(names, session.run(names, feeds), strict=True))
         if output:
             save(output, outputs, loaded.outputs, "output")
-            note(str(output), "Wrote", "green")
         document: dict[str, Any] = {
             "device": session.device_name,
             "inputs": summarise_inputs(feeds, origins),

@@ -1,7 +1,7 @@
 """Writes values in the forms that --input reads."""
 
-import itertools
-import tempfile
+import contextlib
+import re
 import zipfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -11,62 +11,67 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from ep_cuda.cli.destinations import Destination, replacing
+from ep_cuda.cli.output import note
 from ep_cuda.core.dtypes import Array
-from ep_cuda.core.errors import InputError, printable
+from ep_cuda.core.errors import InputError
 from ep_cuda.graph.model import Port
 
 
-def check_destination(path: Path, names: Collection[str], role: str) -> None:
+def check_fit(destination: Destination, ports: Collection[Port], role: str) -> None:
     """Before the run, so that a mistake costs no time. `role` is "input" or "output"."""
-    suffix = _suffix(path)
-    if suffix not in (".npz", ".npy", ".pb", "") or (not suffix and path.is_file()):
-        raise InputError(f"Cannot write {str(path)!r}. Name a .npz, .npy or .pb file, or a folder.")
-    if not path.parent.is_dir():
-        raise InputError(f"Cannot write {str(path)!r}: there is no folder {str(path.parent)!r}.")
-    if suffix in (".npy", ".pb") and len(names) != 1:
+    suffix = destination.suffix
+    if suffix in (".npy", ".pb") and len(ports) != 1:
         raise InputError(
-            f"A {suffix} file holds one value, but there are {len(names)} {role}s. "
+            f"A {suffix} file holds one value, but there are {len(ports)} {role}s. "
             "Name a .npz file or a folder."
         )
+    for port in ports:
+        if suffix in (".npy", ".npz") and port.type.sequence:
+            raise _not_a_tensor(port.name)
+        if suffix == ".npz" and "\0" in port.name:
+            raise InputError(f"A .npz file cannot hold the name {port.name!r}. Name a folder instead.")
 
 
-def save(path: Path, values: Mapping[str, Any], ports: Mapping[str, Port], role: str) -> None:
+def replaced_files(destination: Destination, role: str) -> list[Path]:
+    """In a folder, all of an earlier set go, since they would be read with the new one."""
+    if destination.suffix:
+        return [destination.path]
+    return [file for file in destination.path.glob("*.pb") if re.fullmatch(rf"{role}_\d+", file.stem)]
+
+
+def save(destination: Destination, values: Mapping[str, Any], ports: Mapping[str, Port], role: str) -> None:
     """A folder gets ONNX's test data: output_0.pb and so on. No name from the model becomes a path."""
-    suffix = _suffix(path)
-    if not suffix:
-        path.mkdir(exist_ok=True)
-        for index, (name, value) in enumerate(values.items()):
-            save(path / f"{role}_{index}.pb", {name: value}, ports, role)
-        for index in itertools.count(len(values)):  # an earlier save's, which would be read with these
-            if not (stale := path / f"{role}_{index}.pb").is_file():
-                break
+    path, suffix = destination
+    if suffix == ".npz":
+        with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+            for name, value in values.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, _for_numpy(name, value), allow_pickle=False)
+    elif suffix == ".npy":
+        ((name, value),) = values.items()
+        with replacing(path) as draft, draft.open("wb") as file:
+            np.save(file, _for_numpy(name, value), allow_pickle=False)
+    else:
+        files = [path] if suffix else [path / f"{role}_{index}.pb" for index in range(len(values))]
+        if not suffix:
+            path.mkdir(exist_ok=True)
+        with contextlib.ExitStack() as drafts:  # none takes its place until all are written
+            for target, (name, value) in zip(files, values.items(), strict=True):
+                content = _message(value, ports[name]).SerializeToString()
+                drafts.enter_context(replacing(target)).write_bytes(content)
+        for stale in set(replaced_files(destination, role)).difference(files):
             stale.unlink()
-        return
-    # A failure leaves the old file as it was.
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".ep-cuda-") as folder:
-        draft = Path(folder, "draft")
-        if suffix == ".npz":
-            with zipfile.ZipFile(draft, "w") as archive:
-                for name, value in values.items():
-                    with archive.open(f"{printable(name)}.npy", "w", force_zip64=True) as member:
-                        np.save(member, _for_numpy(name, value), allow_pickle=False)
-        else:
-            ((name, value),) = values.items()
-            with draft.open("wb") as file:
-                if suffix == ".npy":
-                    np.save(file, _for_numpy(name, value), allow_pickle=False)
-                else:
-                    file.write(_message(value, ports[name]).SerializeToString())
-        draft.replace(path)
+    note(str(path), "Wrote", "green")
 
 
-def _suffix(path: Path) -> str:
-    return "" if path.is_dir() else path.suffix.lower()
+def _not_a_tensor(name: str) -> InputError:
+    return InputError(f"{name!r} is not a tensor, so NumPy's files cannot hold it. Name a folder instead.")
 
 
 def _for_numpy(name: str, value: Any) -> Array:
     if not isinstance(value, np.ndarray):
-        raise InputError(f"{name!r} is not a tensor, so NumPy's files cannot hold it. Name a folder instead.")
+        raise _not_a_tensor(name)
     if value.dtype.type.__module__ != "numpy":  # some of ml_dtypes' types would be saved unreadably
         return value.view(f"V{value.itemsize}")
     return value.astype(str) if value.dtype == object else value

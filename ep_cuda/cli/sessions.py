@@ -51,5 +51,7 @@ def require_device(provider: str, device_id: int) -> None:
         try:
             open_gpu(device_id)
         except Error as error:
+            if "ep-cuda doctor" in str(error):  # CuPy or NVRTC is missing, and the emulator needs them too
+                raise
             advice = "" if "emulator" in str(error) else ' To run without a GPU, pass provider="emulator".'
             raise type(error)(f"{error}{advice}\n`ep-cuda doctor` checks the installation.") from error

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import typer
 
 from ep_cuda.cli.output import note
 from ep_cuda.core.errors import InputError
 from ep_cuda.graph.model import Model, Port
 
 Shape = tuple[int, ...]
-_SIZES = r"[\[(]? *(?:\d+(?: *[x,] *\d+)*,?)? *[\])]?"
+_SIZES = r"[\[(]? *(?:\d+(?: *[xX,] *\d+)*,?)? *[\])]?"
 _ASSIGNMENT = re.compile(rf"(.+?)[=:]({_SIZES})(?:$|, *)", re.DOTALL)
 _DEFAULT_SIZE = 1
 
@@ -66,20 +67,23 @@ def _read_requests(
     named = [*declared, *(term for size in declared for term in _terms(size) if not term.isdecimal())]
     shapes: dict[str, Shape] = {}
     sizes: dict[str, tuple[int, str]] = {}
+    given: dict[str, Shape] = {}
     for request in requests:
         for name, written in _assignments(request, needed, [*model.inputs, *named]):
             shape = tuple(map(int, re.findall(r"\d+", written)))
+            if (earlier := given.setdefault(name, shape)) != shape:
+                raise InputError(f"{name!r} is given twice: as {list(earlier)} and as {list(shape)}.")
             if name in named and len(shape) == 1:
-                sizes[name] = shape[0], "--shape"
+                sizes[name] = shape[0], "the options"
             elif name in model.inputs:
                 shapes[name] = shape
             elif name in named:
-                raise InputError(f"--shape: the size {name!r} takes one number, not {written!r}.")
+                raise InputError(f"The size {name!r} takes one number, not {written!r}.")
             else:
                 similar = difflib.get_close_matches(name, [*model.inputs, *named], 1)
                 hint = f"Did you mean {similar[0]!r}? " if similar else ""
                 raise InputError(
-                    f"--shape: the model has no input or size named {name!r}. {hint}"
+                    f"The model has no input or size named {name!r}. {hint}"
                     f"Its inputs are {list(model.inputs)}, and its sizes {list(dict.fromkeys(named))}."
                 )
     return shapes, sizes
@@ -97,7 +101,9 @@ def _assignments(request: str, needed: Sequence[Port], names: Sequence[str]) -> 
         yield match[1], match[2]
         position = match.end()
     if position < len(request):
-        raise InputError(f"Cannot read --shape {request!r}. Write it like x=1x3x224x224, or like batch=8.")
+        raise typer.BadParameter(
+            f"cannot read {request!r}. Write it like x=1x3x224x224, or like batch=8.", param_hint="--shape"
+        )
 
 
 def _bind(port: Port, shape: Shape, sizes: dict[str, tuple[int, str]]) -> None:

@@ -11,6 +11,7 @@ import onnx
 import pytest
 
 import ep_cuda
+from ep_cuda.cli.filling import expand_ranges
 from ep_cuda.device import compiler
 from ep_cuda.device.cache import cache_key, write_entry
 from tests import test_caches
@@ -142,17 +143,36 @@ def test_sharing_is_refused_where_it_would_not_work(folder):
 
 
 @pytest.mark.parametrize(
-    ("options", "said"),
+    ("options", "status", "said"),
     [
-        (["--arch", "sm_60"], "the choices are sm_75"),
-        (["--arch", "hopper"], "the choices are sm_75"),
-        (["--arch", "8.7"], "sm_87 needs --multiprocessors"),
-        ([*H100, "--range", "batch=8..1"], "batch=1..8"),
-        ([*H100, "--donate", "past*"], "matches none"),
+        (["--arch", "sm_60"], 2, "the choices are sm_75"),
+        (["--arch", "hopper"], 2, "the choices are sm_75"),
+        (["--arch", "8.7"], 2, "sm_87 needs --multiprocessors"),
+        ([*H100, "--range", "batch=8..1"], 2, "batch=1..8"),
+        ([*H100, "--range", "batch=1..2", "-s", "batch=7"], 1, "'batch' is given twice"),
+        ([*H100, "--donate", "past*"], 1, "matches none"),
+        ([*H100, "--on-device", "x"], 1, "matches none"),
     ],
 )
-def test_bad_options(folder, options, said):
-    assert said in document("cache", "fill", save(folder, "y = Identity(x)"), *options, status=1)["error"]
+def test_bad_options(folder, options, status, said):
+    model = save(folder, "y = Identity(x)")
+    assert said in document("cache", "fill", model, *options, status=status)["error"]
+
+
+def test_ranges_of_one_size_add_up():
+    runs = expand_ranges(["a=1..2", "b=5..5", "a=2..8:6"])
+    assert runs == [("a=1", "b=5"), ("a=2", "b=5"), ("a=8", "b=5")]
+
+
+def test_some_outputs_may_stay_on_the_device(folder, compiled, monkeypatch):
+    model, x = folder.parent / "two.onnx", random((3, 8))
+    onnx.save(build("y = Neg(x)  z = Abs(y)", {"x": x}, "y z"), model)
+    document("cache", "fill", model, *H100, "--on-device", "z", "--seed", 1)
+    compiled.clear()
+    MockCuda().install(monkeypatch)
+    y, z = ep_cuda.InferenceSession(model).run(None, {"x": x}, on_device=["z"])
+    np.testing.assert_array_equal([y, z.numpy()], [-x, abs(x)])
+    assert not compiled
 
 
 def test_a_cache_that_cannot_keep_the_kernels_fails_the_build(folder, monkeypatch):

@@ -119,9 +119,11 @@ def test_names_stay_text_on_a_terminal(tmp_path, monkeypatch, name):
     ("options", "message"),
     [
         (["--html", "missing/a.html"], "there is no folder"),
-        (["--html", "model.onnx"], "would be overwritten"),
-        (["--html", "."], "is a directory"),
+        (["--html", "model.onnx"], "Name a .html file"),
+        (["--html", "."], "Name a .html file"),
         (["--arch", "sm_90", "-p", "cpu"], "leave one of them out"),
+        (["--arch", "sm_90", "--device-id", "1"], "without --device-id"),
+        (["--arch", "hopper"], "the choices are"),
         (["--multiprocessors", "4"], "needs --arch"),
     ],
 )

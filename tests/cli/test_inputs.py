@@ -24,11 +24,18 @@ def feeds(*inputs, shapes=(), model=MODEL, seed=0):
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for folder in ("arrays", "data set", "a=b"):
+    for folder in ("arrays", "data set", "a=b", "numbered", "protos", "4"):
         os.mkdir(folder)
     for name, array in {"x": X, "n": N, "arrays/x": X, "arrays/n": N, "first": X, "a=b/é x": X}.items():
         np.save(name, array)
     np.save("foreign", np.asfortranarray(X.astype(">f8")))
+    np.save("float8", X.astype("float8_e5m2"))
+    for name, array in {"input_9": X, "input_10": N, "output_0": X, "expected": N}.items():
+        np.save(f"numbered/{name}", array)
+    for name in ("arrays/._x.npy", "arrays/._all.npz", "input_2.pb"):  # macOS leaves the first two
+        (tmp_path / name).touch()
+    for file, array, name in [("input_ids", N, "n"), ("x", X, ""), ("output_0", -X, "x")]:
+        onnx.save_tensor(numpy_helper.from_array(array, name), f"protos/{file}.pb")
     np.save("narrow", N.astype(np.uint8))
     np.save("objects", np.array([{}], object))
     np.savez_compressed("named", n=N, x=X)
@@ -55,6 +62,8 @@ def files(tmp_path, monkeypatch):
         ["positional.npz"],
         ["arrays"],
         ["data set"],
+        ["numbered"],
+        ["protos"],
         ["data set/input_1.pb", "data set/input_0.pb"],
     ],
     ids=" ".join,
@@ -84,11 +93,15 @@ def test_every_way_to_give_inputs_gives_the_same(inputs):
         (["x=[[1e300]]"], [], "value 1e+300"),
         (['x=[["a"]]'], [], "does not fit"),
         (["x=[1]"], [], "must have shape ['batch', 'width']"),
-        (["x.npy"], ["batch=3"], "'batch' is 3 in --shape but 2 in input 'x'"),
+        (["x.npy"], ["batch=3"], "'batch' is 3 in the options but 2 in input 'x'"),
         (["x.npy"], ["x=5x5"], "its --input has another"),
         ([], ["bacth=3"], "Did you mean 'batch'"),
         ([], ["batch=3x4"], "takes one number"),
-        ([], ["batch=-1"], "Cannot read --shape"),
+        ([], ["batch=2", "batch=3"], "'batch' is given twice"),
+        (["x=True"], [], "written as JSON"),
+        (["a=b"], [], "holds no input_0.pb"),
+        (["input_2.pb"], [], "count from 0"),
+        (["x=float8.npy"], [], 'view("V1")'),
         ([], ["n=3x2"], "must have shape"),
         ([], ["x=99999999999x99999999999"], "too large"),
     ],
@@ -105,6 +118,17 @@ def test_mistakes_are_named(inputs, shapes, words):
 )
 def test_every_way_to_give_shapes_gives_the_same(shapes):
     assert [value.shape for value in feeds(shapes=shapes).values()] == [(4, 5), (4, 1)]
+
+
+def test_a_stray_file_in_a_folder_feeds_nothing(capsys):
+    os.rename("arrays/n.npy", "arrays/labels.npy")
+    assert feeds("arrays")["n"].tolist() == [[1], [1]]
+    assert "not read: 'arrays/labels.npy'." in capsys.readouterr().err
+
+
+def test_a_value_is_not_taken_for_a_file_and_may_be_empty():
+    model = build("y = Neg(n)", {"n": i64(0), "s": np.array(["a"], object)}, shapes={"s": ["k"]})
+    assert_same(list(feeds("n=4", "s=[]", model=model).values()), [i64(4), np.empty(0, object)])
 
 
 def test_sizes_follow_from_files_and_sums_and_are_otherwise_one(capsys):

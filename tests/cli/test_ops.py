@@ -60,12 +60,15 @@ def test_the_table_explains_its_words():
     ("arguments", "said"),
     [
         (["Sofmax"], "Did you mean Softmax"),
-        (["--dtype", "f16"], "float16"),
         (["--domain", "ms"], "com.microsoft"),
     ],
 )
 def test_a_misspelling_gets_the_choices(arguments, said):
     assert said in document("ops", *arguments, status=1)["error"]
+
+
+def test_an_unknown_dtype_is_a_wrong_command_line():
+    assert "float16" in document("ops", "--dtype", "f16", status=2)["error"]
 
 
 def test_a_users_op_is_listed(monkeypatch):

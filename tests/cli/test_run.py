@@ -1,5 +1,10 @@
 """`ep-cuda run`: what it prints and saves, and how it fails."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -40,6 +45,14 @@ def test_the_default_provider_is_the_gpu_and_its_absence_is_explained(model, mon
     cuda.getDeviceCount = lambda: 0
     message = failure("run", model)
     assert "--provider emulator" in message and "ep-cuda doctor" in message
+
+
+def test_the_emulator_is_not_advised_where_it_would_fail_too(model, monkeypatch):
+    def no_cupy(device_id):
+        raise ep_cuda.Error("CuPy cannot be imported. `ep-cuda doctor` gives the exact command.")
+
+    monkeypatch.setattr("ep_cuda.device.gpu.open_gpu", no_cupy)
+    assert failure("run", model).endswith("gives the exact command.")
 
 
 def test_nan_and_infinity_are_counted_and_keep_the_json_valid(model):
@@ -98,6 +111,85 @@ def test_a_failed_save_leaves_the_old_file(model, monkeypatch):
     assert {file: file.read_bytes() for file in model.parent.iterdir()} == before
 
 
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "failing", "at_call"),
+    [
+        (["run", "-o", "old"], "pathlib.Path.write_bytes", 2),
+        (["explain", "--html", "old/a.html"], "pathlib.Path.write_text", 1),
+        (["bench", "-n", 1, "--trace", "old/a.json"], "ep_cuda.executor.profile.Profile.write_trace", 1),
+    ],
+    ids=["folder", "page", "trace"],
+)
+def test_a_full_disk_leaves_every_old_file(model, monkeypatch, arguments, failing, at_call):
+    path = saved(build("y = Neg(x)  z = Abs(x)", {"x": X}, "y z"), model.parent)
+    os.mkdir("old")
+    for name in ("output_0.pb", "output_1.pb", "output_5.pb", "a.html", "a.json"):
+        Path("old", name).write_text("old")
+    before, calls = contents(model.parent), []
+
+    def write_half(*given, **options):
+        calls.append(next(item for item in given if isinstance(item, Path)))
+        with open(calls[-1], "w") as file:
+            file.write("half")
+        if len(calls) == at_call:
+            raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(failing, write_half)
+    assert "Cannot write 'old/" in failure(*arguments, path, "-p", "cpu")
+    assert contents(model.parent) == before
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["-o", "net.pb"],
+        ["-o", "weights.pb"],
+        ["-i", "x.npy", "-o", "./x.npy"],
+        ["-i", "x=link.npy", "--save-inputs", "x.npy"],
+        ["-i", "x=data/output_0.pb", "-o", "data"],
+    ],
+    ids=" ".join,
+)
+def test_nothing_that_is_read_is_overwritten(model, options):
+    proto = build("y = Add(x, w)", {"x": X}, constants={"w": X})
+    onnx.save(proto, "net.pb", save_as_external_data=True, location="weights.pb", size_threshold=0)
+    os.symlink("x.npy", "link.npy")
+    document("run", "net.pb", "-p", "cpu", "-o", "data")
+    before = contents(model.parent)
+    assert "is not overwritten" in failure("run", "net.pb", "-p", "cpu", *options)
+    assert contents(model.parent) == before
+
+
+def test_a_destination_is_taken_as_a_shell_would(model, monkeypatch):
+    monkeypatch.setenv("HOME", str(model.parent))
+    Path("private.npy").touch(0o600)
+    os.symlink("private.npy", "link.npy")
+    document("run", model, "-p", "cpu", "-i", "x.npy", "--output=~/link.npy", "--save-inputs", "set.v1/")
+    assert_same(np.load("private.npy"), -X)
+    assert os.stat("link.npy").st_mode & 0o777 == 0o600 and os.listdir("set.v1") == ["input_0.pb"]
+    os.mkfifo("pipe.npy")
+    assert "cannot write" in failure("run", model, "-p", "cpu", "-o", "pipe.npy", status=2)
+
+
+def test_an_archive_keeps_any_names_apart(model):
+    names = [HOSTILE, "a", "a.npy"]
+    proto = build([helper.make_node("Concat", names, ["y"], axis=0)], dict.fromkeys(names, f32([0])))
+    arguments = "run", saved(proto, model.parent), "-p", "cpu"
+    first = document(*arguments, "--seed", 5, "--save-inputs", "all.npz")
+    assert document(*arguments, "-i", "all.npz")["outputs"] == first["outputs"]
+
+
+@pytest.mark.parametrize(("redirections", "status"), [("--json >/dev/full", 1), (">&- 2>&-", 0)])
+def test_an_unusable_stream_gives_no_traceback(redirections, status):
+    command = ["sh", "-c", f'"$0" -m ep_cuda.cli ops Neg {redirections}', sys.executable]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=Path(ep_cuda.__file__).parents[1])
+    assert (result.returncode, result.stderr) == (status, "Error: No space left on device.\n" * status)
+
+
 @pytest.mark.parametrize(
     "command", [["run", "--check", "-o", "out"], ["bench", "-n", 1]], ids=["run", "bench"]
 )
@@ -131,8 +223,12 @@ def test_a_fallback_is_one_warning_on_stderr(model):
         (["--check", "--atol", "some"], 2, "not a number"),
         (["--check", "-p", "cpu"], 2, "another provider"),
         (["-o", "a.npz", "--save-inputs", "./a.npz"], 2, "same file"),
-        (["-o", "model.onnx"], 1, "Name a .npz"),
-        (["-o", "nowhere/y.npy"], 1, "no folder 'nowhere'"),
+        (["-o", "model.onnx"], 2, "Name a .npz"),
+        (["-o", "nowhere/y.npy"], 2, "no folder 'nowhere'"),
+        (["-o", ""], 2, "Name a .npz"),
+        (["-s", "batch=-1"], 2, "cannot read 'batch=-1'"),
+        (["-i", "device_id=1"], 1, "no input named 'device_id'"),
+        (["-i", "memory_limit.npy"], 1, "no file 'memory_limit.npy'"),
         (["--memory-limit", "1kB", "-s", "batch=1000"], 1, "--memory-limit"),
     ],
 )
