@@ -33,7 +33,7 @@ class _Output:
         held = self.value._content
         if not (self.value.is_tensor() and isinstance(result, np.ndarray | DeviceArray)):
             return False
-        if self.is_preallocated:  # onnxruntime takes a buffer of shape [1] for a scalar
+        if self.is_preallocated:  # onnxruntime 1.32 takes a buffer of shape [1] for a scalar
             return bool(result.dtype == held.dtype and held.shape in (result.shape, result.shape or (1,)))
         return self.is_handed_out and (result.dtype, result.shape) == (held.dtype, held.shape)
 

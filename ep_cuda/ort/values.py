@@ -10,6 +10,7 @@ from ep_cuda.core.tensor import Buffer, Tensor
 from ep_cuda.device import dlpack
 from ep_cuda.device.arrays import DeviceArray
 from ep_cuda.ort import memory
+from ep_cuda.ort.allocators import OrtMemoryInfo
 from ep_cuda.ort.exceptions import bad_argument, translating
 from ep_cuda.ort.memory import Gpu, dtype_of, find_gpu, shape_of
 
@@ -53,8 +54,11 @@ class OrtValue:
         device_type: str = "cpu",
         device_id: int = 0,
         vendor_id: int = -1,
+        memory_info: OrtMemoryInfo | None = None,
     ) -> Self:
         """Its contents are undefined. `element_type` is a NumPy type or an ONNX code."""
+        if memory_info is not None:
+            device_type, device_id = "cuda" if memory_info.name == "Cuda" else "cpu", memory_info.device_id
         with translating(RuntimeError):
             gpu = find_gpu(device_type, device_id)
             return cls((gpu or np).empty(shape_of(shape), dtype_of(element_type)), gpu)

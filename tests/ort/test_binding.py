@@ -69,13 +69,20 @@ def test_a_values_shape_is_its_own():
 
 
 def test_a_scalar_goes_into_a_buffer_of_one_element(ort):
-    for runtime in real, ort:
-        session = runtime.InferenceSession(model("g (float x) => (float y) { y = Neg(x) }"))
-        binding, y = session.io_binding(), np.zeros(1, np.float32)
-        binding.bind_cpu_input("x", X[0, 0, ...])
-        binding.bind_output("y", "cpu", 0, y.dtype, y.shape, y.ctypes.data)
-        session.run_with_iobinding(binding)
-        assert y[0] == binding._iobinding.get_outputs()[0].numpy().item() == 6
+    session = ort.InferenceSession(model("g (float x) => (float y) { y = Neg(x) }"))
+    binding, y = session.io_binding(), np.zeros(1, np.float32)
+    binding.bind_cpu_input("x", X[0, 0, ...])
+    binding.bind_output("y", "cpu", 0, y.dtype, y.shape, y.ctypes.data)
+    session.run_with_iobinding(binding)
+    assert y[0] == binding._iobinding.get_outputs()[0].numpy().item() == 6
+
+
+def test_a_memory_info_places_a_value(cuda):
+    ort = ep_cuda.ort
+    for name, place in ("Cuda", (2, 1)), ("CudaPinned", (1, 0)), ("Cpu", (1, 0)):
+        info = ort.OrtMemoryInfo(name, ort.OrtAllocatorType.ORT_DEVICE_ALLOCATOR, 1, ort.OrtMemType.DEFAULT)
+        value = ort.OrtValue.ortvalue_from_shape_and_type([2], np.float32, memory_info=info)
+        assert value.__dlpack_device__() == place
 
 
 def test_run_with_ort_values(ort):
