@@ -127,7 +127,8 @@ class CpuProvider(HostProvider):
                 opset_imports=[onnx.helper.make_opsetid(*opset) for opset in self._opsets_of(node).items()],
             )
             if node.bodies:
-                with contextlib.suppress(*_INFERENCE_ERRORS):
+                # A ValueError comes where a body returns its input, which leaves that output without a type.
+                with contextlib.suppress(ValueError, *_INFERENCE_ERRORS):
                     inferred = infer(_undeclared(self._proto(node)))
             found = (inferred.get(value.name or "", onnx.TypeProto()) for value in node.outputs if value.name)
             if not all(ValueType.from_proto(proto).dtype is not None for proto in found):

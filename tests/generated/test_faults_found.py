@@ -40,6 +40,12 @@ CASES = {
         {"x": X},
         {"y": [X + 3 * X[0], X + 3 * X[1]]},
     ),
+    "a body returns its input": (
+        """s = SequenceConstruct(x)
+           y = SequenceMap(s) <body = b (float[2, 3] p) => (float[2, 3] p) { t = Neg(p) }>""",
+        {"x": X},
+        {"y": [X]},
+    ),
     "an empty sequence is mapped": (
         """s = SequenceEmpty()  y = SequenceMap(s) <body = b (float[3] p) => (float[3] t) { t = Neg(p) }>""",
         {"x": X},
