@@ -167,6 +167,19 @@ def test_an_index_out_of_range_does_no_harm(op_type, runner):
         ep_cuda.InferenceSession(build(nodes, {}, "y", frozen), runner).run(None, {})
 
 
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y, m = LayerNormalization <stash_type = 999> (x, x)",
+        'y, "", "", z = Attention <qk_matmul_output_mode = 9> (q, q, q)',
+    ],
+)
+def test_the_cpu_provider_names_the_node(nodes):
+    model = build(nodes, {}, "y", {"x": X, "q": X[None, None]}, opset=23)
+    with pytest.raises(ep_cuda.Error, match="node 'y'"):
+        ep_cuda.InferenceSession(model, "cpu")
+
+
 def test_messages_stay_short_however_much_they_could_quote():
     inputs = {f"input {number}": X for number in range(500)}
     session = ep_cuda.InferenceSession(build([helper.make_node("Neg", ["input 0"], ["y"])], inputs), "cpu")

@@ -277,6 +277,16 @@ def test_names_that_are_not_utf8():
     assert_same(session.run([r"caf\xe8"], {r"caf\xe9": X}), [-X])
 
 
+def test_an_omitted_output_of_work_on_constants():
+    model = build(
+        'y, "", r = LayerNormalization <epsilon = 0.0> (x, g)',
+        {},
+        "y r",
+        {"x": f32([[1, 5]]), "g": f32([1, 1])},
+    )
+    assert_same(ep_cuda.InferenceSession(model, "cpu").run(None, {}), [f32([[-1, 1]]), f32([[0.5]])])
+
+
 def test_calls_of_functions():
     """With defaults, omitted inputs and outputs, an input that is returned, and names that clash."""
     model = onnx.parser.parse_model(

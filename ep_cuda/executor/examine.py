@@ -228,7 +228,8 @@ class Examiner:
             return [Task(node, Role.FALLBACK if origin is Origin.DATA else Role.STATIC, None, why)]
         results = self.prepare(node)({value: self.facts[value].data for value in node.reads})
         for value, array in zip(node.outputs, results, strict=True):
-            self.facts[value].shape, self.facts[value].data = array.shape, array
+            if value.name:  # an output that is omitted has no array
+                self.facts[value].shape, self.facts[value].data = array.shape, array
         return []
 
     def _may_compute(self, node: Node) -> bool:

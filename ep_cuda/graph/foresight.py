@@ -17,7 +17,7 @@ from ep_cuda.registry.table import entries, find_entry
 
 def foreseen_bytes(node: Node, arrays: Mapping[ir.Value, Any]) -> int:
     """For these inputs, or 0 if no rule can tell. Raises RuleError if the node is invalid for them."""
-    values = [value and arrays[value] for value in node.inputs]
+    values = [None if value is None else arrays[value] for value in node.inputs]
     if not all(value is None or isinstance(value, np.ndarray) for value in values):
         return 0
     facts = [None if a is None else Fact(ValueType(a.dtype), Origin.DATA, a.shape, a) for a in values]

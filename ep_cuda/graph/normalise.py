@@ -94,7 +94,7 @@ def _declaration(declaration: onnx.ValueInfoProto) -> None:
     """A type that only the CPU provider could hold, or nobody, counts as not declared."""
     proto = declaration.type
     for kind in ("optional_type", "sequence_type"):
-        proto = getattr(proto, kind).elem_type if proto.HasField(kind) else proto  # type: ignore[arg-type]
+        proto = getattr(proto, kind).elem_type if proto.HasField(kind) else proto
     if proto.HasField("sparse_tensor_type"):
         sparse = proto.sparse_tensor_type
         shape = sparse.shape if sparse.HasField("shape") else None

@@ -21,7 +21,12 @@ from ep_cuda.registry.call import Call
 from ep_cuda.registry.declaration import Declaration
 from ep_cuda.registry.draft import DRAFT_OPSET
 
-_INFERENCE_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
+_INFERENCE_ERRORS = (
+    onnx.shape_inference.InferenceError,
+    onnx.checker.ValidationError,
+    RuntimeError,
+    ValueError,
+)
 _REMEDY = (
     "Export the model with standard ONNX ops only. For an op of your own, first call ep_cuda.register_op "
     "or import the module that does."
@@ -44,7 +49,7 @@ class CpuProvider(HostProvider):
             except _INFERENCE_ERRORS as error:
                 # Some ops, also in subgraphs, insist on shapes, which are not known yet.
                 is_about_types = "[TypeInferenceError]" in str(error) and not node.bodies
-                if is_about_types or isinstance(error, onnx.checker.ValidationError):
+                if is_about_types or not isinstance(error, onnx.shape_inference.InferenceError):
                     raise ModelError(
                         f"The types at {node.label} are not valid: {printable(str(error))}"
                     ) from None
@@ -180,7 +185,7 @@ def _evaluate(
         with np.errstate(all="ignore"):
             results = evaluator.run(None, feeds)
         by_value = dict(zip((value for value in node.outputs if value.name), results, strict=True))
-        return [_as_declared(by_value.get(value), types[value]) for value in node.outputs]
+        return [_as_declared(by_value[v], types[v]) if v.name else None for v in node.outputs]
     except MemoryError as error:
         raise OutOfMemoryError(f"The host ran out of memory at {node.label}. Use smaller sizes.") from error
     except Exception as error:
@@ -189,6 +194,8 @@ def _evaluate(
 
 def _as_declared(result: Any, declared: ValueType) -> Any:
     """The reference sometimes returns scalars, or widens a dtype."""
+    if result is None and declared.is_tensor:
+        raise ValueError("it gave no value for one of its outputs")
     if result is None or declared.dtype is None:
         return np.asarray(result) if isinstance(result, np.generic) else result
     if declared.sequence:

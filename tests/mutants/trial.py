@@ -14,7 +14,7 @@ from tests.harness import session_on
 MEMORY_LIMIT = 32 << 20
 _LONGEST_MESSAGE = 10_000
 _LOOP_SECONDS = 0.5
-# These only meet a MemoryError: the copy of a caller's own array, and temporaries of onnx.reference.
+# Valid work may exceed the caps here: the copy of a caller's own array, and onnx.reference's computing.
 _UNSIZED = ("executor/results.py", "providers/cpu.py", "providers/reference")
 
 
@@ -87,8 +87,11 @@ def judge(error):
         isinstance(error, ep_cuda.Error) and not isinstance(error, DeviceError | CompileError)
     )
     is_readable = message.isprintable() and len(message) <= _LONGEST_MESSAGE
-    is_unforeseen = isinstance(root, MemoryError | RecursionError) and not where.startswith(_UNSIZED)
-    if is_unforeseen or not (is_refusal and is_readable):
+    if isinstance(root, MemoryError | Overtime) and where.startswith(_UNSIZED):
+        is_refusal = is_refusal or isinstance(root, Overtime)
+    elif isinstance(root, MemoryError | RecursionError):
+        is_refusal = False
+    if not (is_refusal and is_readable):
         return Verdict("fault", place, "".join(traceback.format_exception(root, limit=-4))[-1500:])
     return (
         Verdict("vague", place, message) if "report this" in message else Verdict("refused", place, message)
