@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 
 import ep_cuda
+from ep_cuda.device.recording import RecordingDevice
 from ep_cuda.executor import program
-from tests.harness import assert_same
+from tests.harness import assert_same, session_on
 from tests.mock_cupy import OUT_OF_MEMORY
 from tests.models import build, i64
 from tests.serving.subjects import (
     TABLE,
     assert_looks_up,
+    lookup,
     lookup_case,
     open_lookup,
     two_segments,
@@ -124,3 +126,9 @@ def test_results_that_the_host_has_computed_count_towards_the_cache(monkeypatch)
     for count in range(100_000, 100_012):
         assert_same(session.run(None, {"n": i64(count)}), [np.arange(count)])
     assert len(session._executor.catalogue.segments) <= 5
+
+
+def test_a_replay_on_the_recording_device_takes_no_other_shapes_feed_for_an_error():
+    session = session_on(RecordingDevice(), lookup())
+    for rows in (LARGE, 3, 3, LARGE, 3):
+        assert session.run(None, lookup_case(rows)[0])[0].shape == (rows, 8)
