@@ -184,7 +184,7 @@ def test_messages_stay_short_however_much_they_could_quote():
     inputs = {f"input {number}": X for number in range(500)}
     session = ep_cuda.InferenceSession(build([helper.make_node("Neg", ["input 0"], ["y"])], inputs), "cpu")
     with pytest.raises(ep_cuda.Error, match=r"Did you mean 'input 499'.*'input 29'\] and 470 more"):
-        session.run(None, {"input499": X})
+        session.run(None, {"INPUT499": X})
     with pytest.raises(ep_cuda.Error, match="name an axis twice") as caught:
         model = build("y = Unsqueeze(x, axes)", {"x": X}, "y", {"axes": np.zeros(1000, np.int64)})
         ep_cuda.InferenceSession(model, "emulator")

@@ -40,8 +40,9 @@ _MOST_LISTED_NAMES = 30
 def check_names(given: Iterable[Any], known: Collection[str], kind: str) -> None:
     for name in given:
         if not isinstance(name, str) or name not in known:
-            similar = difflib.get_close_matches(str(name), known, 1)
-            hint = f"Did you mean {similar[0]!r}? " if similar else ""
+            spellings = {each.casefold(): each for each in known}
+            similar = difflib.get_close_matches(str(name).casefold(), spellings, 1)
+            hint = f"Did you mean {spellings[similar[0]]!r}? " if similar else ""
             listed = list(itertools.islice(known, _MOST_LISTED_NAMES))
             rest = f" and {len(known) - len(listed):,} more" * (len(known) > len(listed))
             raise InputError(f"The model has no {kind} named {name!r}. {hint}Its {kind}s are {listed}{rest}.")

@@ -68,10 +68,10 @@ def _use(data, feeds, provider, precision):
         if is_loop:
             signal.setitimer(signal.ITIMER_PROF, _LOOP_SECONDS)
         with contextlib.suppress(*[Overtime] * is_loop):
-            if provider == "plan":
-                str(session.explain(feeds))
-            else:
-                session.run(None, feeds)
+            try:
+                str(session.explain(feeds)) if provider == "plan" else session.run(None, feeds)
+            finally:
+                signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 def judge(error):
