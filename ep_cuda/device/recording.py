@@ -20,9 +20,22 @@ class RecordedFunction(Function):
         pass
 
 
-class RecordingStream(Stream, Graph):
+class _RecordedGraph(Graph):
     def __init__(self, calls: Counter[str]) -> None:
         self._calls = calls
+        self.words: list[Bytes] = []  # that it downloads
+
+    def replay(self) -> None:
+        """The host acts on single words, such as the error word. Clearing more would add to its time."""
+        self._calls["replay"] += 1
+        for word in self.words:
+            word.fill(0)
+
+
+class RecordingStream(Stream):
+    def __init__(self, calls: Counter[str]) -> None:
+        self._calls = calls
+        self._captured: _RecordedGraph | None = None
 
     def upload(self, address: int, host: Bytes) -> None:
         self._calls["upload"] += 1
@@ -30,6 +43,8 @@ class RecordingStream(Stream, Graph):
     def download(self, host: Bytes, address: int) -> None:
         self._calls["download"] += 1
         host[:] = 0
+        if self._captured and host.size <= 8:
+            self._captured.words.append(host)
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         self._calls["copy"] += 1
@@ -39,11 +54,12 @@ class RecordingStream(Stream, Graph):
 
     def capture(self, enqueue: Callable[[], None]) -> Graph:
         self._calls["capture"] += 1
-        enqueue()
-        return self
-
-    def replay(self) -> None:
-        self._calls["replay"] += 1
+        self._captured = graph = _RecordedGraph(self._calls)
+        try:
+            enqueue()
+        finally:
+            self._captured = None
+        return graph
 
     def synchronize(self) -> None:
         self._calls["synchronize"] += 1
@@ -54,7 +70,7 @@ class RecordingStream(Stream, Graph):
 
 
 class RecordingDevice(Device):
-    """Plans as for an H100 by default. Kernels are compiled, for their signatures; outputs are all zeros."""
+    """Plans as for an H100 by default. Kernels are compiled, for their signatures; outputs mean nothing."""
 
     name = "recording device"
     multiprocessors = 132
