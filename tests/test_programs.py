@@ -66,6 +66,8 @@ def test_explain_touches_no_device_and_no_elements():
         "live_bytes",
         "host_syncs",
         "cache_lengths",
+        "nodes",
+        "fusions",
     ]
     assert [launch["nodes"] for launch in facts["launches"]] == [["a"], ["m"], ["y"]]
     assert "i64" in facts["launches"][1]["kernel"]
