@@ -189,7 +189,10 @@ def _evaluate(
     except MemoryError as error:
         raise OutOfMemoryError(f"The host ran out of memory at {node.label}. Use smaller sizes.") from error
     except Exception as error:
-        raise InputError(f"The CPU provider failed at {node.label}: {printable(str(error))}") from error
+        cause: BaseException = error
+        while type(cause) is TypeError and cause.__cause__:  # the reference blames types for any fault
+            cause = cause.__cause__
+        raise InputError(f"The CPU provider failed at {node.label}: {printable(str(cause))}") from error
 
 
 def _as_declared(result: Any, declared: ValueType) -> Any:

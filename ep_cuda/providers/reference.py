@@ -16,6 +16,8 @@ from onnx.reference.ops.op_tfidf_vectorizer import TfIdfVectorizer as ReferenceT
 
 from ep_cuda.core.dtypes import FLOAT32, INTEGERS, Array
 from ep_cuda.providers.reference_control import Loop, Scan, SequenceMap
+from ep_cuda.providers.reference_indices import CHECKED_OPS
+from ep_cuda.providers.reference_recurrent import RECURRENT_OPS
 from ep_cuda.providers.reference_resize import Resize
 
 
@@ -196,6 +198,8 @@ _REPLACEMENTS: list[type[OpRun]] = [
     Softmax,
     TfIdfVectorizer,
     ZipMap,
+    *CHECKED_OPS,
+    *RECURRENT_OPS,
 ]
 
 

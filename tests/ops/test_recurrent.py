@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+import ep_cuda
+from tests.harness import assert_same
 from tests.models import FLOATS, Sample, build, dtypes, f32, random
 from tests.ops.sequence_models import (
     assert_refused,
@@ -20,6 +22,17 @@ CELLS = [
 ]
 BOTH = {"direction": "bidirectional"}
 CLOSE = tolerances("float32")
+
+
+@pytest.fixture
+def check(check):
+    """The CPU provider has its own implementation of these ops."""
+
+    def both(model, feeds, expected, **limits):
+        check(model, feeds, expected, **limits)
+        assert_same(ep_cuda.InferenceSession(model, "cpu").run(None, feeds), expected, **limits)
+
+    return both
 
 
 def operands(op, steps=4, batch=3, hidden=5, features=6, directions=2, dtype="float32"):
@@ -184,6 +197,12 @@ def test_both_directions_share_each_launch(provider, op, launches):
 def test_bad_nodes(provider, changes, attributes, complaint):
     feeds = operands("LSTM") | changes
     assert_refused(provider, layer("LSTM", feeds, **BOTH | attributes), feeds, complaint)
+
+
+@pytest.mark.parametrize("length", [-1, 5])
+def test_a_bad_length_on_the_cpu(length):
+    feeds = operands("GRU") | lengths(1, length, 2)
+    assert_refused("cpu", layer("GRU", feeds, **BOTH), feeds, "length is out of range")
 
 
 def sample(op, **limits):
