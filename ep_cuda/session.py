@@ -18,11 +18,13 @@ from ep_cuda.core.errors import FallbackWarning, InputError, ModelError
 from ep_cuda.custom import pickled_ops, unpickled_ops
 from ep_cuda.device.interface import Device
 from ep_cuda.executor.executor import Executor
+from ep_cuda.executor.feeds import host_array
 from ep_cuda.executor.report import Report
 from ep_cuda.graph.facts import Task
 from ep_cuda.graph.load import load_model
 from ep_cuda.graph.model import Port
 from ep_cuda.graph.source import ModelSource, Source
+from ep_cuda.graph.tensors import with_plain_truths
 from ep_cuda.providers.cpu import CpuProvider
 from ep_cuda.providers.cuda import CudaProvider
 
@@ -31,6 +33,7 @@ _PRECISIONS = ("tf32", "fp32", "fp16")
 _MOST_NODES_NAMED = 20
 _FEWEST_NODES_TO_COLLECT = 256
 _PICKLE_FORMAT = 1
+_NOT_NAMES = (str, np.ndarray)  # collections that are passed by mistake
 
 
 @dataclass(frozen=True)
@@ -175,11 +178,11 @@ class InferenceSession:
 
     def to_device(self, array: ArrayLike) -> Any:
         """A copy of a host array, as a DeviceArray. With provider="cpu" it is a NumPy array."""
-        host = np.asarray(array)
+        host = host_array("The array", array)
         native = host.dtype if host.dtype.isnative else host.dtype.newbyteorder("=")
         if native not in STORABLE:
             raise InputError(f"The device cannot hold an array of dtype {host.dtype}.")
-        return self._executor.to_device(host.astype(native, copy=False))
+        return self._executor.to_device(with_plain_truths(host.astype(native, copy=False)))
 
     def tune(self, input_feed: Mapping[str, Any]) -> list[dict[str, Any]]:
         """Time the candidates for each product, convolution and attention that such feeds lead to.
@@ -230,9 +233,9 @@ def _check_call(output_names: object, input_feed: object, donate: object, on_dev
         isinstance(output_names, list | tuple) and all(isinstance(name, str) for name in output_names)
     ):
         raise InputError(f"output_names must be a list of names or None, not {output_names!r}.")
-    if donate and (isinstance(donate, str) or not isinstance(donate, Collection)):
+    if isinstance(donate, _NOT_NAMES) or (donate and not isinstance(donate, Collection)):
         raise InputError(f"donate must be a list of input names, not {donate!r}.")
-    if on_device and (isinstance(on_device, str) or not isinstance(on_device, bool | Collection)):
+    if isinstance(on_device, _NOT_NAMES) or (on_device and not isinstance(on_device, bool | Collection)):
         raise InputError(f"on_device must be True, False or a list of output names, not {on_device!r}.")
 
 

@@ -21,6 +21,7 @@ _FUNCTIONS: dict[str, tuple[float | None, float | None]] = {
     "softsign": (None, None),
     "softplus": (None, None),
 }
+ACTIVATION_NAMES = tuple(_FUNCTIONS)
 _DEFAULTS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
 _UNUSED = (np.int32(0), *np.zeros(3, np.float32))
 
@@ -46,5 +47,5 @@ def activations(call: Call, directions: int) -> Argument:
         direction, slot = divmod(position, count)
         # As in onnxruntime, only gates are clipped, and not the cell state on its way into h.
         numbers = np.array([*parameters, clip if slot < 2 else math.inf], np.float32)
-        slots[direction][slot] = (np.int32(list(_FUNCTIONS).index(name.lower())), *numbers)
+        slots[direction][slot] = (np.int32(ACTIVATION_NAMES.index(name.lower())), *numbers)
     return tuple(map(tuple, slots))

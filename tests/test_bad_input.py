@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 import ep_cuda
 from ep_cuda.graph.facts import blaming
@@ -66,6 +67,7 @@ def refusal(model, tmp_path):
         ([branch("t = Neg (x)") + "  z = Neg (t)"], "nothing computes 't'"),
         (["y = Softmax <axis = 0, axis = 1> (x)"], "two attributes of one name"),
         (["y = Softmax <axis: int = @outer> (x)"], "'axis' from a function, but is not in one"),
+        (['y, "" = Split <num_outputs = 2> (x)'], "(Split) lacks its last output"),
         (["y = Constant ()"], "0 values instead of one"),
         (["y = Constant <value_int = 1.5> ()"], "'value_int' as INT, not FLOAT"),
         (["y = Concat (x, x)"], "lacks its attribute 'axis'"),
@@ -112,7 +114,8 @@ def test_damaged_tensors(fields, message, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("indices", "message"), [([6], "out of range"), ([[0, -1]], "out of range"), ([0, 1], "one int64 index")]
+    ("indices", "message"),
+    [([6], "out of range"), ([[0, -1]], "out of range"), ([0, 1], "one integer index")],
 )
 def test_damaged_sparse_tensors(indices, message, tmp_path):
     model = parsed("y = Add (x, w)")
@@ -165,6 +168,47 @@ def test_an_index_out_of_range_does_no_harm(op_type, runner):
     with pytest.raises(ep_cuda.Error, match=complaint):
         frozen = constants | {"x": X, "i": np.full_like(good, 2)}
         ep_cuda.InferenceSession(build(nodes, {}, "y", frozen), runner).run(None, {})
+
+
+@pytest.mark.parametrize(
+    ("node", "bad"),
+    [
+        ("NegativeLogLikelihoodLoss <ignore_index = -2> (x, i)", -1),
+        ("SoftmaxCrossEntropyLoss(x, i)", -1),
+        ("ReverseSequence <batch_axis = 0, time_axis = 1> (x, i)", -1),
+        ("ReverseSequence <batch_axis = 0, time_axis = 1> (x, i)", 4),
+        ("RoiAlign(image, boxes, i)", -1),
+        ("RotaryEmbedding(image, angles, angles, i)", -1),
+        ("TensorScatter(image, row, i)", -1),
+    ],
+)
+def test_no_index_wraps_around_on_the_cpu(node, bad):
+    image = np.ones((2, 1, 2, 2), np.float32)
+    constants = {
+        "x": X,
+        "image": image,
+        "row": image[:, :, :1],
+        "boxes": image.reshape(2, 4),
+        "angles": X[:, :1],
+    }
+    good = np.ones((2, 2) if "Rotary" in node else 2, np.int64)
+    model = build(f"y = {node}", {"i": good}, "y", constants, opset=24)
+    session = ep_cuda.InferenceSession(model, "cpu")
+    assert_same(session.run(None, {"i": good}), ReferenceEvaluator(model).run(None, {"i": good}))
+    with pytest.raises(ep_cuda.Error, match=r"node 'y'.*out of range"):
+        session.run(None, {"i": good * bad})
+
+
+def test_the_cpu_provider_tells_shapes_from_types():
+    model = build("y = Add(x, w)", {"x": X}, "y", {"w": X}, shapes={"x": None})
+    with pytest.raises(ep_cuda.Error, match=r"node 'y'.*broadcast"):
+        ep_cuda.InferenceSession(model, "cpu").run(None, {"x": X.T})
+
+
+@pytest.mark.parametrize("option", ["donate", "on_device"])
+def test_an_array_in_place_of_names(option):
+    with pytest.raises(ep_cuda.Error, match=f"{option} must be .*a list of"):
+        ep_cuda.InferenceSession(build("y = Neg(x)", {"x": X}), "cpu").run(None, {"x": X}, **{option: X})
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,11 @@ def swapped(array):
     return array.astype(array.dtype.newbyteorder())
 
 
+def offering(*methods):
+    """Another library's array on the host."""
+    return lambda array: type("Foreign", (), {name: getattr(array.copy(), name) for name in methods})()
+
+
 DISGUISES = {
     "fortran": np.asfortranarray,
     "strided": lambda a: np.repeat(a, 3, -1)[..., ::3],
@@ -52,6 +57,9 @@ DISGUISES = {
     "list": np.ndarray.tolist,
     "tuple of rows": tuple,
     "memoryview": memoryview,
+    "masked nowhere": lambda a: np.ma.array(a, mask=False),
+    "only __array__": offering("__array__"),
+    "only DLPack": offering("__dlpack__", "__dlpack_device__"),
 }
 
 
@@ -71,7 +79,7 @@ def test_arrays_in_any_form_for_any_use(every_use, name):
         results = every_use.run(None, feeds, donate=["x"])
         assert_same(results, [-X.reshape(3, 8), np.concatenate([X, X]), X])
         assert all(result.flags.writeable and result.dtype.isnative for result in results)
-    np.testing.assert_array_equal(np.asarray(feeds["x"]), X)
+    np.testing.assert_array_equal((np.from_dlpack if name == "only DLPack" else np.asarray)(feeds["x"]), X)
 
 
 def test_a_mapped_file_and_a_broadcast_view(every_use, tmp_path):
@@ -86,7 +94,19 @@ def test_any_byte_but_zero_is_true(provider):
     mask = np.array([255, 0, 2, 1], np.uint8).view(bool)
     model = build("a = Cast <to = 6> (m)  y = Equal(m, k)", {"m": mask}, "a y", {"k": mask[::-1]})
     expected = [np.array([1, 0, 1, 1], np.int32), np.array([True, False, False, True])]
-    assert_same(ep_cuda.InferenceSession(model, provider).run(None, {"m": mask}), expected)
+    session = ep_cuda.InferenceSession(model, provider)
+    assert_same(session.run(None, {"m": mask}), expected)
+    assert_same(session.run(None, {"m": session.to_device(mask)}), expected)
+
+
+@pytest.mark.parametrize(
+    ("fed", "message"), [(np.ma.masked_less(X, 0), "masked elements"), ([[1], []], "cannot be made")]
+)
+def test_what_is_no_plain_array_is_refused(every_use, fed, message):
+    with pytest.raises(ep_cuda.Error, match=f"'x' .*{message}"):
+        every_use.run(None, {"x": fed, "shape": [-1, 1], "s": [X], "same": X})
+    with pytest.raises(ep_cuda.Error, match=message):
+        every_use.to_device(fed)
 
 
 def test_a_broadcast_mask_is_not_read_at_its_full_size():
@@ -165,9 +185,11 @@ def test_strings_as_text_or_as_utf8():
         ([b"\xe9"], "not UTF-8"),
         (np.array(["a", None]), "holds a NoneType"),
         ([1], "dtype"),
+        (["a", float("nan")], "holds a float"),
     ]:
         with pytest.raises(ep_cuda.Error, match=f"'x'.*{message}"):
             echo(object, fed)
+    assert echo(object, ["a\0"]).tolist() == ["a\0"]
 
 
 @pytest.mark.parametrize("ir_version", [3, 10])
@@ -268,6 +290,29 @@ def test_untidy_models(seed, runner):
         session = ep_cuda.InferenceSession(model, runner)
         assert_same(session.run(None, feeds), tidy, 1e-6, 1e-6)
         assert str(session.explain(feeds)).replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize("size", [2, 5000])
+def test_an_initializer_may_be_repeated_but_not_contradicted(size):
+    w = random((size,))
+    model = build("y = Neg(w)", {}, "y", {"w": w})
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(w, name) for name in ("w", "", "w"))
+    assert_same(ep_cuda.InferenceSession(model, "cpu").run(None, {}), [-w])
+    model.graph.initializer.append(onnx.numpy_helper.from_array(w + 1, "w"))
+    with pytest.raises(ep_cuda.Error, match="two initializers named 'w'"):
+        ep_cuda.InferenceSession(model, "cpu")
+
+
+@pytest.mark.parametrize("runner", ["emulator", "cpu"])
+def test_what_converters_write_and_onnxruntime_lets_pass(runner):
+    """No import of ONNX's domain, a tool's note, and narrow sparse indices."""
+    model = onnx.parser.parse_model(
+        """<ir_version: 8, opset_import: ["ai.onnx.ml": 1]> g (float[2] x) => (y) {
+            b = ai.onnx.ml.Binarizer (x)  y = Add <__note = 1> (b, w) }"""
+    )
+    parts = onnx.numpy_helper.from_array(f32([7]), "w"), onnx.numpy_helper.from_array(np.int8([1]))
+    model.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, [2]))
+    assert_same(ep_cuda.InferenceSession(model, runner).run(None, {"x": [3, -3]}), [f32([1, 7])])
 
 
 def test_names_that_are_not_utf8():

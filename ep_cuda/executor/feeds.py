@@ -66,6 +66,18 @@ def convert_feed(port: Port, fed: Any, adopt: Adopt) -> Any:
     return [_array(port.name, item, declared.dtype, adopt) for item in fed]
 
 
+def host_array(subject: str, fed: Any) -> Array:
+    if isinstance(fed, np.ma.MaskedArray) and fed.dtype.names is None and np.ma.is_masked(fed):
+        raise InputError(f"{subject} has masked elements. Give them a value with filled().")
+    try:
+        if not hasattr(fed, "__array__") and hasattr(fed, "__dlpack__"):
+            return np.from_dlpack(fed)
+        return np.asarray(fed)
+    # A ragged list, or another library's array that is not in host memory.
+    except (ValueError, TypeError, RuntimeError, BufferError) as error:
+        raise InputError(f"{subject} cannot be made a NumPy array: {printable(str(error))}") from error
+
+
 def _array(name: str, fed: Any, dtype: DType, adopt: Adopt) -> Array | DeviceArray:
     if type(fed) is np.ndarray and fed.dtype == dtype and dtype.kind not in "bO":
         return fed
@@ -76,13 +88,10 @@ def _array(name: str, fed: Any, dtype: DType, adopt: Adopt) -> Array | DeviceArr
                 f"Input {name!r} must have dtype {dtype}, but has {adopted.dtype}. Convert it first."
             )
         return adopted
-    try:
-        array = np.asarray(fed)
-    # A ragged list, or another library's array that is not in host memory.
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"Input {name!r} cannot be made a NumPy array: {printable(str(error))}") from error
+    array = host_array(f"Input {name!r}", fed)
     if dtype == STRING and (array.dtype.kind in "SUTO" or not array.size):
-        return _strings(name, array)
+        # NumPy's own strings would lose trailing NULs, and take in any numbers among them.
+        return _strings(name, np.array(fed, object) if isinstance(fed, list | tuple | str | bytes) else array)
     if array.dtype == dtype or (not array.dtype.isnative and array.dtype.newbyteorder("=") == dtype):
         return with_plain_truths(array.astype(dtype, copy=False))
     # Numbers have no dtype to speak of: they take the input's, if they fit it.

@@ -62,8 +62,8 @@ def _convert(source: Source, memory_limit: int | None) -> Model:
     graph = inlined(model) if model.functions else model.graph
     source.attach(graph)
     graph.sort()
-    # onnxruntime's optimizer does not always import its own domain.
-    opsets = {MICROSOFT: 1, **model.opset_imports}
+    # onnxruntime's optimizer does not always import its own domain, nor do converters of trees ONNX's.
+    opsets = {MICROSOFT: 1, "": onnx.defs.onnx_opset_version(), **model.opset_imports}
 
     converter = Converter(opsets)
     return Model(

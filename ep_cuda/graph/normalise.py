@@ -10,9 +10,23 @@ from ep_cuda.core.limits import Allowance
 from ep_cuda.graph.protos import Flaw, node_label, scopes
 from ep_cuda.graph.structure import check_type
 from ep_cuda.graph.tensors import check_tensor, densified
+from ep_cuda.registry.declaration import MICROSOFT
 
 # Sparse tensors become dense ones within the message.
 _MOST_DENSIFIED_BYTES = 2**31 - 1
+# In these, an attribute whose name starts with two underscores is a tool's note, and means nothing.
+_NOTED_DOMAINS = ("", "ai.onnx.ml", MICROSOFT)
+
+
+def drop_idle_initializers(model: onnx.ModelProto) -> None:
+    """Exact repeats, which converters and merged models have, and those that lack a name to be read by."""
+    for scope, _ in scopes(model.graph, *model.functions):
+        if isinstance(scope, onnx.GraphProto):
+            kept: dict[str, onnx.TensorProto] = {}
+            for position, tensor in reversed(list(enumerate(scope.initializer))):
+                later = kept.setdefault(tensor.name, tensor)
+                if not tensor.name or (later is not tensor and later == tensor):
+                    del scope.initializer[position]
 
 
 def decode_names(model: onnx.ModelProto) -> None:
@@ -65,9 +79,11 @@ def normalise(model: onnx.ModelProto, memory_limit: int | None) -> None:
         for position, node in enumerate(scope.node):
             _spell_domain(node)
             node.ClearField("device_configurations")  # hints for several devices
-            for attribute in node.attribute:
+            for number, attribute in reversed(list(enumerate(node.attribute))):
                 owner_label = node_label(node, position)
-                if (node.op_type, attribute.name) == ("Constant", "sparse_value"):
+                if attribute.name.startswith("__") and node.domain in _NOTED_DOMAINS:
+                    del node.attribute[number]
+                elif (node.op_type, attribute.name) == ("Constant", "sparse_value"):
                     value = densified(attribute.sparse_tensor, f"the value of {owner_label}", allowance)
                     attribute.CopyFrom(onnx.helper.make_attribute("value", value))
                 else:

@@ -16,6 +16,7 @@ from ep_cuda.core.dtypes import Array
 from ep_cuda.core.errors import InputError, ModelError, printable
 from ep_cuda.core.mapped import MappedFile
 from ep_cuda.graph.external import LFS_POINTER, LFS_REMEDY, open_files
+from ep_cuda.graph.normalise import drop_idle_initializers
 
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
 _FEWEST_WEIGHT_ELEMENTS = 4096
@@ -71,6 +72,7 @@ def read_source(model: "ModelSource | Source") -> Source:
     if isinstance(model, Source):
         return model
     proto = _parse(model)
+    drop_idle_initializers(proto)  # while they can still be compared
     tensors = list(_tensors(proto))
     locations = {_entries(tensor).get("location", "") for tensor, _ in tensors if _is_external(tensor)}
     files, mapped = open_files(locations, os.fspath(model) if isinstance(model, str | os.PathLike) else None)

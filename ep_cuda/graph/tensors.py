@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ep_cuda.core.dtypes import BOOL, INT64, ONNX_DTYPES, STRING, UINT8, Array, bit_width
+from ep_cuda.core.dtypes import BOOL, ONNX_DTYPES, STRING, UINT8, Array, bit_width
 from ep_cuda.core.errors import printable
 from ep_cuda.core.limits import HIGHEST_RANK, MOST_ELEMENTS, Allowance
 from ep_cuda.graph.protos import Flaw
@@ -68,10 +68,10 @@ def densified(sparse: onnx.SparseTensorProto, subject: str, allowance: Allowance
     shape, count = tuple(sparse.dims), _count(sparse.dims, subject)
     if (
         values.ndim != 1
-        or indices.dtype != INT64
+        or indices.dtype.kind != "i"
         or indices.shape not in [values.shape, (values.size, len(shape))]
     ):
-        raise Flaw(f"{subject} needs one int64 index for each of its values")
+        raise Flaw(f"{subject} needs one integer index for each of its values")
     if np.any((indices < 0) | (indices >= (shape if indices.ndim == 2 else count))):
         raise Flaw(f"{subject} has an index that is out of range for its shape {list(shape)}")
     allowance.spend(count * values.itemsize, printable(subject))

@@ -49,6 +49,9 @@ def schema_of(node: ir.Node, name: str, domain: str, opsets: Mapping[str, int]) 
     for value, formal in zip(node.outputs, schema.outputs, strict=False):
         if not value.name and formal.option == _Option.Single:
             raise invalid(f"lacks its output '{formal.name}'")
+    # Only their number tells the size of its parts, and a node loses its last unnamed outputs when saved.
+    if (domain, node.op_type) == ("", "Split") and not node.outputs[-1].name:
+        raise invalid("lacks its last output")
     for key, attribute in node.attributes.items():
         if attribute.ref_attr_name:
             raise invalid(f"takes its attribute '{key}' from a function, but is not in one")
