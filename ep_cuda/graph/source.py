@@ -114,9 +114,10 @@ def _parse(model: ModelSource) -> onnx.ModelProto:
         found = sorted(path.name for path in Path(model).glob("*.onnx"))
         raise ModelError(printable(f"'{model}' is a folder. Name one of its models: {found}."))
     with open(model, "rb") as file:
-        head = file.read(_HEAD_BYTES)
-        _refuse_other_contents(describe_origin(model), head, os.fstat(file.fileno()).st_size)
-        return onnx.load_model_from_string(head + file.read())
+        nbytes = os.fstat(file.fileno()).st_size
+        data = file.read(_HEAD_BYTES if nbytes > _MOST_PROTOBUF_BYTES else None)
+    _refuse_other_contents(describe_origin(model), data[:_HEAD_BYTES], nbytes)
+    return onnx.load_model_from_string(data)
 
 
 def _refuse_other_contents(subject: str, head: bytes, nbytes: int) -> None:
