@@ -1,8 +1,10 @@
 """GatherBlockQuantized: a Gather that dequantises only what it picks."""
 
+from typing import cast
+
 import numpy as np
 
-from ep_cuda.core.dtypes import INDICES, UINT8, ValueType
+from ep_cuda.core.dtypes import INDICES, UINT8, Array, ValueType
 from ep_cuda.core.sizes import Shape
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.registry.block_tables import BlockTable, Coding
@@ -54,6 +56,23 @@ def _lower(step: Step) -> list[Tensor]:
     return [out]
 
 
+def _compute(call: Call) -> list[Array]:
+    (shape,), coding, (gathered, quantised) = _shape(call), Coding.of(call, DATA), axes_of_table(call)
+    chosen = call.data(CHOSEN).ravel()
+    count = call.data(DATA).shape[gathered]
+    call.require(bool(np.all((chosen >= -count) & (chosen < count))), "an index is out of range")
+
+    def needed(index: int) -> Array:
+        """A whole table of embeddings would take gigabytes in float32."""
+        return call.data(index) if gathered == quantised else call.data(index).take(chosen, gathered)
+
+    weights = coding.decoded(
+        needed(DATA), needed(SCALES), needed(ZEROS) if call.has(ZEROS) else None, quantised
+    )
+    picked = weights.take(chosen, gathered) if gathered == quantised else weights
+    return [picked.reshape(cast(tuple[int, ...], shape)).astype(coding.dtype)]
+
+
 BLOCK_GATHER = Op(
     name="GatherBlockQuantized",
     domain=MICROSOFT,
@@ -71,5 +90,6 @@ DECLARATIONS = [
         inputs="data:Q indices:I scales zero_points?:Q",
         types={"T": MATVEC_DTYPES, "Q": _CODES},
         attributes={"bits": 4, "block_size": 128, "gather_axis": 0, "quantize_axis": 1},
+        compute=_compute,
     )
 ]

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ep_cuda.core.dtypes import INT32, UINT8, ValueType
+from ep_cuda.core.dtypes import FLOAT32, INT32, UINT8, Array, ValueType
 from ep_cuda.core.sizes import Shape
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.kernel import Kernel
@@ -128,6 +128,20 @@ def _kernels(call: Call) -> Iterator[Kernel]:
     yield from product_kernels(replace(call, inputs=[many_rows, weights]), finishing)
 
 
+def _compute(call: Call) -> list[Array]:
+    _shape_with_columns(call)
+    coding, a, (columns, blocks, blob) = Coding.of(call, CODES), call.data(A), call.data(CODES).shape
+    codes, scales = (
+        call.data(CODES).reshape(columns, blocks * blob),
+        call.data(SCALES).reshape(columns, blocks),
+    )
+    zeros = call.data(ZEROS).reshape(columns, coding.zeros_in_line(blocks)) if call.has(ZEROS) else None
+    y = a.astype(FLOAT32) @ coding.decoded(codes, scales, zeros, 1)[:, : a.shape[-1]].T
+    if call.has(BIAS):
+        y += call.data(BIAS).ravel()
+    return [y.astype(a.dtype)]
+
+
 # For passes that join several nodes: the codes tell the number of columns.
 BLOCK_PRODUCT = Op(
     name="MatMulNBits",
@@ -164,5 +178,6 @@ DECLARATIONS = [
         },
         required=("K", "N", "block_size"),
         unsupported=("g_idx",),
+        compute=_compute,
     )
 ]

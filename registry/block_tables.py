@@ -3,7 +3,9 @@
 import math
 from typing import NamedTuple
 
-from ep_cuda.core.dtypes import UINT8, DType
+import numpy as np
+
+from ep_cuda.core.dtypes import FLOAT32, UINT8, Array, DType
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.device.launch import Argument, read, write
@@ -56,6 +58,23 @@ class Coding(NamedTuple):
 
     def zeros_in_line(self, blocks: int) -> int:
         return ceil_div(blocks, self.in_byte) if self.zeros == self.codes else blocks
+
+    def decoded(self, codes: Array, scales: Array, zeros: Array | None, axis: int) -> Array:
+        """The weights in float32, for the CPU provider. The blocks run along `axis`."""
+        numbers = self._unpacked(codes)
+        blocks = np.arange(numbers.shape[axis]) // self.block
+        if zeros is not None:
+            numbers -= (self._unpacked(zeros) if self.zeros == self.codes else zeros).take(blocks, axis)
+        elif self.codes == UINT8:
+            numbers -= 2 ** (self.bits - 1)
+        numbers *= scales.astype(FLOAT32).take(blocks, axis)
+        return numbers
+
+    def _unpacked(self, codes: Array) -> Array:
+        if self.in_byte > 1:
+            fields = (codes[..., None] >> np.arange(0, 8, self.bits, dtype=UINT8)) & (2**self.bits - 1)
+            codes = fields.reshape(*codes.shape[:-1], codes.shape[-1] * self.in_byte)
+        return codes.astype(FLOAT32)
 
     def dequantizing_kernel(self, width: int, index: str = "i32") -> Kernel:
         return instance(_SOURCE, "dequantize_blocks", self._table, width, index)

@@ -48,10 +48,11 @@ class Declaration:
     unsupported: Sequence[str] = ()
     # Computes the outputs with standard ops, where no entry claims the node and on the CPU.
     define: Callable[[Draft], Sequence[str | None]] | None = None
-
-    # A user's op stands in no module's OPS, so it brings its entry, and perhaps NumPy code for the CPU.
-    entry: Op | None = None
+    # NumPy code for the CPU, where there is no definition.
     compute: Callable[[Call], Sequence[Array | None]] | None = None
+
+    # A user's op stands in no module's OPS, so it brings its entry.
+    entry: Op | None = None
     registration: Mapping[str, Any] | None = None  # the arguments of register_op
 
     @functools.cached_property

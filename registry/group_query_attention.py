@@ -7,7 +7,9 @@ or is one buffer of fixed length that fills up.
 import math
 from typing import cast
 
-from ep_cuda.core.dtypes import FLOAT32, FLOAT64, FLOATS, INT32, INT64, ValueType
+import numpy as np
+
+from ep_cuda.core.dtypes import FLOAT32, FLOAT64, FLOATS, INT32, INT64, Array, ValueType
 from ep_cuda.core.sizes import Shape, Size, Undecided, maximum
 from ep_cuda.core.stretch import Stretch
 from ep_cuda.core.tensor import Tensor
@@ -19,6 +21,7 @@ from ep_cuda.registry.attention_scores import Attention, new_result, result_dtyp
 from ep_cuda.registry.call import Call
 from ep_cuda.registry.checks import require_broadcast, require_shape
 from ep_cuda.registry.declaration import MICROSOFT, Declaration
+from ep_cuda.registry.group_query_reference import Scoring, appended, rotated
 from ep_cuda.registry.launching import THREADS, ceil_div, divisor, index_for, instance
 from ep_cuda.registry.mapping import copy_into
 from ep_cuda.registry.op import Layout, Op
@@ -43,6 +46,8 @@ _FIXED = {
     "qk_output": 0,
     "sliding_window_cache": 0,
 }
+_BAD_LENGTH = "seqlens_k is out of range for total_sequence_length and the past"
+_BAD_POSITION = "a position is out of range for a cos_cache of {rows} rows"
 
 
 def _heads(call: Call) -> tuple[int, int]:
@@ -66,6 +71,10 @@ def _result(call: Call) -> list[ValueType]:
 
 def _rotates(call: Call) -> bool:
     return bool(call.attributes["do_rotary"] == 1)
+
+
+def _is_interleaved(call: Call) -> bool:
+    return bool(call.attributes["rotary_interleaved"] == 1)
 
 
 def _longest(call: Call) -> Size:
@@ -111,10 +120,13 @@ def _shapes(call: Call) -> list[Shape]:
     return [(batch, tokens, heads * size), present, present, ()][: call.output_count]
 
 
+def _scale_and_softcap(call: Call, size: int) -> tuple[float, float]:
+    return call.attributes["scale"] or 1 / math.sqrt(max(size, 1)), max(call.attributes["softcap"], 0.0)
+
+
 def _kernels(call: Call, size: int) -> Kernels:
-    dtype, attributes = call.dtype(_Q), call.attributes
-    scale, softcap = attributes["scale"] or 1 / math.sqrt(max(size, 1)), max(attributes["softcap"], 0.0)
-    rule = standard_rule(FLOAT32, scale, softcap, dtype if call.has(_BIAS) else None)
+    dtype = call.dtype(_Q)
+    rule = standard_rule(FLOAT32, *_scale_and_softcap(call, size), dtype if call.has(_BIAS) else None)
     return Kernels(dtype, dtype, result_dtype(call, _Q), FLOAT32, rule)
 
 
@@ -157,9 +169,7 @@ def _angles(step: Step) -> Argument:
         input_rows(step, index) if _rotates(step) else None for index in (_COSINES, _SINES, _POSITIONS)
     )
     rows = cosines.shape[0] if cosines else 0
-    error = (
-        step.error_word(f"a position is out of range for a cos_cache of {rows} rows") if cosines else (0, 0)
-    )
+    error = step.error_word(_BAD_POSITION.format(rows=rows)) if cosines else (0, 0)
     return (
         strided_rows(read, cosines, 1),
         strided_rows(read, sines, 1),
@@ -173,10 +183,8 @@ def _append(step: Step, targets: list[Tensor], sources: list[Tensor], past_rows:
     """Returns each sequence's length. Q is left alone if its target is its source."""
     (batch, _, tokens, size), last_positions = sources[_Q].shape, step.tensor(_LAST_POSITIONS)
     lengths = step.new_scratch(INT64, (batch,))
-    rotated = 2 * step.tensor(_COSINES).shape[1] if _rotates(step) else 0
-    row_tasks, rotation = rotation_of(
-        step.dtype(_Q), size, rotated, step.attributes["rotary_interleaved"] == 1
-    )
+    turning = 2 * step.tensor(_COSINES).shape[1] if _rotates(step) else 0
+    row_tasks, rotation = rotation_of(step.dtype(_Q), size, turning, _is_interleaved(step))
     passages: list[Argument] = []
     heads = 0
     for target, source in zip(targets, sources, strict=True):
@@ -198,7 +206,7 @@ def _append(step: Step, targets: list[Tensor], sources: list[Tensor], past_rows:
             cast(int, _longest(step)),
             past_rows,
             targets[_K].shape[2],
-            step.error_word("seqlens_k is out of range for total_sequence_length and the past"),
+            step.error_word(_BAD_LENGTH),
         ),
         tasks,
         *map(divisor, (row_tasks, heads, tokens)),
@@ -235,6 +243,40 @@ def _lower(step: Step) -> list[Tensor | None]:
     return [y, k, v, None]
 
 
+def _rotated_on_the_host(call: Call, x: Array, places: Array) -> Array:
+    if not _rotates(call):
+        return x
+    positions, cosines, sines = places, call.data(_COSINES), call.data(_SINES)
+    if call.has(_POSITIONS):
+        given, tokens = call.data(_POSITIONS), x.shape[2]
+        # Of a first prompt's positions, onnxruntime takes only the very first.
+        positions = given[:1, :1] + places if tokens == _longest(call) else given
+    is_cached = (positions >= 0) & (positions < len(cosines))
+    call.require(bool(is_cached.all()), _BAD_POSITION.format(rows=len(cosines)))
+    return rotated(x, cosines[positions], sines[positions], _is_interleaved(call))
+
+
+def _compute(call: Call) -> list[Array | None]:
+    _result(call)
+    y_shape, (heads, key_heads), longest = _shapes(call)[0], _heads(call), cast(int, _longest(call))
+    batch, _, tokens, size = cast(tuple[int, ...], _query_shape(call))
+    packed = np.concatenate([call.data(index) for index in (_Q, _K, _V) if call.has(index)], -1)
+    by_head = packed.reshape(batch, tokens, heads + 2 * key_heads, size).swapaxes(1, 2)
+    q, k, v = np.split(by_head, [heads, heads + key_heads], 1)
+    past_key, past_value, bias = (call.data(n) if call.has(n) else None for n in (*_PASTS.values(), _BIAS))
+    past_rows = 0 if past_key is None else past_key.shape[2]
+
+    lengths = call.data(_LAST_POSITIONS).astype(INT64).reshape(batch) + 1
+    firsts = np.maximum(lengths - tokens, 0)
+    call.require(bool(np.all((lengths > 0) & (lengths <= longest) & (firsts <= past_rows))), _BAD_LENGTH)
+    places, rows = firsts[:, None] + np.arange(tokens), max(longest, past_rows)
+    q, k = (_rotated_on_the_host(call, x, places) for x in (q, k))
+    k, v = appended(past_key, k, places, rows), appended(past_value, v, places, rows)
+    scoring = Scoring(*_scale_and_softcap(call, size), call.attributes["local_window_size"])
+    y = scoring.attend(q, k, v, bias, places, lengths).swapaxes(1, 2).reshape(y_shape)
+    return [y.astype(q.dtype), k, v, None][: call.output_count]
+
+
 _TYPES = {"T": FLOATS - {FLOAT64}, "M": frozenset({INT32}), "P": frozenset({INT64})}
 _UNSUPPORTED = ("head_sink", "k_scale", "v_scale", "q_norm_weight", "k_norm_weight", "query_seqlens")
 
@@ -259,6 +301,7 @@ DECLARATIONS = [
         },
         required=("num_heads", "kv_num_heads"),
         unsupported=(*_UNSUPPORTED, "output_qk"),
+        compute=_compute,
     )
 ]
 

@@ -58,6 +58,12 @@ def check(provider, model, feeds, expected, *, rtol=0.0, atol=0.0, precision="fp
     assert as_bytes(list(feeds.values())) == as_bytes(list(before.values()))
 
 
+def check_with_the_cpu(check, model, feeds, expected, **tolerances):
+    """For an op whose code for the CPU provider is ours too."""
+    check(model, feeds, expected, **tolerances)
+    assert_same(ep_cuda.InferenceSession(model, "cpu").run(None, feeds), list(expected), **tolerances)
+
+
 def launches(model, feeds, **options):
     """The kernels of a run on an H100, by their full names."""
     report = session_on(RecordingDevice(), model, cpu_fallback=False, **options).explain(feeds)

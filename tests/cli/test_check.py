@@ -13,6 +13,7 @@ from ep_cuda.device.emulator import device as emulator
 from ep_cuda.registry import table
 from tests.cli.commands import document, failure, invoke, saved
 from tests.models import BF16, build, f32, i64, random
+from tests.ops.block_cases import layer
 
 FEEDS = {"x": random((3, 16))}
 CHAIN = "a = Neg(x)  b = Softsign(a)  c = Abs(b)  y = Add(c, x)"
@@ -74,6 +75,24 @@ def test_a_wrong_kernel_is_named_although_it_ran_fused(wrong_softsign, tmp_path)
 
     result = invoke("run", tmp_path, "-p", "emulator", "--check")
     assert result.exit_code == 3 and "The first node that diverges is 'b' (Softsign)." in result.stdout
+
+
+def four_bit_attention():
+    product, constants, _ = layer("qkv", "x", 64, 128)
+    heads = "num_heads = 2, kv_num_heads = 1"
+    nodes = f'{product} y = com.microsoft.GroupQueryAttention <{heads}> (qkv, "", "", "", "", last, total)'
+    lengths = {"last": np.array([4], np.int32), "total": np.array(5, np.int32)}
+    return build(nodes, {"x": random((1, 5, 64))}, constants=constants | lengths)
+
+
+def test_a_four_bit_decoder_agrees(tmp_path):
+    assert checked(four_bit_attention(), tmp_path, "--precision", "fp32", status=0)["agrees"]
+
+
+def test_a_wrong_kernel_of_a_four_bit_decoder_is_named(spoil, tmp_path):
+    spoil("which == Q ? token : first + token", "which == Q ? token : count - 1 - token")
+    found = checked(four_bit_attention(), tmp_path)["divergence"]
+    assert (found["op_type"], found["cause"]) == ("GroupQueryAttention", "kernel")
 
 
 def test_the_tolerance_can_be_set(wrong_softsign, tmp_path):

@@ -5,7 +5,7 @@ import pytest
 
 import ep_cuda
 from ep_cuda.device.recording import RecordingDevice
-from tests.harness import assert_same, launches, session_on
+from tests.harness import assert_same, check_with_the_cpu, launches, session_on
 from tests.models import Sample, build, i64, random
 from tests.ops.block_cases import oracle, packed
 
@@ -53,21 +53,30 @@ def test_it_agrees_with_onnxruntime(check, shape, codes, options):
     model = build(nodes, feeds, constants=constants)
     expected = np.take(weights, feeds["i"], options.get("axes", (0,))[0])
     assert_same(oracle(model, feeds), [expected])
-    check(model, feeds, [expected])
+    check_with_the_cpu(check, model, feeds, [expected])
 
 
 @pytest.mark.parametrize("indices", [np.array(2, np.int32), np.zeros((0,), np.int32)], ids=["scalar", "none"])
 def test_two_bits_in_bfloat16(check, indices):
     nodes, constants, weights = table((5, 80), "uint8", bits=2, dtype="bfloat16")
-    check(build(nodes, {"i": indices}, constants=constants), {"i": indices}, [weights[indices]])
+    feeds = {"i": indices}
+    check_with_the_cpu(check, build(nodes, feeds, constants=constants), feeds, [weights[indices]])
+
+
+def test_constant_indices(check):
+    nodes, constants, weights = table((9, 64), "int4")
+    feeds = {"x": random((2, 64))}
+    model = build(nodes + " z = Add(x, y)", feeds, "z", constants | {"i": i64([7, 2])})
+    check_with_the_cpu(check, model, feeds, [feeds["x"] + weights[[7, 2]]], atol=1e-6)
 
 
 @pytest.mark.parametrize("index", [9, -10, 2**40])
 def test_an_index_out_of_range_is_an_error(provider, index):
     nodes, constants, _ = table((9, 400), "uint8")
     feeds = {"i": i64([1, index])}
-    with pytest.raises(ep_cuda.Error, match="out of range"):
-        ep_cuda.InferenceSession(build(nodes, feeds, constants=constants), provider).run(None, feeds)
+    for each in (provider, "cpu"):
+        with pytest.raises(ep_cuda.Error, match="out of range"):
+            ep_cuda.InferenceSession(build(nodes, feeds, constants=constants), each).run(None, feeds)
 
 
 def test_a_table_of_nibbles_is_packed():

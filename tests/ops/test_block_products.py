@@ -5,7 +5,7 @@ import pytest
 
 import ep_cuda
 from ep_cuda.device.recording import RecordingDevice
-from tests.harness import assert_same, launches, session_on
+from tests.harness import assert_same, check_with_the_cpu, launches, session_on
 from tests.models import Sample, build, random
 from tests.ops.block_cases import layer, oracle
 
@@ -26,7 +26,7 @@ def templates(model, feeds, **options):
 def assert_right(check, shape, columns, **options):
     model, feeds, expected = case(shape, columns, **options)
     tolerance = TOLERANCES[expected.dtype.name]
-    check(model, feeds, [expected], rtol=tolerance, atol=tolerance)
+    check_with_the_cpu(check, model, feeds, [expected], rtol=tolerance, atol=tolerance)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,9 @@ def test_weights_may_be_fed_and_flat_and_rows_may_be_misaligned(check):
     feeds["x"] = random((1, 97))
     constants = {"start": [1], "end": [97], "axis": [1]}
     model = build("s = Slice(x, start, end, axis) " + nodes, feeds, constants=constants)
-    check(model, feeds, [compute(feeds["x"][:, 1:]).astype(np.float32)], rtol=1e-5, atol=1e-5)
+    check_with_the_cpu(
+        check, model, feeds, [compute(feeds["x"][:, 1:]).astype(np.float32)], rtol=1e-5, atol=1e-5
+    )
 
 
 def test_nothing_is_compiled_after_loading():
@@ -107,10 +109,12 @@ def test_nothing_is_compiled_after_loading():
 def test_what_is_refused_at_load(old, new, complaint):
     nodes, constants, _ = layer("y", "x", 64, 9)
     constants |= {"groups": np.zeros(64, np.int32), "few": random((3,))}
+    feeds = {"x": random((1, 64))}
+    model = build(nodes.replace(old, new), feeds, constants=constants)
     with pytest.raises(ep_cuda.Error, match=complaint):
-        session_on(
-            RecordingDevice(), build(nodes.replace(old, new), {"x": random((1, 64))}, constants=constants)
-        )
+        session_on(RecordingDevice(), model)
+    with pytest.raises(ep_cuda.Error, match=complaint):
+        ep_cuda.InferenceSession(model, "cpu").run(None, feeds)
 
 
 def sample(rows, dtype, **limits):

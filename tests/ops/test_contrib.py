@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 
 import ep_cuda
-from tests.harness import assert_same, launches
+from tests.harness import check_with_the_cpu, launches
 from tests.models import build, i64, random
 
 MS = "com.microsoft"
@@ -86,9 +86,7 @@ def test_matches_onnxruntime(check, case):
     nodes, operands, outputs = CASES[case]
     feeds = arrays(operands)
     model = build(nodes, feeds, outputs, opset=14)
-    expected = oracle(model, feeds)
-    check(model, feeds, expected, rtol=1e-5, atol=1e-5)
-    assert_same(ep_cuda.InferenceSession(model, "cpu").run(None, feeds), expected, 1e-5, 1e-5)
+    check_with_the_cpu(check, model, feeds, oracle(model, feeds), rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("case", ["skip", "simplified skip", "rotary"])

@@ -6,7 +6,7 @@ from onnx import helper
 
 import ep_cuda
 from ep_cuda.device.recording import RecordingDevice
-from tests.harness import assert_same, launches, session_on
+from tests.harness import check_with_the_cpu, launches, session_on
 from tests.models import build, random
 from tests.ops.sequence_models import by_onnxruntime
 
@@ -38,8 +38,7 @@ def arrays(**shapes):
 
 def check_node(check, op_type, feeds, outputs="y", **attributes):
     model = node(op_type, feeds, outputs, **attributes)
-    check(model, feeds, expected := by_onnxruntime(model, feeds), **CLOSE)
-    assert_same(ep_cuda.InferenceSession(model, "cpu").run(None, feeds), expected, **CLOSE)
+    check_with_the_cpu(check, model, feeds, by_onnxruntime(model, feeds), **CLOSE)
 
 
 PROJECTED = arrays(x=(2, 5, 6), weights=(6, 24), bias=(24,))

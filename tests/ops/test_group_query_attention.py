@@ -6,7 +6,7 @@ import pytest
 import ep_cuda
 from ep_cuda.device.emulator import EmulatorDevice
 from ep_cuda.device.recording import RecordingDevice
-from tests.harness import assert_same, session_on
+from tests.harness import assert_same, check_with_the_cpu, session_on
 from tests.models import Sample, build, i64, random
 from tests.ops.sequence_models import assert_refused, by_onnxruntime
 from tests.ops.test_contrib_attention import CLOSE, arrays, i32, microsoft_node
@@ -47,7 +47,7 @@ STEPS = {
 
 def check_step(check, feeds, **attributes):
     model = node(feeds, **attributes)
-    check(model, feeds, by_onnxruntime(model, feeds), **CLOSE)
+    check_with_the_cpu(check, model, feeds, by_onnxruntime(model, feeds), **CLOSE)
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -78,12 +78,20 @@ def test_halves(check, step):
     feeds = {n: x.astype("float16") if x.dtype.kind == "f" else x for n, x in operands(*step).items()}
     wide = {n: x.astype("float32") if x.dtype.kind == "f" else x for n, x in feeds.items()}
     expected = [y.astype("float16") for y in by_onnxruntime(node(wide), wide)]
-    check(node(feeds), feeds, expected, rtol=4e-3, atol=4e-3)
+    check_with_the_cpu(check, node(feeds), feeds, expected, rtol=4e-3, atol=4e-3)
+
+
+def test_rows_beyond_a_sequence_are_never_read(check):
+    feeds = operands(*STEPS["token into a long buffer"])
+    expected = by_onnxruntime(node(feeds), feeds)[:1]
+    for name in PASTS:
+        feeds[name][0, :, 499:] = feeds[name][1, :, 2:] = np.nan
+    check_with_the_cpu(check, node(feeds, "y"), feeds, expected, **CLOSE)
 
 
 def test_no_presents_are_asked_for(check):
     feeds = operands(*STEPS["token"])
-    check(node(feeds, "y"), feeds, by_onnxruntime(node(feeds), feeds)[:1], **CLOSE)
+    check_with_the_cpu(check, node(feeds, "y"), feeds, by_onnxruntime(node(feeds), feeds)[:1], **CLOSE)
 
 
 DECODER = """n = ReduceSum<keepdims=0>(mask, axis) m = Sub(n, one) last = Cast<to=6>(m)
@@ -186,7 +194,9 @@ def test_a_fed_total_length_still_fills_a_donated_buffer_in_place():
 )
 def test_bad_nodes(provider, changes, attributes, complaint):
     feeds = operands(*STEPS["token"]) | changes
-    assert_refused(provider, node(feeds, **attributes), feeds, complaint)
+    model = node(feeds, **attributes)
+    assert_refused(provider, model, feeds, complaint)
+    assert_refused("cpu", model, feeds, complaint)
 
 
 SAMPLES = [

@@ -1,8 +1,9 @@
+import functools
+
 import numpy as np
 import pytest
 
-import ep_cuda
-from tests.harness import assert_same
+from tests.harness import check_with_the_cpu
 from tests.models import FLOATS, Sample, build, dtypes, f32, random
 from tests.ops.sequence_models import (
     assert_refused,
@@ -27,12 +28,7 @@ CLOSE = tolerances("float32")
 @pytest.fixture
 def check(check):
     """The CPU provider has its own implementation of these ops."""
-
-    def both(model, feeds, expected, **limits):
-        check(model, feeds, expected, **limits)
-        assert_same(ep_cuda.InferenceSession(model, "cpu").run(None, feeds), expected, **limits)
-
-    return both
+    return functools.partial(check_with_the_cpu, check)
 
 
 def operands(op, steps=4, batch=3, hidden=5, features=6, directions=2, dtype="float32"):
