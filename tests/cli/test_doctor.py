@@ -11,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from packaging.requirements import Requirement
 
 import ep_cuda
 from ep_cuda.cli.doctor import examination, installer, prober, probes
@@ -170,7 +171,9 @@ def test_a_version_is_asked_for_within_everyones_bounds(world):
     world.requires["cupy-cuda13x"] = ["numpy<2.6,>=2.0", 'scipy>=1; extra == "all"']
     check = only("cupy")
     assert check.summary == "cupy-cuda13x needs numpy<2.6,>=2.0, but 99 is installed."
-    assert shlex.split(check.commands[0])[4:] == ["numpy<2.6,>=2.0"]
+    (ours,) = (each for each in map(Requirement, installer.requirements()) if each.name == "numpy")
+    (asked,) = map(Requirement, shlex.split(check.commands[0])[4:])
+    assert (asked.name, asked.specifier) == ("numpy", ours.specifier & "<2.6,>=2.0")
     world.packages["onnx"] = "1.17.0"
     assert pip_calls(only("packages")) == [("install", {"onnx"})]
 
