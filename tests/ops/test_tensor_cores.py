@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from ep_cuda.device.emulator import EmulatorDevice
+from ep_cuda.device.gpu import open_gpu
 from ep_cuda.registry import mma_tiles, product_choice
 from ep_cuda.registry.product_parts import Work
 from ep_cuda.registry.target import Target
@@ -93,11 +94,11 @@ def test_float32_takes_the_tensor_cores_where_it_may_and_gains(sizes, precision,
     assert templates(model, feeds, precision=precision) == {template}
 
 
-def rounding_case():
+def rounding_case(has_tf32=True):
     """Multiplying by the identity shows what TF32 makes of each element."""
     a = random((128, 128))
     a[a.view(np.uint32) & 0x1FFF == 0x1000] = 0  # ties may go either way
-    nearest = ((a.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
+    nearest = ((a.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32) if has_tf32 else a.copy()
     for row, bits in enumerate([0x7F800000, 0xFF800000, 0x7F800001, 0x7FFFFFFF, 0xFFFFFFFF]):
         a[row], nearest[row] = 0, np.nan
         a.view(np.uint32)[row, 0] = bits
@@ -105,8 +106,9 @@ def rounding_case():
     return one_node("MatMul", {"a": a}, {"b": f32(np.eye(128))}), {"a": a}, [nearest]
 
 
-def test_tf32_rounds_to_nearest_and_keeps_what_is_not_finite(check):
-    check(*rounding_case(), precision="tf32")
+def test_tf32_rounds_to_nearest_and_keeps_what_is_not_finite(check, provider):
+    has_tf32 = provider != "cuda" or open_gpu(0).architecture >= 80
+    check(*rounding_case(has_tf32), precision="tf32")
 
 
 def check_on(architecture, model, feeds, expected, template):
@@ -119,6 +121,10 @@ def check_on(architecture, model, feeds, expected, template):
 
 def test_tf32_rounds_alike_before_sm_90():
     check_on(86, *rounding_case(), "matmul_mma")
+
+
+def test_tf32_rounds_nothing_before_sm_80():
+    check_on(75, *rounding_case(has_tf32=False), "matmul")
 
 
 @pytest.mark.parametrize(

@@ -242,14 +242,22 @@ def test_the_emulator_survives_a_fork_except_for_a_session_in_mid_run():
 
 
 @pytest.fixture
-def ctrl_c():
+def ctrl_c(monkeypatch):
     """Arms a real SIGINT."""
-    before, timer = (
-        signal.signal(signal.SIGINT, signal.default_int_handler),
-        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)),
-    )
-    yield timer.start
-    timer.cancel()
+    before, report, timers = signal.signal(signal.SIGINT, signal.default_int_handler), sys.unraisablehook, []
+
+    def press():
+        timers.append(threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)))
+        timers[-1].start()
+
+    # Python drops what is raised in a finalizer, or in the callback that hypothesis gives the collector.
+    def on_dropped(dropped):
+        return press() if dropped.exc_type is KeyboardInterrupt else report(dropped)
+
+    monkeypatch.setattr(sys, "unraisablehook", on_dropped)
+    yield press
+    for timer in timers:
+        timer.cancel()
     signal.signal(signal.SIGINT, before)
 
 
