@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import ep_cuda
-from bench import bandwidth, decode, decode_host, endurance, gemm, host, inference, scale, targets
+from bench import bandwidth, decode, decode_host, endurance, gemm, host, inference, scale, targets, traffic
 from bench.record import Results, ResultsFile, Row, Timing, results_path
 from bench.rig import Rig
 
@@ -21,6 +21,7 @@ _HOST_GROUPS: dict[str, Sequence[Callable[..., None]]] = {
     "host": (host.report, decode_host.report),
     "scale": (scale.report,),
     "endurance": (endurance.report,),
+    "traffic": (traffic.report,),
 }
 _REHEARSAL_NOTICE = (
     "Rehearsal at tiny sizes, on the emulator and with the peers on the CPU.\n"

@@ -69,6 +69,13 @@ def test_a_rehearsal_of_endurance(capsys):
     assert rehearse(capsys, "endurance").count("after closing | 0 bytes | 0 bytes, met") == 2
 
 
+@pytest.mark.full
+def test_a_rehearsal_of_traffic(capsys):
+    printed = rehearse(capsys, "traffic")
+    assert printed.count("Traffic of ") == printed.count("| all | ") == 5
+    assert all(f"| {kernel} | " in printed for kernel in ("matmul_mma", "conv_mma", "matvec", "attend_token"))
+
+
 def test_a_generator_that_forgets_its_cache_is_not_timed():
     weights = decoders.decoder_weights(decoders.TINY)
     text = decode.oracles_text(decoders.TINY, weights, 2, 2)
