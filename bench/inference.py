@@ -13,12 +13,14 @@ from bench.rig import Contender, Problem, Rig
 from ep_cuda.core.dtypes import Array
 
 BATCHES = (1, 32)
+TOKENS, _REHEARSED_TOKENS = 128, 8
 UNTUNED, TENSORRT = "ours-untuned", "TensorRT"
 _TOLERANCES = {"tf32": 1e-2, "fp16": 2e-2}
+PRECISIONS = tuple(_TOLERANCES)
 
 
 @dataclass
-class _Workload:
+class Workload:
     """What the rows of one model share. It is built on first use, so that a failure falls to a row."""
 
     name: str
@@ -53,8 +55,8 @@ class _Workload:
         return Timing(ours, times, f"{1000 * batch / ours:,.0f} {self.items}/s", absent, context)
 
 
-def _encoder(config: models.Config, tokens: int) -> _Workload:
-    return _Workload(
+def _encoder(config: models.Config, tokens: int) -> Workload:
+    return Workload(
         config.name,
         "sentences",
         lambda: models.encoder(config),
@@ -63,8 +65,8 @@ def _encoder(config: models.Config, tokens: int) -> _Workload:
     )
 
 
-def _resnet(config: resnet.Config) -> _Workload:
-    return _Workload(
+def _resnet(config: resnet.Config) -> Workload:
+    return Workload(
         config.name,
         "images",
         lambda: resnet.resnet(config),
@@ -73,10 +75,15 @@ def _resnet(config: resnet.Config) -> _Workload:
     )
 
 
+def workloads(tokens: int, *, rehearsal: bool) -> list[Workload]:
+    if rehearsal:
+        return [_encoder(models.TINY, tokens), _resnet(resnet.TINY)]
+    return [_encoder(models.MINILM, tokens), _encoder(models.BERT_BASE, tokens), _resnet(resnet.RESNET_50)]
+
+
 def rows(rig: Rig) -> Iterator[Row]:
-    workloads = [_encoder(models.MINILM, 128), _encoder(models.BERT_BASE, 128), _resnet(resnet.RESNET_50)]
-    for workload in [_encoder(models.TINY, 8), _resnet(resnet.TINY)] if rig.rehearsal else workloads:
-        for precision in _TOLERANCES:
+    for workload in workloads(_REHEARSED_TOKENS if rig.rehearsal else TOKENS, rehearsal=rig.rehearsal):
+        for precision in PRECISIONS:
             for batch in BATCHES:
                 measure = functools.partial(workload.measure, rig, precision, batch)
                 yield Row("model", workload.name, precision, measure, {"batch": batch})

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ep_cuda.executor.profile import short_name
+
 _MOST_NODES_NAMED = 2
 
 
@@ -19,7 +21,7 @@ def table(launches: Sequence[Mapping[str, Any]], finished_ms: Sequence[float]) -
     ):
         kernel, nodes = launch["kernel"], ", ".join(launch["nodes"][-_MOST_NODES_NAMED:])
         totals[kernel] = totals.get(kernel, 0) + end - start
-        yield f"    {number:6}{1000 * (end - start):10.1f}  {kernel.partition('<')[0]}; {nodes}"
+        yield f"    {number:6}{1000 * (end - start):10.1f}  {short_name(kernel)}; {nodes}"
     yield "     count        us  share  kernel"
     for kernel, ms in sorted(totals.items(), key=lambda item: -item[1]):
         yield f"    {counts[kernel]:6}{1000 * ms:10.1f}{ms / finished_ms[-1]:7.1%}  {kernel}"

@@ -6,16 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import onnx
 
-from bench import decoders, models, resnet
+from bench import decoders, inference
 from bench.rig import SessionOn
 from ep_cuda.core.dtypes import Array
 from ep_cuda.device.emulator import EmulatorDevice
-from ep_cuda.device.emulator.profile import LaunchProfile
+from ep_cuda.device.emulator.profile import LaunchProfile, traffic_of
+from ep_cuda.executor.profile import short_name
 
-_PRECISIONS = ("tf32", "fp16")
-_TOKENS = 128
 _CACHED_TOKENS = 255
-_WIDEST_ACCESS = 16
 
 
 def _profiles(
@@ -30,15 +28,10 @@ def _profiles(
 
 
 def _runs(rehearsal: bool) -> Iterator[tuple[str, list[LaunchProfile]]]:
-    for encoder in [models.TINY] if rehearsal else [models.MINILM, models.BERT_BASE]:
-        model, feeds = models.encoder(encoder), models.encoder_feeds(encoder, 1, _TOKENS)
-        for precision in _PRECISIONS:
-            yield f"{encoder.name} in {precision}", _profiles(model, precision, feeds, {})
-
-    network = resnet.TINY if rehearsal else resnet.RESNET_50
-    model, pixels = resnet.resnet(network), resnet.resnet_feeds(network, 1)
-    for precision in _PRECISIONS:
-        yield f"{network.name} in {precision}", _profiles(model, precision, pixels, {})
+    for workload in inference.workloads(inference.TOKENS, rehearsal=rehearsal):
+        model, feeds = workload.build(), workload.feeds(1)
+        for precision in inference.PRECISIONS:
+            yield f"{workload.name} in {precision}", _profiles(model, precision, feeds, {})
 
     decoder = decoders.TINY if rehearsal else decoders.SMOLLM2
     model = decoders.decoder(decoder, decoders.decoder_weights(decoder), "float16")
@@ -47,29 +40,22 @@ def _runs(rehearsal: bool) -> Iterator[tuple[str, list[LaunchProfile]]]:
     yield f"a token of {decoder.name}", _profiles(model, "fp32", token, caches)
 
 
-def _bytes(launches: Sequence[LaunchProfile]) -> int:
-    return sum(launch.bytes_read + launch.bytes_written for launch in launches)
-
-
 def _row(name: str, launches: Sequence[LaunchProfile], all_bytes: int) -> str:
-    sectors = sum(each.sectors for each in launches) / sum(each.least_sectors for each in launches)
-    wide = _WIDEST_ACCESS * sum(each.global_widths.get(_WIDEST_ACCESS, 0) for each in launches)
-    conflicts = sum(each.bank_conflicts for each in launches)
-    shared_requests = max(sum(each.shared_requests for each in launches), 1)
+    traffic = traffic_of(launches)
     return (
-        f"| {name} | {len(launches)} | {_bytes(launches) / all_bytes:.1%} | {sectors:.2f} "
-        f"| {wide / _bytes(launches):.0%} | {conflicts / shared_requests:.3f} |"
+        f"| {name} | {len(launches)} | {traffic.nbytes / all_bytes:.1%} | {traffic.sectors:.2f} "
+        f"| {traffic.wide:.0%} | {traffic.conflicts:.3f} |"
     )
 
 
 def report(*, rehearsal: bool) -> None:
     for subject, launches in _runs(rehearsal):
-        by_template = defaultdict(list)
+        by_template, all_bytes = defaultdict(list), traffic_of(launches).nbytes
         for launch in launches:
-            by_template[launch.kernel.partition("<")[0]].append(launch)
+            by_template[short_name(launch.kernel)].append(launch)
         print(f"\nTraffic of {subject}:\n")
         print("| kernel | launches | bytes | sectors | 16-byte accesses | bank conflicts |")
         print("| --- | --- | --- | --- | --- | --- |")
-        for template, group in sorted(by_template.items(), key=lambda item: -_bytes(item[1])):
-            print(_row(template, group, _bytes(launches)))
-        print(_row("all", launches, _bytes(launches)), flush=True)
+        for template, group in sorted(by_template.items(), key=lambda item: -traffic_of(item[1]).nbytes):
+            print(_row(template, group, all_bytes))
+        print(_row("all", launches, all_bytes), flush=True)

@@ -3,6 +3,7 @@
 import pytest
 
 from ep_cuda.device.emulator import EmulatorDevice
+from ep_cuda.device.emulator.profile import traffic_of
 from tests.harness import session_on
 from tests.samples import EVERY_SAMPLE
 
@@ -13,15 +14,7 @@ def test_memory_traffic(sample, dtype):
     device = EmulatorDevice(check=True, profile=True)
     session_on(device, model, cpu_fallback=False, precision=sample.precision).run(None, feeds)
 
-    def total(field):
-        return sum(getattr(profile, field) for profile in device.profiles)
-
-    wide_bytes = 16 * sum(profile.global_widths.get(16, 0) for profile in device.profiles)
-    measured = {
-        "sectors": total("sectors") / total("least_sectors"),
-        "wide": wide_bytes / (total("bytes_read") + total("bytes_written")),
-        "conflicts": total("bank_conflicts") / max(total("shared_requests"), 1),
-    }
-    assert measured["sectors"] <= sample.sectors, measured
-    assert measured["wide"] >= sample.wide, measured
-    assert measured["conflicts"] <= sample.conflicts, measured
+    measured = traffic_of(device.profiles)
+    assert measured.sectors <= sample.sectors, measured
+    assert measured.wide >= sample.wide, measured
+    assert measured.conflicts <= sample.conflicts, measured

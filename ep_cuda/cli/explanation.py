@@ -8,6 +8,7 @@ from ep_cuda.cli.output import say, show_table
 from ep_cuda.cli.refusals import nearest_miss
 from ep_cuda.cli.wording import PLACES, ending, some
 from ep_cuda.executor.placement import Where
+from ep_cuda.executor.profile import short_name
 from ep_cuda.executor.report import Report, decisions
 
 _Item = TypeVar("_Item")
@@ -126,4 +127,4 @@ def _chain(op_types: Collection[str]) -> str:
 
 
 def _families(fusion: _Facts) -> str:
-    return ", ".join(dict.fromkeys(kernel.partition("<")[0] for kernel in fusion["kernels"]))
+    return ", ".join(dict.fromkeys(short_name(kernel) for kernel in fusion["kernels"]))

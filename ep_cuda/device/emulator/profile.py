@@ -1,9 +1,11 @@
-"""The memory traffic of one launch."""
+"""The memory traffic of one launch, and of several together."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ep_cuda.device.emulator.native import Counts
+
+_WIDEST_ACCESS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +23,25 @@ class LaunchProfile:
     shared_requests: int
     bank_conflicts: int  # passes over the banks beyond those that the requests' widths need
     shared_widths: dict[int, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Traffic:
+    nbytes: int  # read and written in global memory
+    sectors: float  # as a multiple of the least possible
+    wide: float  # the share of the bytes that 16-byte accesses move
+    conflicts: float  # for a request to shared memory
+
+
+def traffic_of(launches: Sequence[LaunchProfile]) -> Traffic:
+    nbytes = sum(each.bytes_read + each.bytes_written for each in launches)
+    shared_requests = sum(each.shared_requests for each in launches)
+    return Traffic(
+        nbytes=nbytes,
+        sectors=sum(each.sectors for each in launches) / sum(each.least_sectors for each in launches),
+        wide=_WIDEST_ACCESS * sum(each.global_widths.get(_WIDEST_ACCESS, 0) for each in launches) / nbytes,
+        conflicts=sum(each.bank_conflicts for each in launches) / max(shared_requests, 1),
+    )
 
 
 def read_profile(kernel: str, counts: Counts) -> LaunchProfile:
