@@ -72,7 +72,7 @@ def test_every_way_that_taps_fall_into_phases(check, stride, dilation, taps):
 )
 def test_shapes_and_the_kernels_they_choose(check, dtype, x, w, attributes, template):
     model, feeds, results = case(x, w, dtype, **attributes)
-    assert templates(model, feeds) & {template, f"{template}_mma"}
+    assert templates(model, feeds) & {template, f"{template}_mma", f"{template}_wgmma"}
     check(model, feeds, results)
 
 

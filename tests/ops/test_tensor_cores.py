@@ -68,7 +68,8 @@ def test_parts_of_the_depth_meet_in_one_launch(check, monkeypatch, side, parts):
 @pytest.mark.parametrize("dtype", dtypes(FACTORS, ["float16"]))
 def test_unaligned_operands_are_copied(check, align_everything, dtype):
     model, feeds, results = in_each_layout(131, 243, 67, dtype)
-    assert templates(model, feeds, precision="tf32") == {"matmul_align", "matmul_mma"}
+    gemm = "matmul_wgmma" if dtype == "float32" else "matmul_mma"  # the copies are K-major, as TF32 needs
+    assert templates(model, feeds, precision="tf32") == {"matmul_align", gemm}
     check(model, feeds, results, precision="tf32")
 
 
