@@ -15,6 +15,7 @@ captures are those of CUDA's documentation:
 import collections
 import contextlib
 import ctypes
+import gc
 import itertools
 import os
 import threading
@@ -37,6 +38,11 @@ CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED, CAPTURE_WRONG_THREAD = 900, 901, 908
 GLOBAL, THREAD_LOCAL = 0, 1
 RUNTIME, DRIVER = cupy.cuda.runtime, cupy.cuda.driver
 
+# Without a driver, each call of cuda-bindings looks for one under a lock that is not reentrant. The collector
+# may start in there, so what its finalisers call must stay out of the real bindings.
+_collector = SimpleNamespace(phase="stop")
+gc.callbacks.append(lambda phase, _, collector=_collector: setattr(collector, "phase", phase))
+
 
 class Binding:
     def __init__(self, real, cuda):
@@ -48,7 +54,7 @@ class Binding:
             return real
 
         def call(*arguments):
-            if self._cuda.checks_arguments:
+            if self._cuda.checks_arguments and _collector.phase == "stop":
                 with contextlib.suppress(RuntimeError):
                     real(*arguments)
             self._cuda.admit(name)

@@ -2,6 +2,7 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from ep_cuda.device.kernel import Kernel, Source
 from ep_cuda.device.tensor_map import TmaLayout
 from tests.emulator.harness import output, run
 from tests.harness import assert_same
-from tests.mock_cupy import UNKNOWN, MockCuda
+from tests.mock_cupy import UNKNOWN, Binding, MockCuda
 from tests.mock_tensor_maps import LARGE_TENSOR_BIT
 from tests.models import build, f32, i64, random
 
@@ -44,6 +45,24 @@ def test_launch_capture_replay_growth_and_release(cuda):
     del session
     gc.collect()
     assert not cuda.held()
+
+
+def test_a_release_by_the_collector_does_not_reenter_the_real_binding(cuda):
+    cycle = [gpu.open_gpu(0).allocate(8)]
+    cycle.append(cycle)
+    owners, entered = [cycle], []
+    del cycle
+
+    def look_for_the_driver():
+        entered.append(True)
+        owners.clear()
+        gc.collect()
+
+    cuda.checks_arguments = True
+    real = SimpleNamespace(ctxGetCurrent=look_for_the_driver, ctxSetCurrent=lambda context: None)
+    cuda.module.cuda.driver = Binding(real, cuda)
+    cuda.module.cuda.driver.ctxGetCurrent()
+    assert (len(entered), cuda.bytes_in_use()) == (1, 0)
 
 
 def test_other_threads_get_a_context_and_gpu_0_is_left_alone(cuda):
