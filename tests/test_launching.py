@@ -42,7 +42,8 @@ def test_the_cache_is_keyed_by_all_ingredients_and_survives_damage(tmp_path, mon
     (header,) = compiler._included_headers(FILL)
     monkeypatch.setattr(compiler, "_included_headers", lambda _: (Source(header.name, header.text + "\n"),))
     compile_fill()
-    monkeypatch.setattr(compiler, "nvrtc_version", lambda: (99, 0))
+    patched = *compiler.nvrtc_version(), 1  # another version that takes the same options
+    monkeypatch.setattr(compiler, "nvrtc_version", lambda: patched)
     compile_fill()
     assert len(builds) == 6
 
