@@ -90,9 +90,9 @@ def copy_into(step: Step, target: Tensor, source: Tensor) -> None:
 
 
 def dense(step: Step, tensor: Tensor) -> Tensor:
-    """The tensor itself if it is dense, or else a dense copy, made once however many nodes ask."""
+    """With exactly the row-major strides: a view, or else a copy, made once however many nodes ask."""
     if tensor.is_dense:
-        return tensor
+        return tensor.with_dense_strides()
     copies = step.recording.dense_copies
     if tensor not in copies:
         copies[tensor] = copied(step, tensor)

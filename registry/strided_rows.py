@@ -16,8 +16,12 @@ def strided_rows(access: Callable[[Tensor], Pointer], tensor: Tensor | None, axe
 
 
 def with_contiguous_rows(step: Step, tensor: Tensor) -> Tensor:
-    is_contiguous = not tensor.shape or tensor.strides[-1] == 1 or tensor.shape[-1] == 1
-    return tensor if is_contiguous else dense(step, tensor)
+    """With a last stride of exactly 1."""
+    if not tensor.shape or tensor.strides[-1] == 1:
+        return tensor
+    if tensor.shape[-1] == 1:
+        return tensor.view(tensor.shape, (*tensor.strides[:-1], 1))
+    return dense(step, tensor)
 
 
 def input_rows(step: Step, index: int) -> Tensor | None:

@@ -22,7 +22,8 @@ from ep_cuda.memory import ordering
 from ep_cuda.memory.ordering import Ordering
 from ep_cuda.memory.overlap import Overlap
 from ep_cuda.memory.places import Slot
-from tests.generated.verifier import UnsoundPlanError, Verifier
+from tests.generated.addresses import UnsoundPlanError
+from tests.generated.verifier import Verifier
 from tests.harness import assert_same, session_on
 from tests.models import build, random
 

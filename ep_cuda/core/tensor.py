@@ -49,7 +49,11 @@ COLLECTED = Buffer("what loops collect", 0)
 
 @dataclass(slots=True, unsafe_hash=True)
 class Tensor:
-    """A view of a buffer. The offset and strides count elements; strides may be zero or negative."""
+    """A view of a buffer. The offset and strides count elements; strides may be zero or negative.
+
+    The stride of an axis of length 1 may be anything. A kernel that assumes a layout must get its operand
+    from a function that vouches for every stride, as `mapping.dense` does.
+    """
 
     buffer: Final[Buffer]
     dtype: Final[DType]
@@ -137,6 +141,12 @@ class Tensor:
     def view(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> "Tensor":
         offset = 0 if 0 in shape else self.offset + shift
         return Tensor(self.buffer, self.dtype, tuple(shape), tuple(strides), offset)
+
+    def with_dense_strides(self) -> "Tensor":
+        """A dense tensor, with row-major strides on its axes of length 1 too."""
+        assert self.is_dense
+        strides = _dense_strides(self.shape)
+        return self if self.strides == strides else self.view(self.shape, strides)
 
     def on(self, buffer: Buffer) -> "Tensor":
         return Tensor(buffer, self.dtype, self.shape, self.strides, self.offset)

@@ -10,11 +10,13 @@ import onnx_ir as ir
 
 from ep_cuda.core.sizes import Expr, Size, Undecided
 from ep_cuda.graph.facts import Fact, Role, Task, call_on, with_nested
-from ep_cuda.graph.model import Port
+from ep_cuda.graph.model import Node, Port
 from ep_cuda.registry.call import RuleError
 from ep_cuda.registry.target import NO_DEVICE
 
 _SYMBOL = re.compile(r"\bs\d+\b")
+# The branch of each If around a node.
+_Branches = Mapping[Node, str]
 
 
 class Append(NamedTuple):
@@ -22,7 +24,7 @@ class Append(NamedTuple):
     axis: int
     rows: Size  # how many a run adds
     output: ir.Value
-    extended: tuple[ir.Value, ...]  # the results of the ops that append, in whichever branch runs
+    extended: tuple[ir.Value, ...]  # the results of the ops that append in place, of which a run meets one
     overwrites: bool  # see Op.overwrites
 
 
@@ -47,7 +49,9 @@ def find_caches(
         for value in task.node.outputs:
             producers.setdefault(value, []).append(task)
     numbers = {port.value: number for number, port in enumerate(ports)}
-    uses = Counter([*returned, *(value for task in with_nested(unfused) for value in _elements_read(task))])
+    # A pass may give an input the readers of its views.
+    uses = _uses(tasks, returned) | _uses(unfused, returned)
+    branches = dict(_branches([*tasks, *unfused], {}))
     appends: dict[int, Append] = {}
     for output in dict.fromkeys(returned):
         found = [
@@ -56,8 +60,12 @@ def find_caches(
             if past in numbers and (uses[past] == 1 or not overwrites)
         ]
         if found:
-            alike = (other.extended[0] for other in found if _kind(other) == _kind(found[0]))
-            appends.setdefault(found[0].port, found[0]._replace(extended=tuple(alike)))
+            # There is room for one append. Any other that the same run could meet copies the cache.
+            extended: list[ir.Value] = []
+            for present in (other.extended[0] for other in found if _kind(other) == _kind(found[0])):
+                if all(_are_exclusive(branches[present], branches[rival]) for rival in extended):
+                    extended.append(present)
+            appends.setdefault(found[0].port, found[0]._replace(extended=tuple(extended)))
 
     shapes = [facts[port.value].shape or () for port in ports]
     places = {
@@ -87,6 +95,21 @@ def find_caches(
 
 def _kind(append: Append) -> str:
     return repr((*append[:3], append.overwrites))
+
+
+def _branches(tasks: Iterable[Task], around: _Branches) -> Iterator[tuple[ir.Value, _Branches]]:
+    for task in tasks:
+        yield from ((value, around) for value in task.node.outputs)
+        for name, body in task.bodies.items():
+            yield from _branches(body, {**around, task.node: name})
+
+
+def _are_exclusive(a: _Branches, b: _Branches) -> bool:
+    return any(b.get(node, name) != name for node, name in a.items())
+
+
+def _uses(tasks: Iterable[Task], returned: Sequence[ir.Value]) -> Counter[ir.Value | None]:
+    return Counter([*returned, *(value for task in with_nested(tasks) for value in _elements_read(task))])
 
 
 def _elements_read(task: Task) -> Iterable[ir.Value | None]:

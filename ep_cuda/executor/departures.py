@@ -8,7 +8,7 @@ import onnx_ir as ir
 from ep_cuda.core.dtypes import STORABLE
 from ep_cuda.core.sizes import Undecided
 from ep_cuda.core.stretch import Stretch
-from ep_cuda.core.tensor import COLLECTED, Buffer, Tensor, Value, dense_strides, each_tensor
+from ep_cuda.core.tensor import COLLECTED, Buffer, Tensor, Value, each_tensor
 from ep_cuda.executor.program import Frontier
 
 
@@ -48,7 +48,7 @@ class Departures:
         if tensor.buffer in self._claimed or not (room or self._can_stay(tensor)):
             tensor, room = self._copied(value, tensor), None
         elif not room:
-            tensor = tensor.view(tensor.shape, dense_strides(tensor.shape))
+            tensor = tensor.with_dense_strides()
         self._claimed.add(tensor.buffer)
         self.left_on_device[tensor] = room
         return tensor

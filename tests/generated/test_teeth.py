@@ -20,11 +20,12 @@ from ep_cuda.memory.liveness import lifetimes
 from ep_cuda.memory.ordering import Ordering, _Users
 from ep_cuda.memory.planner import plan_memory
 from ep_cuda.registry.step import Offer
+from tests.generated.addresses import UnsoundPlanError
 from tests.generated.agreement import check_case, check_plan
 from tests.generated.cases import PLAIN, STRAIGHT, Vocabulary, case_of
 from tests.generated.sabotage import sabotaged, tree_of
 from tests.generated.values import F32, I8
-from tests.generated.verifier import UnsoundPlanError, Verifier
+from tests.generated.verifier import Verifier
 
 _MOST_GRAPHS = 1000
 

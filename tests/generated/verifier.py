@@ -3,7 +3,8 @@
 It shares no logic with ep_cuda/memory. It lays a run's segments end to end, finds when each buffer holds data
 that is still needed, and compares every two that share bytes. The rule for working in place is checked on the
 address of each element. That proves the launches right in the order of their list, and `_check_order` that
-they give the same in every order that their edges allow.
+they give the same in every order that their edges allow. Values that share one buffer, as a growing cache's
+do, are left to `overwrites.py`.
 """
 
 import contextlib
@@ -15,24 +16,16 @@ from unittest import mock
 
 import numpy as np
 
-from ep_cuda.core.stretch import Stretch
 from ep_cuda.core.tensor import COLLECTED, Buffer, tensors_in
 from ep_cuda.device.interface import ALIGNMENT, Access
 from ep_cuda.device.launch import ERROR_WORDS, PARAMETER_BLOCK
 from ep_cuda.executor.assemble import Assembler
 from ep_cuda.memory.places import Slot
 from ep_cuda.registry.product_parts import ARRIVALS
+from tests.generated.addresses import demand, element_starts, every_byte, longest
+from tests.generated.overwrites import Overwrites
 
 _OURS = (Slot.INPUTS, Slot.ARENA)
-
-
-class UnsoundPlanError(AssertionError):
-    pass
-
-
-def _demand(condition, complaint):
-    if not condition:
-        raise UnsoundPlanError(complaint)
 
 
 @dataclass
@@ -63,7 +56,7 @@ class Verifier:
     """Plans must be made while `watching`, since a segment forgets its offers and dropped copies."""
 
     def __init__(self):
-        self._recordings = {}
+        self._recordings, self._overwrites = {}, Overwrites()
 
     @contextlib.contextmanager
     def watching(self):
@@ -74,20 +67,21 @@ class Verifier:
             self._recordings[id(segment.memory)] = segment.memory, assembler.recording
             return segment
 
-        with mock.patch.object(Assembler, "assemble", watched):
+        with mock.patch.object(Assembler, "assemble", watched), self._overwrites.watching():
             yield self
 
     def verify(self, segments, inplace=True):
         """Raises UnsoundPlanError, or returns how many buffers took the place of a live one."""
-        timeline = _Timeline()
-        for segment in segments:
-            timeline.add(segment, self._recordings[id(segment.memory)][1])
+        timeline, recordings = _Timeline(), [self._recordings[id(each.memory)][1] for each in segments]
+        self._overwrites.check(recordings)
+        for segment, recording in zip(segments, recordings, strict=True):
+            timeline.add(segment, recording)
             _check_order(segment)
         timeline.check_preserved()
         handovers = list(timeline.meetings())
         for old, new in handovers:
-            _demand(inplace, f"{old} and {new} share memory in spite of inplace=False")
-            _demand(old.last == new.first and old.last in timeline.launches, f"{old} and {new} overlap")
+            demand(inplace, f"{old} and {new} share memory in spite of inplace=False")
+            demand(old.last == new.first and old.last in timeline.launches, f"{old} and {new} overlap")
             _check_in_place(old, new, *timeline.launches[old.last])
         return len(handovers)
 
@@ -112,8 +106,10 @@ class _Timeline:
             time, pointers = next(self._clock), launch.pointers()
             self.launches[time] = launch, recording.offers
             if id(launch) not in executed:
-                places = {(plan.places.get(p.tensor.buffer), _bytes_of(p.tensor).tobytes()) for p in pointers}
-                _demand(len(pointers) == 2 and len(places) == 1, f"{launch.kernel.expression} is needed")
+                places = {
+                    (plan.places.get(p.tensor.buffer), element_starts(p.tensor).tobytes()) for p in pointers
+                }
+                demand(len(pointers) == 2 and len(places) == 1, f"{launch.kernel.expression} is needed")
             for pointer in sorted(pointers, key=lambda pointer: pointer.access is not Access.READ):
                 self._touch(pointer.tensor, pointer.access is not Access.READ, plan, time)
         end = next(self._clock)
@@ -123,12 +119,12 @@ class _Timeline:
         self._check_departures(segment)
 
     def _begin(self, buffer, plan, time):
-        _demand(buffer in plan.places, f"{buffer.name!r} has no place")
+        demand(buffer in plan.places, f"{buffer.name!r} has no place")
         life = self._current[buffer] = _Life(buffer, *plan.places[buffer], time, time)
         self._lives.append(life)
-        _demand(life.start % ALIGNMENT == 0, f"{life} is misaligned")
+        demand(life.start % ALIGNMENT == 0, f"{life} is misaligned")
         if life.slot is Slot.RESULTS:
-            _demand(buffer.nbytes <= plan.results[life.position], f"{life} outgrows its allocation")
+            demand(buffer.nbytes <= plan.results[life.position], f"{life} outgrows its allocation")
         return life
 
     def _touch(self, tensor, writes, plan, time):
@@ -136,8 +132,8 @@ class _Timeline:
         if buffer.contents is not None:
             # A split product counts in its program's own copy of these zeros, and restores them.
             is_counter = buffer.contents is ARRIVALS.buffer.contents
-            _demand(not writes or is_counter, f"the constant {buffer.name!r} is written")
-        if buffer.contents is not None or buffer is ERROR_WORDS or 0 in _longest(tensor.shape):
+            demand(not writes or is_counter, f"the constant {buffer.name!r} is written")
+        if buffer.contents is not None or buffer is ERROR_WORDS or 0 in longest(tensor.shape):
             return
         if buffer is COLLECTED:
             self._touch_collected(tensor, writes, plan, time)
@@ -145,51 +141,47 @@ class _Timeline:
         life = self._current.get(buffer)
         if life is None and buffer.device_index is not None:
             life = self._begin(buffer, plan, -1)
-            _demand((life.slot, life.position) == (Slot.CALLER, buffer.device_index), f"{life} has moved")
+            demand((life.slot, life.position) == (Slot.CALLER, buffer.device_index), f"{life} has moved")
         elif life is None:
-            _demand(writes, f"{buffer.name!r} is read before anything writes it")
+            demand(writes, f"{buffer.name!r} is read before anything writes it")
             life = self._begin(buffer, plan, time)
             if life.slot is Slot.CALLER:
-                _demand(
-                    life.position in plan.overwritten, f"a failed run would not know that {life} is spent"
-                )
+                demand(life.position in plan.overwritten, f"a failed run would not know that {life} is spent")
         life.last = time
-        _demand(plan.places.get(buffer) == (life.slot, life.position), f"{life} has moved")
-        _demand(life.slot not in _OURS or life.end <= plan.extents[life.slot], f"{life} is outside its slot")
+        demand(plan.places.get(buffer) == (life.slot, life.position), f"{life} has moved")
+        demand(life.slot not in _OURS or life.end <= plan.extents[life.slot], f"{life} is outside its slot")
         if writes and buffer.device_index is not None:
-            _demand(buffer.is_donated, f"{life} is written, but was not donated")
+            demand(buffer.is_donated, f"{life} is written, but was not donated")
 
     def _touch_collected(self, tensor, writes, plan, time):
         """Its parts have no buffers, so this shows only that they are there when they are read."""
-        firsts = _bytes_of(tensor).tolist()
-        _demand(max(firsts) < plan.extents.get(Slot.COLLECTED, 0), "a loop collects beyond its slot")
+        firsts = element_starts(tensor).tolist()
+        demand(max(firsts) < plan.extents.get(Slot.COLLECTED, 0), "a loop collects beyond its slot")
         if writes:
             self._collected |= dict.fromkeys(firsts, time)
             return
         for byte in firsts:
-            _demand(byte in self._collected, "what no loop has collected is read")
+            demand(byte in self._collected, "what no loop has collected is read")
             later = [plan for start, plan in self._starts.items() if start > self._collected[byte]]
-            _demand(
+            demand(
                 all(_preserves(p, Slot.COLLECTED, byte, byte + 1) for p in later), "a loop's rows are lost"
             )
 
     def _check_departures(self, segment):
         """What the caller receives on the device lies alone, in memory that no later run uses."""
         places = [segment.memory.places[tensor.buffer] for tensor in segment.left_on_device]
-        _demand(len(set(places)) == len(places), "two outputs share an allocation")
-        _demand(
-            all(slot in (Slot.CALLER, Slot.RESULTS) for slot, _ in places), "an output stays in the arena"
-        )
+        demand(len(set(places)) == len(places), "two outputs share an allocation")
+        demand(all(slot in (Slot.CALLER, Slot.RESULTS) for slot, _ in places), "an output stays in the arena")
         for tensor in (tensor for result in segment.results for tensor in tensors_in(result)):
             if tensor in segment.left_on_device and tensor.buffer.device_index is not None:
-                _demand(tensor.buffer.is_donated, f"{tensor.buffer.name!r} is returned, but was not donated")
+                demand(tensor.buffer.is_donated, f"{tensor.buffer.name!r} is returned, but was not donated")
 
     def check_preserved(self):
         """A slot may be moved before any segment, and only what the plan lists is taken along."""
         for life in self._lives:
             for start, plan in self._starts.items():
                 if life.slot in _OURS and life.first < start <= life.last:
-                    _demand(_preserves(plan, life.slot, life.start, life.end), f"{life} is not preserved")
+                    demand(_preserves(plan, life.slot, life.start, life.end), f"{life} is not preserved")
 
     def meetings(self):
         """The pairs that hold the same bytes at the same time, the older first."""
@@ -207,17 +199,17 @@ class _Timeline:
 def _check_order(segment):
     """Two launches that may run side by side share no byte that either writes, and no edge is redundant."""
     before, reached = [], [list(_reached(launch, segment.memory.places)) for launch in segment.launches]
-    _demand(len(segment.after) == len(segment.launches), "a launch is left out of the order")
+    demand(len(segment.after) == len(segment.launches), "a launch is left out of the order")
     for time, awaited in enumerate(segment.after):
-        _demand(all(0 <= earlier < time for earlier in awaited), f"launch {time} waits for a later one")
+        demand(all(0 <= earlier < time for earlier in awaited), f"launch {time} waits for a later one")
         indirect = set().union(*(before[earlier] for earlier in awaited))
         before.append(indirect.union(awaited))
-        _demand(len(before[-1]) == len(indirect) + len(awaited), f"launch {time} has a redundant edge")
+        demand(len(before[-1]) == len(indirect) + len(awaited), f"launch {time} has a redundant edge")
         for other in set(range(time)) - before[-1]:
             for a, b in itertools.product(reached[time], reached[other]):
                 if a.allocation == b.allocation and (a.writes or b.writes):
                     race = f"launches {other} and {time} race on {b.name!r} and {a.name!r}"
-                    _demand(not np.intersect1d(a.addresses, b.addresses).size, race)
+                    demand(not np.intersect1d(a.addresses, b.addresses).size, race)
 
 
 class _Reach(NamedTuple):
@@ -233,7 +225,7 @@ def _reached(launch, places):
         tensor, writes = pointer.tensor, pointer.access is not Access.READ
         buffer, addresses = tensor.buffer, np.arange(tensor.buffer.nbytes if tensor.is_stretched else 0)
         if not tensor.is_stretched and tensor.size:
-            addresses = (_bytes_of(tensor)[:, None] + np.arange(tensor.dtype.itemsize)).ravel()
+            addresses = every_byte(tensor)
             addresses = addresses if writes else np.arange(addresses.min(), addresses.max() + 1)
         if buffer.contents is not None:
             yield _Reach(buffer.name, buffer, addresses, writes)
@@ -250,32 +242,19 @@ def _preserves(plan, slot, start, end):
 def _check_in_place(old, new, launch, offers):
     """The kernel allows it, and each element is read only by the thread that overwrites it."""
     what = f"{launch.kernel.expression} writes {new} over {old}"
-    _demand((old.start, old.end) == (new.start, new.end), f"{what}, but their bytes differ")
+    demand((old.start, old.end) == (new.start, new.end), f"{what}, but their bytes differ")
     offer = next((offer for offer in reversed(offers) if offer.output.buffer is new.buffer), None)
     sources = [source for source in offer.sources if source.buffer is old.buffer] if offer else []
-    _demand(sources, f"{what}, which it does not declare")
-    _demand(all(other.buffer is not old.buffer for other in offer.others), f"{what}, which any thread reads")
+    demand(sources, f"{what}, which it does not declare")
+    demand(all(other.buffer is not old.buffer for other in offer.others), f"{what}, which any thread reads")
     for source in sources:
-        _demand(_walk_alike(source, offer.output), f"{what}, whose elements lie in another order")
+        demand(_walk_alike(source, offer.output), f"{what}, whose elements lie in another order")
     pointers = launch.pointers()
     written = [pointer.tensor for pointer in pointers if pointer.tensor.buffer is new.buffer]
     for pointer in pointers:
         if pointer.tensor.buffer is old.buffer:
-            _demand(any(_walk_alike(pointer.tensor, x) for x in written), f"{what}, and reads it out of step")
+            demand(any(_walk_alike(pointer.tensor, x) for x in written), f"{what}, and reads it out of step")
 
 
 def _walk_alike(a, b):
-    return a.dtype.itemsize == b.dtype.itemsize and np.array_equal(_bytes_of(a), _bytes_of(b))
-
-
-def _longest(sizes):
-    """A program for many lengths of a cache is checked at the greatest."""
-    return [int(size.values[-1]) if isinstance(size, Stretch) else size for size in sizes]
-
-
-def _bytes_of(tensor):
-    """Where in its buffer each element starts, in row-major order."""
-    offsets = np.array(_longest([tensor.offset]))
-    for size, stride in zip(_longest(tensor.shape), _longest(tensor.strides), strict=True):
-        offsets = (offsets[:, None] + stride * np.arange(size)).ravel()
-    return offsets * tensor.dtype.itemsize
+    return a.dtype.itemsize == b.dtype.itemsize and np.array_equal(element_starts(a), element_starts(b))
