@@ -84,6 +84,19 @@ def branches(nodes: int) -> Case:
     return g.case(g.op("Concat", *ends, axis=1))
 
 
+def repeated_views(nodes: int) -> Case:
+    """All of one node's inputs turn out to be the same value."""
+    g = _Graph()
+    return g.case(g.op("Concat", *(g.op("Identity", "x") for _ in range(nodes)), axis=1))
+
+
+def counts(nodes: int) -> Case:
+    """The host waits for each count, and all the results so far stay alive meanwhile."""
+    g = _Graph()
+    ends = [g.op("NonZero", g.op("Greater", "x", g.weight(1))) for _ in range(nodes // 2)]
+    return g.case(g.op("Cast", g.op("Concat", *ends, axis=1), to=TensorProto.FLOAT))
+
+
 def long_skips(nodes: int) -> Case:
     """Half of the values are alive at once, as in a training graph."""
     g, stack = _Graph(), ["x"]
@@ -131,6 +144,8 @@ FORMS: tuple[Callable[[int], Case], ...] = (
     views_of_views,
     shape_arithmetic,
     branches,
+    repeated_views,
+    counts,
     long_skips,
     every_value_returned,
     subgraphs,

@@ -1,6 +1,6 @@
 """Gives each axis of length 1 a stride that no kernel may depend on.
 
-`pytest -p tests.unit_strides` does so in every test. Those that expect a certain kernel or launch count then fail.
+`pytest -p tests.unit_strides` does so in every test; those that count launches may then fail.
 """
 
 import contextlib

@@ -17,6 +17,7 @@ from ep_cuda.executor.context import Context
 from ep_cuda.memory import packing
 from tests.generated.verifier import Verifier
 from tests.harness import as_bytes, assert_same
+from tests.unit_strides import scrambled
 
 _EXPLAINED_CALL, _REPEATED_CALL = 2, 3
 
@@ -80,6 +81,8 @@ def _verifying(case):
         if case.as_if_large:
             patches.enter_context(mock.patch.object(specialise, "_LONGEST_UNROLLING", 1))
             patches.enter_context(mock.patch.object(packing, "_neighbours", lambda blocks: None))
+        if case.unit_strides:
+            patches.enter_context(scrambled(case.unit_strides))
         yield patches.enter_context(Verifier().watching())
 
 
@@ -179,6 +182,8 @@ def _features(case, paths, unfused_paths):
         "a feed on the device": any(call.device_feeds for call in case.calls),
         "a donated buffer overwritten": any(segment.memory.overwritten for segment in segments),
         "an output left on the device": any(segment.left_on_device for segment in segments),
+        "a donated cache under an If": "grow_cache_in_a_branch" in case.moves and bool(case.calls[0].donate),
+        "odd strides on axes of length 1": bool(case.unit_strides),
         "one program for many lengths": any(segment.lengths for segment in segments),
     }
     return {feature for feature, is_there in found.items() if is_there}

@@ -10,10 +10,12 @@ from onnx import helper
 
 from tests.generated.builder import Builder, Plan
 from tests.generated.moves_arithmetic import FORMULAS, REGIONS, ROWS, TYPES, cast
+from tests.generated.moves_caches import CACHES
 from tests.generated.moves_control import PAUSES, SEQUENCES, SUBGRAPHS, cut_by_data, visit_the_host
-from tests.generated.moves_layers import IMAGES, PRODUCTS
+from tests.generated.moves_layers import IMAGES, PRODUCTS, TOKENS
 from tests.generated.moves_layout import COPIES, VIEWS
 from tests.generated.values import BOOL, F16, F32, I32, I64, Size, fixed, product
+from tests.unit_strides import STRIDES
 
 OPSET = 21
 
@@ -22,7 +24,7 @@ OPSET = 21
 class Vocabulary:
     """What graphs are made of. Each graph leaves out most families, so that the rest meet often."""
 
-    families: tuple = (COPIES, TYPES, ROWS, PRODUCTS, IMAGES, SUBGRAPHS, SEQUENCES, PAUSES)
+    families: tuple = (COPIES, TYPES, ROWS, PRODUCTS, IMAGES, SUBGRAPHS, SEQUENCES, PAUSES, CACHES, TOKENS)
     dtypes: tuple = (F32,) * 13 + (F16, I32, I64)
     formulas: tuple = tuple(FORMULAS)
     joins: tuple = (0,) * 30 + (1, 1, 20)
@@ -34,6 +36,8 @@ EVERYTHING = Vocabulary()
 PLAIN = Vocabulary(
     (COPIES, SUBGRAPHS, SEQUENCES, [cast, cut_by_data, visit_the_host]), (F32,), FORMULAS[:1], (0,)
 )
+# Three times, so that few graphs leave the family out.
+DECODERS = replace(PLAIN, families=(COPIES, CACHES, CACHES, CACHES), on_device=100)
 # Nothing depends on data, so plans are made without running anything.
 STRAIGHT = Vocabulary((COPIES, TYPES, ROWS, PRODUCTS, IMAGES), (F32,), joins=(0, 1, 20), on_device=40)
 
@@ -55,6 +59,7 @@ class Case:
     moves: frozenset
     fused_twin: bool  # whether inplace=False is tried with fusion or without
     as_if_large: bool  # whether loops are cut and buffers packed as they are in very long programs
+    unit_strides: tuple  # if any, what the axes of length 1 of each node's inputs get in turn
 
     def __repr__(self):
         calls = [replace(c, feeds={n: np.shape(x) for n, x in c.feeds.items()}) for c in self.calls]
@@ -72,7 +77,7 @@ def case_of(seed, vocabulary=EVERYTHING):
 def make_case(choices, vocabulary):
     b = Builder(plan := Plan(choices, [*VIEWS, *REGIONS]))
     for family in vocabulary.families:
-        plan.moves += family * 2 if b.chance(15 if family is IMAGES else 35) else []
+        plan.moves += family * 2 if b.chance(15 if family in (IMAGES, TOKENS) else 35) else []
     plan.dtype, plan.joins = b.choose(*vocabulary.dtypes), b.choose(*vocabulary.joins)
     # Other dtypes keep to the first formula, since each pairing is a kernel of its own.
     formulas = vocabulary.formulas if plan.dtype == F32 else vocabulary.formulas[:1]
@@ -99,7 +104,9 @@ def make_case(choices, vocabulary):
             replace(_manner(b, feeds[1], returned, vocabulary.on_device), outputs=_some(b, returned))
         )
     tolerances = {value.name: value.tolerance for value in returned}
-    return Case(model, calls, tolerances, frozenset(plan.made), b.chance(70), b.chance(20))
+    fused_twin, as_if_large = b.chance(70), b.chance(20)
+    unit_strides = tuple(b.shuffled(STRIDES)) if b.chance(30) else ()
+    return Case(model, calls, tolerances, frozenset(plan.made), fused_twin, as_if_large, unit_strides)
 
 
 def _size(b):

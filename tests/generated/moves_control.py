@@ -12,7 +12,7 @@ from tests.generated.values import BOOL, I64, ONE, Size, Value, fixed, product, 
 _CARRIED_BOUND, _MOST_TRIPS = 60, 3
 
 
-def _body(b, *ports):
+def subgraph(b, *ports):
     """A subgraph's builder, which sees the outer values, and its inputs."""
     require(b.depth < 2)
     inner = Builder(b.plan, b)
@@ -21,7 +21,7 @@ def _body(b, *ports):
     return inner, ports
 
 
-def _closed(inner, inputs, outputs):
+def closed(inner, inputs, outputs):
     """An output that the subgraph did not compute, or gives twice, passes through an Identity."""
     own, declared = {name for node in inner.nodes for name in node.output} | {v.name for v in inputs}, []
     for value in outputs:
@@ -53,7 +53,7 @@ def _has_elements(b, v):
     return v.dtype == b.plan.dtype and not v.inexact and product(v.shape).least
 
 
-def _condition(b):
+def make_condition(b):
     """Constant, fed, or computed from a shape or from data."""
     kind = b.below(4)
     if kind == 0:
@@ -66,7 +66,7 @@ def _condition(b):
     return b.helper("Less", [_first_element(b, x), b.literal(0, x.dtype)], BOOL)
 
 
-def _either(b, first, second):
+def either(b, first, second):
     sizes = zip(first.shape, second.shape, strict=True)
     shape = tuple(s if s == t else b.unknown(Size(tuple(map(max, s.each, t.each)))) for s, t in sizes)
     bound, inexact = max(first.bound, second.bound), first.inexact or second.inexact
@@ -74,10 +74,10 @@ def _either(b, first, second):
 
 
 def branch(b):
-    condition, models = _condition(b), [b.pick() for _ in range(b.choose(1, 2))]
+    condition, models = make_condition(b), [b.pick() for _ in range(b.choose(1, 2))]
     graphs, results = {}, []
     for name in ("then_branch", "else_branch"):
-        inner, _ = _body(b)
+        inner, _ = subgraph(b)
         inner.grow(1 + b.below(3))
         results.append(
             [
@@ -87,8 +87,8 @@ def branch(b):
                 for x in models
             ]
         )
-        graphs[name] = _closed(inner, [], results[-1])
-    return b.several("If", [condition], [_either(b, *pair) for pair in zip(*results, strict=True)], graphs)
+        graphs[name] = closed(inner, [], results[-1])
+    return b.several("If", [condition], [either(b, *pair) for pair in zip(*results, strict=True)], graphs)
 
 
 def _states(b, count):
@@ -114,7 +114,7 @@ def loop(b):
     if grows:
         longest = total([initial[0].shape[0]] * (_MOST_TRIPS + 1))
         finals[0] = replace(finals[0], shape=spliced(finals[0].shape, 0, b.unknown(longest)))
-    inner, (step, goes_on, *states) = _body(
+    inner, (step, goes_on, *states) = subgraph(
         b, Value("", I64, (), _MOST_TRIPS), Value("", BOOL, (), 1), *finals
     )
     if grows:
@@ -138,7 +138,7 @@ def loop(b):
         states.append(replace(item, name=b.name("p"), length=count))
         results.append(inner.node("SequenceInsert", [states[-1], item], item, length=count))
     rows = [inner.pick(lambda v: v.is_foreseeable) for _ in range(b.below(3))]
-    body = _closed(inner, [step, goes_on, *states], [verdict, *results, *rows])
+    body = closed(inner, [step, goes_on, *states], [verdict, *results, *rows])
     outputs = [*finals, *(_stacked(b, row, count) for row in rows)]
     return b.several("Loop", [limit, b.literal(True, BOOL), *initial], outputs, {"body": body})
 
@@ -147,12 +147,12 @@ def scan(b):
     x = b.pick(lambda v: v.rank)
     axis = b.axis(x, lambda size: size.most <= 4)
     initial, finals = _states(b, b.below(2))
-    inner, (*states, row) = _body(b, *finals, replace(x, shape=spliced(x.shape, axis)))
+    inner, (*states, row) = subgraph(b, *finals, replace(x, shape=spliced(x.shape, axis)))
     inner.grow(1 + b.below(3))
     results = [_successor(inner, state, _CARRIED_BOUND) for state in states]
     result = _successor(inner, row) if b.chance(50) else inner.pick()
     require(result.is_foreseeable)
-    options = {"body": _closed(inner, [*states, row], [*results, result]), "num_scan_inputs": 1}
+    options = {"body": closed(inner, [*states, row], [*results, result]), "num_scan_inputs": 1}
     new_axis = 0
     if axis or b.chance(30):
         new_axis = b.below(result.rank + 1)
@@ -199,10 +199,10 @@ def read_sequence(b):
 
 def map_sequence(b):
     s = b.pick(lambda v: v.is_foreseeable, sequence=True)
-    inner, (item,) = _body(b, replace(s, length=None))
+    inner, (item,) = subgraph(b, replace(s, length=None))
     inner.grow(1 + b.below(2))
     result = _successor(inner, item)
-    return b.node("SequenceMap", [s], result, {"body": _closed(inner, [item], [result])}, length=s.length)
+    return b.node("SequenceMap", [s], result, {"body": closed(inner, [item], [result])}, length=s.length)
 
 
 def non_zero(b):

@@ -3,7 +3,7 @@
 from tests.generated.builder import require
 from tests.generated.moves_arithmetic import apply
 from tests.generated.moves_layout import join, overlapping_view, reshape_to
-from tests.generated.values import F32, ONE, broadcast, derived, fixed, spliced
+from tests.generated.values import F32, ONE, Size, broadcast, derived, fixed, spliced
 
 
 def _real(b, fits):
@@ -137,5 +137,22 @@ def pool(b):
     return b.moved("MaxPool", x, kernel_shape=[3, 3], pads=[1] * 4)
 
 
+def slide_over_tokens(b):
+    """A Conv1d or a pool behind a Transpose, as in a decoder, whose one token leaves an axis of length 1."""
+    require(b.plan.dtype.kind == "f")
+    channels, tokens = b.choose(4, 8, 3), b.choose(ONE, Size((1, 3)), Size((4, 1)))
+    fed = b.feed(b.plan.dtype, [b.choose(ONE, fixed(2)), tokens, fixed(channels)], 3)
+    x, taps = _swapped(b, fed), b.choose(3, 4, 1)
+    before = b.below(taps)
+    options = {"pads": [before, taps - 1 - before], "kernel_shape": [taps]}
+    if b.chance(20):
+        return b.moved("MaxPool", x, **options)
+    groups = b.choose(channels, channels, 1)
+    w = b.weight(x.dtype, [fixed(n) for n in (channels, channels // groups, taps)])
+    bound = x.bound * w.bound * taps * channels // groups
+    return b.node("Conv", [x, w], x, options | {"group": groups}, bound=bound, fuses=True)
+
+
 PRODUCTS = [product, product, product, gemm, siblings, siblings, attention]
 IMAGES = [convolve, convolve, convolve, branch_and_join, pool]
+TOKENS = [slide_over_tokens]

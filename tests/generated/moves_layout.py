@@ -139,13 +139,18 @@ def concat(b):
     return join(b, b.shuffled([x, *(b.pick(fits) for _ in range(b.choose(1, 1, 2)))]), axis)
 
 
-def grow_cache(b):
-    """A decoder's Concat(past, new), which grows in place if `past` is donated."""
+def fed_cache(b):
+    """A new input, rows to append to it, and their axis."""
     require(not b.depth)
     new = b.number(lambda v: v.rank and v.is_foreseeable)
     axis = b.axis(new)
     lengths = new.shape[axis]._replace(each=(b.choose(2, 3, 0, 5), b.choose(4, 6, 1)))
-    past = b.feed(new.dtype, spliced(new.shape, axis, lengths))
+    return b.feed(new.dtype, spliced(new.shape, axis, lengths)), new, axis
+
+
+def grow_cache(b):
+    """A decoder's Concat(past, new), which grows in place if `past` is donated."""
+    past, new, axis = fed_cache(b)
     b.plan.caches[past] = join(b, [past, new], axis)
 
 

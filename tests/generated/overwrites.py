@@ -1,6 +1,6 @@
 """Proves that no value is read after another node has written over it within their common buffer.
 
-Lifetimes belong to buffers, so they cannot show this: a KV cache, its new rows and its longer self are one buffer.
+Lifetimes cannot show this: they belong to buffers, and a KV cache shares one with its new rows.
 """
 
 import contextlib

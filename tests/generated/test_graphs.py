@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 
 from tests.generated.__main__ import main
 from tests.generated.agreement import check_case, check_plan
-from tests.generated.cases import EVERYTHING, PLAIN, STRAIGHT, case_of, cases
+from tests.generated.cases import DECODERS, EVERYTHING, PLAIN, STRAIGHT, case_of, cases
 
 
 def seeded(examples):
@@ -26,6 +26,12 @@ def seeded(examples):
 @seeded(20)
 @given(case=cases(PLAIN))
 def test_results_agree(provider, case):
+    check_case(case, provider)
+
+
+@seeded(12)
+@given(case=cases(DECODERS))
+def test_results_agree_with_caches_under_control_flow(provider, case):
     check_case(case, provider)
 
 
