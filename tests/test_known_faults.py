@@ -150,6 +150,12 @@ CASES = {
         {"x": f32([[[4, 8, 12, 16, 20]]])},
         {"a": f32([[[4, 12, 20]]]), "b": f32([[[8, 12]]])},
     ),
+    "a depthwise Conv of one transposed token": Case(
+        "t = Transpose <perm = [0, 2, 1]> (x)  y = Conv <group = 2, pads = [1, 1]> (t, w)",
+        {"x": f32([[[1, 2]]])},
+        {"y": f32([[[2], [10]]])},
+        {"w": f32([[[1, 2, 3]], [[4, 5, 6]]])},
+    ),
     "lossy casts do not cancel": Case(
         "half = Cast <to = 10> (x)  y = Cast <to = 1> (half)",
         {"x": f32([2049, 2051, 70000, 1e-9])},

@@ -28,7 +28,7 @@ from ep_cuda.graph.half.conversion import convert_to_half
 from ep_cuda.graph.model import Model, Node, Port
 from ep_cuda.graph.passes.constant_folding import Evaluate, fold_constants
 from ep_cuda.graph.passes.pipeline import run_passes
-from ep_cuda.graph.schedule import readers_first
+from ep_cuda.graph.schedule import readers_first, waits_together
 from ep_cuda.providers.interface import DeviceProvider, HostProvider
 
 
@@ -61,6 +61,7 @@ class Analysis:
             tasks = convert_to_half(
                 tasks, model.returned, self.facts, examiner.examine_new, device_provider.claim
             )
+        self._computable = self._computable_on_host(list(with_nested(tasks)))
         # Values whose elements the host must know while specialising. Fed ones are in the program's key.
         self.wanted_on_host = self._move_to_host(list(with_nested(tasks)))
         self.keyed_inputs = tuple(port.value in self.wanted_on_host for port in ports)
@@ -124,8 +125,7 @@ class Analysis:
                     with suppress(Undecided, ModelError), blaming(task.node.label, ModelError):
                         yield from task.op.anticipate(call_on(self.facts, task.node, self._target))
 
-    def _move_to_host(self, tasks: list[Task]) -> set[ir.Value]:
-        """Compute on the host what rules will ask for, wherever that spares a wait for the device."""
+    def _computable_on_host(self, tasks: list[Task]) -> set[ir.Value]:
         computable = {value for value, fact in self.facts.items() if fact.origin < Origin.DATA}
         # Not what is computed from fed floats: those are data, and each new value would take a new program.
         computable.update(
@@ -140,11 +140,15 @@ class Analysis:
                 and self._is_small(node.outputs[0])
             ):
                 computable.add(node.outputs[0])
+        return computable
+
+    def _move_to_host(self, tasks: list[Task]) -> set[ir.Value]:
+        """Compute on the host what rules will ask for, wherever that spares a wait for the device."""
         wanted: set[ir.Value] = set()
         for task in reversed(tasks):
             node = task.node
             if task.role is Role.DEVICE and any(
-                value in wanted and value in computable for value in node.outputs
+                value in wanted and value in self._computable for value in node.outputs
             ):
                 task.role = Role.STATIC
             if task.role in (Role.STATIC, Role.SYMBOLIC) and task.reads_elements:
@@ -181,7 +185,21 @@ class Analysis:
             reads_elements=lambda node: task_of[node].reads_elements,
             could_overwrite=could_overwrite,
         )
+        awaited = {
+            task.node: values
+            for task in tasks
+            if (values := self.awaited(task)) or task.role is Role.FALLBACK or task.bodies
+        }
+        # Sharing a wait keeps the operands of all that share it alive at once.
+        if len(awaited) > 1 and self.memory_limit is None:
+            order = waits_together(order, awaited)
         return [task_of[node] for node in order]
+
+    def awaited(self, task: Task) -> list[ir.Value]:
+        """What its rules read on the host, but only the device can compute."""
+        return [
+            v for v in task.host_inputs if self.facts[v].origin is Origin.DATA and v not in self._computable
+        ]
 
     def _could_share(self, source: ir.Value, output: ir.Value) -> bool:
         a, b = self.facts[source], self.facts[output]

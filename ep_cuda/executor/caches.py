@@ -17,6 +17,8 @@ from ep_cuda.registry.target import NO_DEVICE
 _SYMBOL = re.compile(r"\bs\d+\b")
 # The branch of each If around a node.
 _Branches = Mapping[Node, str]
+# The tasks that compute a value, fused or not, and its place among their outputs.
+_Producers = dict[ir.Value, list[tuple[Task, int]]]
 
 
 class Append(NamedTuple):
@@ -44,10 +46,10 @@ def find_caches(
     returned: Sequence[ir.Value],
     facts: Mapping[ir.Value, Fact],
 ) -> Caches:
-    producers: dict[ir.Value, list[Task]] = {}
+    producers: _Producers = {}
     for task in with_nested([*tasks, *unfused]):
-        for value in task.node.outputs:
-            producers.setdefault(value, []).append(task)
+        for index, value in enumerate(task.node.outputs):
+            producers.setdefault(value, []).append((task, index))
     numbers = {port.value: number for number, port in enumerate(ports)}
     # A pass may give an input the readers of its views.
     uses = _uses(tasks, returned) | _uses(unfused, returned)
@@ -123,7 +125,7 @@ def _symbols(size: Size) -> list[str]:
 
 
 def _appending(
-    output: ir.Value, producers: Mapping[ir.Value, list[Task]], facts: Mapping[ir.Value, Fact]
+    output: ir.Value, producers: _Producers, facts: Mapping[ir.Value, Fact]
 ) -> Iterator[tuple[ir.Value, ir.Value, int, Size, bool]]:
     """(present, past, axis, rows, overwrites) for each way in which the output may come about."""
     suspects, seen = [output], set()
@@ -131,8 +133,8 @@ def _appending(
         if (value := suspects.pop()) in seen:
             continue
         seen.add(value)
-        for task in producers.get(value, ()):
-            node, index = task.node, task.node.outputs.index(value)
+        for task, index in producers.get(value, ()):
+            node = task.node
             if task.role is not Role.DEVICE or not task.op:
                 continue
             if (node.domain, node.op_type) == ("", "If"):

@@ -7,7 +7,7 @@ are specialised as runs first reach them. A segment never changes once it is bui
 import contextlib
 import functools
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -57,6 +57,10 @@ class Route:
                 self.last_read |= dict.fromkeys(task.node.reads, position)
         for uses in (self.last_use, self.last_read):
             uses |= dict.fromkeys(outputs, len(self.tasks))
+        # By op type, the values for which the host must wait.
+        self.awaited: dict[str, set[ir.Value]] = defaultdict(set)
+        for task in self.tasks:
+            self.awaited[task.node.op_type].update(analysis.awaited(task))
         self.members = find_families(self.tasks, self.last_use, analysis) if self.is_optimised else {}
         self.computed = [value for task in self.tasks for value in task.node.outputs]
         self.bodies: dict[tuple[Task, str], Route] = {

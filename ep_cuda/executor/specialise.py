@@ -119,6 +119,9 @@ class _Specialiser:
         if task.role is Role.FALLBACK:
             return self._pause_for_fallbacks()
         if unknown := self._unknown(task.host_inputs):
+            # Others of its kind share the wait. A count would make a steady condition's segment recur less.
+            ready = filter(self._route.awaited[task.node.op_type].__contains__, self._values)
+            unknown = self._unknown([*unknown, *ready])
             return self._finish(unknown, (), unknown)
         if task.bodies:
             self._steer(task, None, ())

@@ -1,11 +1,10 @@
-"""Reorders nodes so that more of them can work in place.
+"""Reorders nodes so that more of them can work in place, and the host waits less often.
 
-Takes and returns a topological order, and departs from it only to run a buffer's other readers before
-a node that could then overwrite it.
+Each function takes and returns a topological order, and moves only a few nodes at a time forward.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -23,6 +22,7 @@ def readers_first(
     reads_elements: Callable[[Node], bool],
     could_overwrite: Callable[[Node], list[ir.Value]],
 ) -> list[Node]:
+    """Runs a buffer's other readers before a node that could then overwrite it."""
     position = {node: index for index, node in enumerate(nodes)}
     producer = {value: node for node in nodes for value in node.outputs}
     owner: dict[ir.Value, ir.Value] = {}  # for a view, the value whose buffer it shows
@@ -46,16 +46,8 @@ def readers_first(
         last = next(reversed(pending[buffer]))
         if len(pending[buffer]) > _MOST_NODES_MOVED or (last is not node and buffer in targets(last)):
             return None
-        found: set[Node] = set()
-        todo = [reader for reader in pending[buffer] if reader is not node]
-        while todo:
-            if (needed := todo.pop()) in order or needed in found:
-                continue
-            if needed is node or len(found) == _MOST_NODES_MOVED:
-                return None
-            found.add(needed)
-            todo += [producer[value] for value in needed.reads if value in producer]
-        return found
+        readers = (reader for reader in pending[buffer] if reader is not node)
+        return _still_to_run(readers, producer, order, (node,))
 
     for node in nodes:
         if node in order:
@@ -66,3 +58,51 @@ def readers_first(
             for value in emitted.reads:
                 pending[owner.get(value, value)].pop(emitted, None)
     return list(order)
+
+
+def waits_together(nodes: Sequence[Node], awaited: Mapping[Node, Sequence[ir.Value]]) -> list[Node]:
+    """Before the host waits for a count or a condition, has the device find those of other such nodes too.
+
+    `awaited` has each node before which the host may wait, with the values whose elements it then reads.
+    """
+    position = {node: index for index, node in enumerate(nodes)}
+    producer = {value: node for node in nodes for value in node.outputs}
+    # Nodes with equally many waits on the longest path to them do not depend on each other.
+    waits: dict[Node, int] = {}
+    peers: dict[tuple[int, str], deque[Node]] = defaultdict(deque)
+    for node in nodes:
+        before = max((waits[producer[value]] for value in node.reads if value in producer), default=0)
+        waits[node] = before + (node in awaited)
+        if awaited.get(node):
+            peers[waits[node], node.op_type].append(node)
+    order: dict[Node, None] = {}
+    barred = set(awaited)
+    for node in nodes:
+        queue = peers[waits[node], node.op_type] if node in barred else None
+        while queue:
+            sources = [producer[value] for value in awaited[queue[0]] if value in producer]
+            if (found := _still_to_run(sources, producer, order, barred)) is None:
+                break
+            order |= dict.fromkeys(sorted(found, key=position.__getitem__))
+            if not (peer := queue.popleft()).bodies:
+                barred.discard(peer)  # it will not wait, so a later wait may move it
+        order[node] = None
+    return list(order)
+
+
+def _still_to_run(
+    targets: Iterable[Node],
+    producer: Mapping[ir.Value, Node],
+    done: Collection[Node],
+    barred: Collection[Node],
+) -> set[Node] | None:
+    """The targets and what they need, unless that is too much or includes a barred node."""
+    found, todo = set[Node](), list(targets)
+    while todo:
+        if (needed := todo.pop()) in done or needed in found:
+            continue
+        if needed in barred or len(found) == _MOST_NODES_MOVED:
+            return None
+        found.add(needed)
+        todo += [producer[value] for value in needed.reads if value in producer]
+    return found

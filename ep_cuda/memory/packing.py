@@ -105,11 +105,11 @@ def peak_bytes(blocks: Sequence[Block]) -> int:
 
 
 def _neighbours(blocks: Sequence[Block]) -> dict[Block, list[Block]] | None:
-    """None if there are too many."""
+    """None if there are too many. Two blocks that cannot move need not know of each other."""
     allowance = _MOST_PAIRS + _MOST_PAIRS_FOR_EACH_BLOCK * len(blocks)
-    neighbours: dict[Block, list[Block]] = {}
-    alive: list[Block] = []
-    for block in sorted(blocks, key=lambda block: block.first):
+    alive = [block for block in blocks if block.offset is not None]
+    neighbours: dict[Block, list[Block]] = {block: [] for block in alive}
+    for block in sorted((block for block in blocks if block.offset is None), key=lambda block: block.first):
         alive = [other for other in alive if other.last >= block.first]
         allowance -= len(alive)
         if allowance < 0:

@@ -1,6 +1,7 @@
 """Without any one of the conditions for sharing memory, a test fails."""
 
 import ast
+from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
 
@@ -9,9 +10,11 @@ import pytest
 
 from ep_cuda import Error
 from ep_cuda.core.tensor import COLLECTED, Tensor
+from ep_cuda.device.emulator import KernelFault
 from ep_cuda.device.kernel import Kernel, Source
 from ep_cuda.device.launch import Launch, read, write
 from ep_cuda.executor.assemble import Assembler
+from ep_cuda.executor.caches import find_caches
 from ep_cuda.executor.departures import Departures
 from ep_cuda.executor.specialise import _Specialiser
 from ep_cuda.memory import packing
@@ -19,10 +22,12 @@ from ep_cuda.memory.aliasing import refusal
 from ep_cuda.memory.liveness import lifetimes
 from ep_cuda.memory.ordering import Ordering, _Users
 from ep_cuda.memory.planner import plan_memory
+from ep_cuda.registry.mapping import dense
 from ep_cuda.registry.step import Offer
 from tests.generated.addresses import UnsoundPlanError
 from tests.generated.agreement import check_case, check_plan
-from tests.generated.cases import PLAIN, STRAIGHT, Vocabulary, case_of
+from tests.generated.cases import DECODERS, PLAIN, STRAIGHT, Vocabulary, case_of
+from tests.generated.moves_layers import TOKENS
 from tests.generated.sabotage import sabotaged, tree_of
 from tests.generated.values import F32, I8
 from tests.generated.verifier import Verifier
@@ -61,6 +66,9 @@ SABOTAGES = {
     ),
     "a feed is returned": Sabotage(Departures._can_stay, "buffer.is_donated", 77, "True"),
     "two outputs are one": Sabotage(Departures._for_device, "tensor.buffer in self._claimed", 390),
+    "one append in a run": Sabotage(
+        find_caches, "_are_exclusive(branches[present], branches[rival])", 24, "True", DECODERS
+    ),
     "a copy is needed": Sabotage(Assembler.assemble, "memory.coincide(*copy)", 1, "True"),
     "packing counts both ends": Sabotage(
         packing._neighbours, "other.last >= block.first", 18, "other.last > block.first"
@@ -108,6 +116,13 @@ def test_results_disagree_without_the_verifier(name, seed):
     sabotage = SABOTAGES[name]._replace(seed=seed, vocabulary=PLAIN)
     with mock.patch.object(Verifier, "verify"):
         check_case(first_to_fail(check_case, sabotage, AssertionError))
+
+
+def test_a_kernel_that_trusts_the_stride_of_an_axis_of_length_1_faults():
+    sabotage = Sabotage(
+        dense, "tensor.with_dense_strides()", 2, "tensor", replace(PLAIN, families=(TOKENS,) * 8)
+    )
+    check_case(first_to_fail(check_case, sabotage, KernelFault))
 
 
 def reason(source, output, is_read):
