@@ -15,6 +15,7 @@ from onnx.reference.ops.op_layer_normalization import LayerNormalization as Refe
 from onnx.reference.ops.op_tfidf_vectorizer import TfIdfVectorizer as ReferenceTfIdfVectorizer
 
 from ep_cuda.core.dtypes import FLOAT32, INTEGERS, Array
+from ep_cuda.providers.ml import ML_OPS
 from ep_cuda.providers.reference_control import Loop, Scan, SequenceMap
 from ep_cuda.providers.reference_indices import CHECKED_OPS
 from ep_cuda.providers.reference_recurrent import RECURRENT_OPS
@@ -140,16 +141,6 @@ class Hardmax(_AlongRows):
         return np.arange(rows.shape[-1]) == rows.argmax(-1, keepdims=True)
 
 
-class ZipMap(OpRun):
-    """The reference lacks it, and scikit-learn's classifiers end in it."""
-
-    op_domain = "ai.onnx.ml"
-
-    def _run(self, x: Array, **labels: Any) -> tuple[list[dict[Any, float]]]:
-        keys = labels.get("classlabels_int64s") or labels["classlabels_strings"]
-        return ([dict(zip(keys, row, strict=True)) for row in np.atleast_2d(x).tolist()],)
-
-
 class AveragePool(OpRun):
     """The reference misreads uneven pads in ceil mode."""
 
@@ -197,8 +188,8 @@ _REPLACEMENTS: list[type[OpRun]] = [
     Shrink,
     Softmax,
     TfIdfVectorizer,
-    ZipMap,
     *CHECKED_OPS,
+    *ML_OPS,
     *RECURRENT_OPS,
 ]
 
