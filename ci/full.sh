@@ -4,7 +4,7 @@
 # shellcheck disable=SC2317,SC2329 # the stages are called by name
 source "$(dirname "$0")/common.sh"
 
-STAGES=(workflows sweeps workloads clients cubins nvrtc12 oldest package)
+STAGES=(workflows sweeps workloads classical clients cubins nvrtc12 oldest package)
 
 stage_workflows() {
     local tools=$VENV-tools
@@ -27,6 +27,12 @@ stage_workloads() {
     EP_CUDA_VENV=$venv ci/install.sh test,workloads,chart
     "$venv/bin/python" -m pip install --quiet --no-deps silero-vad # for its model file alone
     "$venv/bin/python" -m pytest --workloads tests/workloads "$@"
+}
+
+stage_classical() {
+    local venv=$VENV-classical
+    EP_CUDA_VENV=$venv ci/install.sh test,classical
+    pytest_on_all_cores "$venv" --workloads tests/classical "$@"
 }
 
 stage_clients() {

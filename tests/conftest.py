@@ -62,6 +62,13 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("provider", DEVICES)
 
 
+def pytest_ignore_collect(collection_path, config):
+    """These import the classical extra in order to list their cases."""
+    if collection_path.match("classical/exports") and not config.getoption("--workloads"):
+        return True
+    return None
+
+
 def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         marks = {mark.name for mark in item.iter_markers()}
