@@ -77,6 +77,7 @@ DECLARATIONS = [
         outputs="y:H",
         types={"T": WIDE_INTEGERS | {FLOAT32, FLOAT64, STRING}, "H": frozenset({INT32, _UINT32})},
         attributes={"positive": 1, "seed": 0},
+        chosen_types=lambda attributes: {"H": _UINT32 if attributes["positive"] == 1 else INT32},
         compute=_hashes,
     ),
 ]

@@ -28,7 +28,8 @@ def test_every_numeric_op_is_registered_in_every_opset_and_dtype():
 
 
 def test_every_declared_op_is_computed_and_every_foreign_entry_declared():
-    assert [key for key, found in declarations().items() if not (found.define or key in entries())] == []
+    computed = {key for key, found in declarations().items() if found.define or found.compute}
+    assert [key for key in declarations() if key not in computed and key not in entries()] == []
     assert [key for key in entries() if key[0] and key not in declarations()] == []
 
 

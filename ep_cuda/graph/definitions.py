@@ -28,6 +28,8 @@ def declared_nodes(nodes: Iterable[Node]) -> Iterator[tuple[Node, Declaration]]:
 def declared_types(node: Node, declaration: Declaration, dtypes: Sequence[DType | None]) -> list[ValueType]:
     """Of the outputs, given those of the inputs."""
     bound = {name: next(iter(allowed)) for name, allowed in declaration.allowed.items() if len(allowed) == 1}
+    if declaration.chosen_types:
+        bound |= declaration.chosen_types(node.attributes)
     for formal, dtype in zip(declaration.schema.inputs, dtypes, strict=False):
         if dtype is not None:
             if dtype not in (allowed := declaration.allowed[formal.type_str]):

@@ -96,6 +96,7 @@ def _spell_domain(part: onnx.NodeProto | onnx.FunctionProto | onnx.OperatorSetId
 
 
 def _graph(graph: onnx.GraphProto, allowance: Allowance) -> None:
+    _declare_vectorised_maps(graph)
     for declaration in (*graph.input, *graph.output):
         check_type(declaration.type, f"'{declaration.name}'")
         _declaration(declaration)
@@ -104,6 +105,18 @@ def _graph(graph: onnx.GraphProto, allowance: Allowance) -> None:
     for sparse in graph.sparse_initializer:
         graph.initializer.append(densified(sparse, f"the sparse tensor '{sparse.values.name}'", allowance))
     graph.ClearField("sparse_initializer")
+
+
+def _declare_vectorised_maps(graph: onnx.GraphProto) -> None:
+    """onnx-ir has no maps, so the type of a map's values moves to the tensors that are made of them."""
+    maps = {port.name: port.type.map_type for port in graph.input if port.type.HasField("map_type")}
+    declared = {port.name for port in (*graph.value_info, *graph.output) if port.type.tensor_type.elem_type}
+    for node in graph.node if maps else ():
+        if node.op_type == "DictVectorizer" and node.input and node.input[0] in maps:
+            code = maps[node.input[0]].value_type.tensor_type.elem_type
+            for name in set(node.output) - declared:
+                port = next((port for port in graph.output if port.name == name), None)
+                (port or graph.value_info.add(name=name)).type.tensor_type.elem_type = code
 
 
 def _declaration(declaration: onnx.ValueInfoProto) -> None:

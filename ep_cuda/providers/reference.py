@@ -12,7 +12,6 @@ from onnx.reference.op_run import OpRun
 from onnx.reference.ops.op_batch_normalization import BatchNormalization_14
 from onnx.reference.ops.op_dequantize_linear import DequantizeLinear_25
 from onnx.reference.ops.op_layer_normalization import LayerNormalization as ReferenceLayerNormalization
-from onnx.reference.ops.op_tfidf_vectorizer import TfIdfVectorizer as ReferenceTfIdfVectorizer
 
 from ep_cuda.core.dtypes import FLOAT32, INTEGERS, Array
 from ep_cuda.providers.ml import ML_OPS
@@ -99,16 +98,6 @@ class GatherElements(OpRun):
         return (np.take_along_axis(x[reached], indices, axis),)
 
 
-class TfIdfVectorizer(ReferenceTfIdfVectorizer):
-    """The reference takes the weights to be in the output's order, and fails without any."""
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)  # type: ignore[no-untyped-call]
-        by_column = np.ones(self.output_size_, FLOAT32)
-        by_column[self.ngram_indexes_] = self.weights_ or 1
-        self.weights_ = by_column
-
-
 class _AlongRows(OpRun):
     """The reference misses that before opset 13 these span every axis from `axis` on, which defaults to 1."""
 
@@ -187,7 +176,6 @@ _REPLACEMENTS: list[type[OpRun]] = [
     SequenceMap,
     Shrink,
     Softmax,
-    TfIdfVectorizer,
     *CHECKED_OPS,
     *ML_OPS,
     *RECURRENT_OPS,

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from onnx import helper, numpy_helper
 
+import ep_cuda
 from ep_cuda.registry.declaration import MICROSOFT
 from tests.classical.engines import (
     ML,
@@ -40,10 +41,11 @@ def test_scaler_keeps_the_digits_of_large_integers():
 @pytest.mark.parametrize("norm", ["MAX", "L1", "L2"])
 def test_normalizer(dtype, norm):
     x = np.array([[1, -4, 2], [0, 0, 0], [-1, -2, -3], [50_000, 3, 1]], dtype)
-    expected = {"MAX": x.max(1), "L1": abs(x).sum(1), "L2": np.linalg.norm(x, axis=1)}[norm]
+    expected = {"MAX": abs(x).max(1), "L1": abs(x).sum(1), "L2": np.linalg.norm(x, axis=1)}[norm]
     model = node("Normalizer", {"x": x}, norm=norm)
     gives(model, {"x": x}, f32(x / np.where(expected == 0, 1, expected)[:, None]))
-    matches_onnxruntime(model, *batches(x[:3]))
+    # onnxruntime takes the largest element where scikit-learn takes the largest magnitude.
+    matches_onnxruntime(model, *batches(abs(x[:3]) if norm == "MAX" else x[:3]))
 
 
 @pytest.mark.parametrize("dtype", NUMBER_TYPES)
@@ -219,6 +221,12 @@ def test_murmur_hash(dtype, options):
     texts = strings([["", "a", "ab"], ["abc", "abcd", "größer als vier"]])
     x = texts if dtype == "object" else abs(features((2, 3)) * 1000).astype(dtype)
     matches_onnxruntime(node("MurmurHash3", {"x": x}, domain=MICROSOFT, **options), *batches(x))
+
+
+def test_the_ops_after_a_hash_run_on_the_device():
+    model = build("h = com.microsoft.MurmurHash3 <positive = 0> (x)  y = Neg(h)", {"x": i64([1])})
+    with pytest.warns(ep_cuda.FallbackWarning, match="^1 of the model's nodes"):
+        ep_cuda.InferenceSession(model, "emulator")
 
 
 @pytest.mark.parametrize(

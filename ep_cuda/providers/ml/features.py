@@ -28,8 +28,8 @@ class Scaler(MlOp):
 class Normalizer(MlOp):
     def _run(self, x: Array, **_: Any) -> tuple[Array]:
         rows, norm = as_rows(x).astype(FLOAT64), self.choice("norm", ("MAX", "L1", "L2"))
-        if norm == "MAX":
-            divisors = rows.max(1, keepdims=True, initial=-np.inf)
+        if norm == "MAX":  # of the magnitudes, as in scikit-learn
+            divisors = abs(rows).max(1, keepdims=True, initial=0)
         else:
             divisors = np.linalg.vector_norm(rows, axis=1, keepdims=True, ord=1 if norm == "L1" else 2)
         return ((rows / np.where(divisors == 0, 1, divisors)).astype(FLOAT32).reshape(x.shape),)
