@@ -1,7 +1,8 @@
 """onnxruntime's GroupQueryAttention: one launch rotates and appends, and one attends.
 
 The presents are as long as the past or as total_sequence_length, whichever is more. So a cache either grows,
-or is one buffer of fixed length that fills up.
+or is one buffer of fixed length that fills up. The rows after a sequence's new tokens are zeros, as in
+onnxruntime. Only a donated past keeps its own there, since clearing them would cost each token the whole cache.
 """
 
 import math
@@ -11,7 +12,7 @@ import numpy as np
 
 from ep_cuda.core.dtypes import FLOAT32, FLOAT64, FLOATS, INT32, INT64, Array, ValueType
 from ep_cuda.core.sizes import Shape, Size, Undecided, maximum
-from ep_cuda.core.stretch import Stretch
+from ep_cuda.core.stretch import Stretch, most
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.device.launch import Argument, read, update, write
@@ -47,6 +48,7 @@ _FIXED = {
     "qk_output": 0,
     "sliding_window_cache": 0,
 }
+_ROWS_CLEARED_BY_A_LANE = 64
 _BAD_LENGTH = "seqlens_k is out of range for total_sequence_length and the past"
 _BAD_POSITION = "a position is out of range for a cos_cache of {rows} rows"
 
@@ -187,15 +189,20 @@ def _append(step: Step, targets: list[Tensor], sources: list[Tensor], past_rows:
     turning = 2 * step.tensor(_COSINES).shape[1] if _rotates(step) else 0
     row_tasks, rotation = rotation_of(step.dtype(_Q), size, turning, _is_interleaved(step))
     passages: list[Argument] = []
-    heads = 0
-    for target, source in zip(targets, sources, strict=True):
+    heads, lanes = 0, tokens
+    for index, (target, source) in enumerate(zip(targets, sources, strict=True)):
         pair = (None, None) if target is source else (target, source)
         count = 0 if target is source else source.shape[1]
-        passages.append((strided_rows(update, pair[0], 3), strided_rows(read, pair[1], 3), count))
+        past = _PASTS.get(index)
+        is_cleared = past is not None and step.has(past) and not step.tensor(past).buffer.is_donated
+        if is_cleared:
+            lanes = max(lanes, ceil_div(most(past_rows), _ROWS_CLEARED_BY_A_LANE))
+        kept_rows = 0 if is_cleared else past_rows
+        passages.append((strided_rows(update, pair[0], 3), strided_rows(read, pair[1], 3), count, kept_rows))
         heads += count
-    tasks = batch * tokens * heads * row_tasks
+    tasks = batch * lanes * heads * row_tasks
     step.launch(
-        _append_kernel(step, index_for(batch * tokens * heads * size)),
+        _append_kernel(step, index_for(batch * lanes * heads * size)),
         ceil_div(tasks, THREADS),
         THREADS,
         tuple(passages),
@@ -204,13 +211,14 @@ def _append(step: Step, targets: list[Tensor], sources: list[Tensor], past_rows:
         (
             (read(last_positions), (*last_positions.strides, 0)[0]),
             write(lengths),
+            tokens,
             cast(int, _longest(step)),
             past_rows,
             targets[_K].shape[2],
             step.error_word(_BAD_LENGTH),
         ),
         tasks,
-        *map(divisor, (row_tasks, heads, tokens)),
+        *map(divisor, (row_tasks, heads, lanes)),
     )
     return lengths
 

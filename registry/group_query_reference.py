@@ -27,9 +27,9 @@ def appended(past: Array | None, new: Array, places: Array, rows: int) -> Array:
     """`places` holds each new token's row, as [batch, token]."""
     batch, heads, _, size = new.shape
     present = np.zeros((batch, heads, rows, size), new.dtype)
-    if past is not None:
-        present[:, :, : past.shape[2]] = past
-    for sequence in range(batch):
+    for sequence, first in enumerate(places[:, 0]):
+        if past is not None:
+            present[sequence, :, :first] = past[sequence, :, :first]
         present[sequence][:, places[sequence]] = new[sequence]
     return present
 

@@ -25,6 +25,7 @@ def situation(member: Member, operands: Sequence[Tensor]) -> tuple[Hashable, lis
             buffer.host_index is None,
             buffer.device_index is None,
             buffer.is_weight,
+            buffer.is_donated,
         )
     given += member.weights
     return tuple(traits), given

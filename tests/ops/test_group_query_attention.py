@@ -89,6 +89,25 @@ def test_rows_beyond_a_sequence_are_never_read(check):
     check_with_the_cpu(check, node(feeds, "y"), feeds, expected, **CLOSE)
 
 
+@pytest.mark.parametrize(
+    "step", ["prompt into a buffer", "chunk into a buffer", "token", "token into a long buffer"]
+)
+def test_what_an_earlier_request_left_in_the_past_is_not_passed_on(check, step):
+    feeds = operands(*STEPS[step])
+    check_step(check, feeds | {name: np.where(feeds[name], feeds[name], 77) for name in PASTS})
+
+
+@pytest.mark.parametrize("donated", [PASTS, PASTS[:1], PASTS[1:], []], ids=str)
+def test_only_a_donated_past_keeps_its_own_unused_rows(provider, donated):
+    feeds = operands([5, 3], 1, 9)
+    session = ep_cuda.InferenceSession(model := node(feeds), provider, precision="fp32")
+    is_unused = np.arange(9)[:, None] >= np.reshape([5, 3], (2, 1, 1, 1))
+    stale = {name: session.to_device(np.where(is_unused, 77, feeds[name])) for name in PASTS}
+    _, *presents = session.run(None, feeds | stale, donate=donated, on_device=True)
+    for name, present, wanted in zip(PASTS, presents, by_onnxruntime(model, feeds)[1:], strict=True):
+        assert_same(present.numpy(), np.where(is_unused & (name in donated), 77, wanted), **CLOSE)
+
+
 def test_no_presents_are_asked_for(check):
     feeds = operands(*STEPS["token"])
     check_with_the_cpu(check, node(feeds, "y"), feeds, by_onnxruntime(node(feeds), feeds)[:1], **CLOSE)
