@@ -25,7 +25,7 @@ import cupy
 import numpy as np
 from cuda.bindings import driver as bindings
 
-from ep_cuda.device import compiler, gpu
+from ep_cuda.device import compiler, dlpack, gpu
 from ep_cuda.device.compiler import compile_kernel
 from ep_cuda.device.emulator import EmulatorDevice
 from ep_cuda.device.interface import Access, BoundLaunch, Region
@@ -81,6 +81,40 @@ class DriverBinding(Binding):
         return call
 
 
+class MockArray:
+    """cupy.ndarray over unowned memory, with the faults that CuPy 14.0 has in DLPack.
+
+    A type's code follows from NumPy's `kind`, which is "f" for float8_e5m2 and "V" for its kin. A stride is
+    divided as an unsigned number.
+    """
+
+    def __init__(self, shape, dtype, memptr, strides):
+        self.shape, self.dtype, self.data, self.strides = shape, np.dtype(dtype), memptr, strides
+
+    def view(self, dtype):
+        assert np.dtype(dtype).itemsize == self.dtype.itemsize
+        return MockArray(self.shape, dtype, self.data, self.strides)
+
+    def __dlpack_device__(self):
+        return dlpack.CUDA, self.data.device_id
+
+    def __dlpack__(self, *, stream=None, max_version=None):
+        codes = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6, "V": 4 if self.dtype.name == "bfloat16" else None}
+        if (code := codes[self.dtype.kind]) is None:
+            raise BufferError("dtype is not supported for dlpack export")
+        size = self.dtype.itemsize
+        (holder := (ctypes.c_uint8 * size)()).array = self
+        capsule = np.ndarray(self.shape, f"u{size}", holder, 0, [0] * len(self.shape)).__dlpack__(
+            max_version=max_version
+        )
+        tensor, _ = dlpack.contents(capsule)
+        tensor.data, tensor.code = self.data.ptr, code
+        tensor.device_type, tensor.device_id = self.__dlpack_device__()
+        for axis, stride in enumerate(self.strides):
+            tensor.strides[axis] = stride % 2**64 // size
+        return capsule
+
+
 class MockCuda(MockGraphs):
     """Two GPUs. The context of GPU n is n + 1."""
 
@@ -88,9 +122,14 @@ class MockCuda(MockGraphs):
         super().__init__()
         self.checks_arguments = not cupy.cuda.is_available()
         self.module = SimpleNamespace(
+            ndarray=MockArray,
             cuda=SimpleNamespace(
-                runtime=Binding(RUNTIME, self), driver=Binding(DRIVER, self), nvrtc=cupy.cuda.nvrtc
-            )
+                runtime=Binding(RUNTIME, self),
+                driver=Binding(DRIVER, self),
+                nvrtc=cupy.cuda.nvrtc,
+                UnownedMemory=cupy.cuda.UnownedMemory,
+                MemoryPointer=cupy.cuda.MemoryPointer,
+            ),
         )
         self.driver = DriverBinding(bindings, self)
         self.tensor_maps = MockTensorMaps(self)

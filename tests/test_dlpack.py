@@ -3,15 +3,17 @@
 import copy
 import gc
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import ep_cuda
-from ep_cuda.device import dlpack
-from tests.harness import assert_same
+from ep_cuda.core.dtypes import STORABLE
+from ep_cuda.device import dlpack, gpu
+from tests.harness import as_bytes, assert_same
 from tests.mock_cupy import MockCuda
-from tests.models import build, random
+from tests.models import build, dtypes, random
 
 WIDE = random((12, 40))
 
@@ -149,3 +151,53 @@ def test_what_cannot_be_taken_is_refused_by_name(cuda):
         with pytest.raises(ep_cuda.Error, match=message):
             session.run(None, {"x": x}, donate=donate)
     assert_same(session.run(None, {"x": frozen}), [-WIDE])
+
+
+# DLDataTypeCode in dlpack.h. The types that are narrower than a byte would have to be packed.
+CODES = {f"{kind}{bits}": code for code, kind in enumerate(["int", "uint"]) for bits in (8, 16, 32, 64)}
+CODES |= {"float16": 2, "float32": 2, "float64": 2, "bfloat16": 4, "bool": 6, "float8_e4m3fn": 10}
+CODES |= {"float8_e4m3fnuz": 11, "float8_e5m2": 12, "float8_e5m2fnuz": 13, "float8_e8m0fnu": 14}
+
+
+@pytest.fixture(params=["mock", pytest.param("real", marks=pytest.mark.gpu)])
+def cupy(request):
+    if request.param == "mock":
+        request.getfixturevalue("cuda")
+    return gpu.import_cupy()
+
+
+def identity(dtype, provider="cuda"):
+    x = np.arange(1, 7).astype(dtype)
+    return ep_cuda.InferenceSession(build("y = Identity(x)", {"x": x}, opset=25), provider), x
+
+
+@pytest.mark.parametrize("options", [{}, {"max_version": (1, 1)}], ids=["old", "versioned"])
+def test_each_dtype_is_lent_under_its_own_code_or_refused(cupy, options):
+    for session in session_for(), identity("float32", "emulator")[0]:
+        for dtype in STORABLE:
+            array = session.to_device(np.ones((2, 3), dtype))
+            if dtype.name not in CODES:
+                with pytest.raises(BufferError, match=f"packs {dtype}"):
+                    array.__dlpack__(**options)
+                continue
+            tensor, _ = dlpack.contents(capsule := array.__dlpack__(**options))
+            assert (tensor.code, tensor.bits, tensor.lanes) == (CODES[dtype.name], 8 * dtype.itemsize, 1)
+            assert (tensor.shape[:2], tensor.strides[:2]) == ([2, 3], [3, 1])
+            del capsule
+
+
+@pytest.mark.parametrize("step", [1, -1])
+@pytest.mark.parametrize("dtype", dtypes(CODES, ["float64", "bfloat16", "float8_e4m3fn", "float8_e5m2"]))
+def test_cupys_arrays_of_each_dtype_are_read_in_both_directions(cupy, dtype, step):
+    session, x = identity(dtype)
+    held = session.to_device(x)
+    memory = cupy.cuda.UnownedMemory(held._holding.address, x.nbytes, held, 0)
+    first = cupy.cuda.MemoryPointer(memory, 0 if step > 0 else x.nbytes - x.itemsize)
+    fed = cupy.ndarray(x.shape, x.dtype, first, (step * x.itemsize,))
+    assert as_bytes(session.run(None, {"x": fed})) == as_bytes([x[::step]])
+
+
+def test_an_array_without_dlpack_gets_the_remedy(cuda):
+    interface = {"shape": WIDE.shape, "typestr": "<f4", "data": (256, False), "version": 3}
+    with pytest.raises(ep_cuda.Error, match=r"'x' is on a GPU.*cupy.asarray"):
+        session_for().run(None, {"x": SimpleNamespace(__cuda_array_interface__=interface)})

@@ -1,5 +1,6 @@
 """Tensors that stay in device memory between runs."""
 
+import math
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -7,7 +8,10 @@ import numpy as np
 from ep_cuda.core.dtypes import Array, DType
 from ep_cuda.core.errors import InputError
 from ep_cuda.core.tensor import Buffer, Tensor
-from ep_cuda.device.interface import Device, Lent
+from ep_cuda.device import dlpack
+from ep_cuda.device.interface import Device, Lent, Stream
+
+_MOST_ZEROS_UPLOADED = 1 << 16
 
 
 class Form(NamedTuple):
@@ -23,11 +27,12 @@ class Form(NamedTuple):
 class Holding:
     """Keeps the device memory at `address` alive."""
 
-    __slots__ = ("__weakref__", "address", "consumers", "device", "is_read_only", "owner")
+    __slots__ = ("__weakref__", "address", "consumers", "device", "has_clear_room", "is_read_only", "owner")
 
     def __init__(self, device: Device, address: int, owner: object, is_read_only: bool = False) -> None:
         self.device, self.address, self.owner, self.is_read_only = device, address, owner, is_read_only
         self.consumers: set[int | None] = set()  # the streams that it was lent to, as DLPack names them
+        self.has_clear_room = False  # whether a cache's spare rows are free of the memory's earlier use
 
 
 class DeviceArray:
@@ -85,13 +90,39 @@ class DeviceArray:
 
     def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
         """A run returns only once its work is done, so the consumer's stream need not wait."""
-        holding, (dtype, strides, offset, nbytes, _) = self._held(), self._form
+        holding, (dtype, strides, offset, nbytes, room) = self._held(), self._form
+        if room and not holding.has_clear_room:
+            self._clear_room(holding, *room)
         holding.consumers.add(stream)
         steps = tuple(stride * dtype.itemsize for stride in strides)
         lent = Lent(holding, holding.address, nbytes, offset * dtype.itemsize, dtype, self._shape, steps)
-        return holding.device.export(lent, options)
+        return dlpack.lend(dtype, lambda passed: holding.device.export(lent._replace(dtype=passed), options))
+
+    def _clear_room(self, holding: Holding, axis: int, capacity: int) -> None:
+        """The spare rows lie between the elements, so a consumer has them: torch.save would write them."""
+        row = math.prod(self._shape[axis + 1 :]) * self.dtype.itemsize
+        used, pitch = self._shape[axis] * row, capacity * row
+        stream = holding.device.create_stream()
+        clear(stream, holding.address + used, pitch - used, math.prod(self._shape[:axis]), pitch)
+        holding.has_clear_room = True
 
     def _held(self) -> Holding:
         if self._holding is None:
             raise InputError("This array was donated to a run. Use the outputs of that run instead.")
         return self._holding
+
+
+def clear(stream: Stream, address: int, nbytes: int, runs: int = 1, pitch: int = 0) -> None:
+    """Zeroes `runs` runs of `nbytes`, and waits. Each copy on the device doubles what is done."""
+    if not (nbytes and runs):
+        return
+    zeros = np.zeros(done := min(nbytes, _MOST_ZEROS_UPLOADED), np.uint8)
+    stream.upload(address, zeros)
+    while done < nbytes:
+        stream.copy(address + done, address, min(done, nbytes - done))
+        done *= 2
+    done = 1
+    while done < runs:
+        stream.copy_rows((address + done * pitch, pitch), (address, pitch), nbytes, min(done, runs - done))
+        done *= 2
+    stream.synchronize()

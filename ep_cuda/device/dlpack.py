@@ -1,11 +1,16 @@
-"""Reads another library's device array through DLPack. The structs are those of dlpack.h, version 1."""
+"""Borrows and lends arrays through DLPack. The structs are those of dlpack.h, version 1.
+
+NumPy and CuPy refuse most types of ml_dtypes, and CuPy calls float8_e5m2 an IEEE float of 8 bits. So those types
+pass through them as unsigned integers.
+"""
 
 import ctypes
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ep_cuda.core.dtypes import BFLOAT16, BOOL, FLOATS, INTEGERS, DType
+from ep_cuda.core.dtypes import BFLOAT16, BOOL, FLOATS, INTEGERS, NARROW, DType
 from ep_cuda.core.tensor import dense_strides
 
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
@@ -21,6 +26,7 @@ _DTYPES: dict[tuple[int, int], DType] = {
     (4, 16): BFLOAT16,
     (6, 8): BOOL,
 }
+_EXTENSION_CODES = {dtype: code for (code, _), dtype in _DTYPES.items() if code == 4 or code in _FLOAT8_CODES}
 
 
 class DLTensor(ctypes.Structure):
@@ -82,6 +88,31 @@ class Capsule:
 def borrow(array: Any, stream: int | None) -> Borrowed:
     """The producer makes `stream` wait for its own work on the array. Raises BufferError if it cannot."""
     try:
+        return _borrow(array, stream)
+    except BufferError:
+        dtype = getattr(array, "dtype", None)
+        if not (isinstance(dtype, np.dtype) and dtype in _EXTENSION_CODES and hasattr(array, "view")):
+            raise
+    return _borrow(array.view(_unsigned(dtype)), stream)._replace(dtype=dtype)
+
+
+def lend(dtype: DType, export: Callable[[DType], object]) -> object:
+    """A capsule of `dtype`. `export` makes one of the same bytes, in the type that it is given."""
+    if dtype in NARROW and dtype not in _EXTENSION_CODES:
+        raise BufferError(f"DLPack packs {dtype}, but here each element has a byte. Use numpy(), or a Cast.")
+    if dtype not in _EXTENSION_CODES:
+        return export(dtype)
+    capsule = export(_unsigned(dtype))
+    contents(capsule)[0].code = _EXTENSION_CODES[dtype]
+    return capsule
+
+
+def _unsigned(dtype: DType) -> DType:
+    return np.dtype(f"u{dtype.itemsize}")
+
+
+def _borrow(array: Any, stream: int | None) -> Borrowed:
+    try:
         capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
     except TypeError:  # as the protocol prescribes for producers from before version 1
         capsule = array.__dlpack__(stream=stream)
@@ -91,6 +122,8 @@ def borrow(array: Any, stream: int | None) -> Borrowed:
         raise BufferError(f"its DLPack type, code {tensor.code} with {tensor.bits} bits, is not supported")
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else dense_strides(shape)
+    # CuPy 14.0 divides a negative stride by the item's size as if it were unsigned.
+    strides = tuple(ctypes.c_int64(stride * dtype.itemsize).value // dtype.itemsize for stride in strides)
     address = (tensor.data or 0) + tensor.byte_offset
     return Borrowed(capsule, address, dtype, shape, strides, bool(flags & _READ_ONLY))
 

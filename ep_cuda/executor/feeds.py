@@ -69,6 +69,8 @@ def convert_feed(port: Port, fed: Any, adopt: Adopt) -> Any:
 def host_array(subject: str, fed: Any) -> Array:
     if isinstance(fed, np.ma.MaskedArray) and fed.dtype.names is None and np.ma.is_masked(fed):
         raise InputError(f"{subject} has masked elements. Give them a value with filled().")
+    if not hasattr(fed, "__array__") and hasattr(fed, "__cuda_array_interface__"):
+        raise InputError(f"{subject} is on a GPU, where only DLPack is read. Feed cupy.asarray() of it.")
     try:
         if not hasattr(fed, "__array__") and hasattr(fed, "__dlpack__"):
             return np.from_dlpack(fed)

@@ -15,7 +15,7 @@ from ep_cuda.core.arrays import flattened
 from ep_cuda.core.dtypes import ONNX_CODES, ONNX_DTYPES, STORABLE, Array, DType, bit_width
 from ep_cuda.core.tensor import dense_strides
 from ep_cuda.device import dlpack
-from ep_cuda.device.arrays import DeviceArray, Form
+from ep_cuda.device.arrays import DeviceArray, Form, clear
 from ep_cuda.device.interface import Device
 from ep_cuda.executor.array_pool import ArrayPool
 from ep_cuda.executor.device_feeds import adopt, array_of
@@ -41,6 +41,12 @@ class Gpu:
             holding = self._arrays.take(nbytes, self._stream)
             self._stream.synchronize()
         return DeviceArray(holding, Form(dtype, dense_strides(shape), 0, nbytes), shape)
+
+    def zeros(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
+        array = self.empty(shape, dtype)
+        with self._lock:
+            clear(self._stream, address_of(array), nbytes_of(array))
+        return array
 
     def borrow(self, array: Any) -> DeviceArray:
         with self._lock:

@@ -34,7 +34,9 @@ class OrtValue:
         array = array.astype(dtype_of(array.dtype.newbyteorder("=")), copy=False)
         if device_type == "cpu":
             return cls(array.view())  # its owner may give the array another shape
-        value = cls.ortvalue_from_shape_and_type(array.shape, array.dtype, device_type, device_id)
+        with translating(RuntimeError):
+            gpu = find_gpu(device_type, device_id)
+            value = cls((gpu or np).empty(array.shape, array.dtype), gpu)
         value.update_inplace(array)
         return value
 
@@ -56,12 +58,12 @@ class OrtValue:
         vendor_id: int = -1,
         memory_info: OrtMemoryInfo | None = None,
     ) -> Self:
-        """Its contents are undefined. `element_type` is a NumPy type or an ONNX code."""
+        """It holds zeros. `element_type` is a NumPy type or an ONNX code."""
         if memory_info is not None:
             device_type, device_id = "cuda" if memory_info.name == "Cuda" else "cpu", memory_info.device_id
         with translating(RuntimeError):
             gpu = find_gpu(device_type, device_id)
-            return cls((gpu or np).empty(shape_of(shape), dtype_of(element_type)), gpu)
+            return cls((gpu or np).zeros(shape_of(shape), dtype_of(element_type)), gpu)
 
     @classmethod
     def from_dlpack(cls, data: Any, is_bool_tensor: bool = False) -> Self:
@@ -146,7 +148,9 @@ class OrtValue:
         return np.array(self._tensor, dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self._tensor.__dlpack__(**options)
+        if isinstance(tensor := self._tensor, DeviceArray):
+            return tensor.__dlpack__(**options)
+        return dlpack.lend(tensor.dtype, lambda passed: tensor.view(passed).__dlpack__(**options))
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._tensor.__dlpack_device__()

@@ -61,6 +61,15 @@ def test_a_value_on_the_host_shares_its_memory():
         make.ortvalue_from_numpy(array).update_inplace(X)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_types_that_numpy_cannot_lend_pass_through_dlpack(dtype):
+    array, make = X.astype(dtype), ep_cuda.ort.OrtValue
+    for source in array, make.ortvalue_from_numpy(array), make.ortvalue_from_numpy(array).to_dlpack():
+        value = make.from_dlpack(source)
+        assert value.data_ptr() == array.ctypes.data
+        assert_same(value.numpy(), array)
+
+
 def test_a_values_shape_is_its_own():
     value = ep_cuda.ort.OrtValue.ortvalue_from_numpy(array := X.copy())
     array.resize(12, refcheck=False)
