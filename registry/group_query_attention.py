@@ -2,7 +2,7 @@
 
 The presents are as long as the past or as total_sequence_length, whichever is more. So a cache either grows,
 or is one buffer of fixed length that fills up. The rows after a sequence's new tokens are zeros, as in
-onnxruntime. Only a donated past keeps its own there, since clearing them would cost each token the whole cache.
+onnxruntime. Only a donated past keeps its own there, or each token would cost the whole cache.
 """
 
 import math

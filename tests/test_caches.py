@@ -165,7 +165,7 @@ def test_the_new_rows_may_be_fewer_than_the_symbolic_shapes_say(provider):
         assert_same(present.numpy(), np.concatenate([rows(3), rows(count, 1)[:, :, count - 4 :]], 2))
 
 
-def test_a_mask_that_falls_behind_a_second_cache_is_refused(provider):
+def test_a_mask_may_fall_behind_a_second_cache(provider):
     inputs = {"past": rows(1), "other": rows(1), "new": rows(1), "mask": np.ones((2, 1), np.int64)}
     shapes = SHAPES | {"other": [2, 3, "m", 8], "mask": [2, "m"]}
     nodes = APPEND + "longer = Concat<axis=2>(other, new) y = Gather<axis=1>(mask, last)"
@@ -175,8 +175,8 @@ def test_a_mask_that_falls_behind_a_second_cache_is_refused(provider):
     feeds = {"new": rows(1), "mask": np.ones((2, 9), np.int64)}
     caches = {"past": session.to_device(rows(3)), "other": session.to_device(rows(9))}
     caches = dict(zip(caches, session.run(None, feeds | caches, donate=caches), strict=False))
-    with pytest.raises(ep_cuda.Error, match="Size 'm' is 10"):
-        session.run(None, feeds | caches, donate=caches)
+    _, longer, y = session.run(None, feeds | caches | {"mask": np.arange(18).reshape(2, 9)}, donate=caches)
+    assert_same([longer.numpy(), y.ravel()], [np.concatenate([rows(9), rows(1), rows(1)], 2), i64([8, 17])])
 
 
 def test_a_transposed_cache_stays_on_the_device(provider):

@@ -151,7 +151,10 @@ def test_arrays_as_people_pass_them(session, disguise):
         ({"left": X.astype(float), "right": X}, "'left' must have dtype float32, but has float64.*astype"),
         ({"left": X[0], "right": X}, r"'left' must have shape \['n', 3\], but has \[3\]"),
         ({"left": X[:, :2], "right": X}, r"'left' must have shape \['n', 3\], but has \[2, 2\]"),
-        ({"left": X, "right": X[:1]}, "Size 'n' is 2 in input 'left' but 1 in input 'right'"),
+        (
+            {"left": X, "right": X[[0, 1, 0]]},
+            "broadcast.* Size 'n' is 2 in input 'left' but 3 in input 'right'",
+        ),
         ({"left": X, "right": X[:, :2]}, r"node 'y' \(Add\).*do not broadcast"),
         ({"left": [[1, 2], [3]], "right": X}, "'left' cannot be made a NumPy array"),
         ({"left": "text", "right": X}, "'left' must have dtype float32"),

@@ -1,4 +1,4 @@
-"""No result holds bytes that an earlier request left in the arena, the staging buffer or the pool of arrays."""
+"""No result holds bytes that an earlier request left in the arena, the staging buffer or the array pool."""
 
 import numpy as np
 import onnx

@@ -19,19 +19,20 @@ _DEFAULT_SIZE = 1
 
 
 def choose_shapes(model: Model, fed: Mapping[str, Any], requests: Sequence[str]) -> dict[str, Shape]:
-    """A named size follows from an option, or from any input that has it."""
+    """A named size follows from an option, or from the first input that has it."""
     needed = [
         port
         for port in model.inputs.values()
         if port.name not in fed and port.value not in model.constants and not port.type.optional
     ]
-    shapes, sizes = _read_requests(model, needed, requests)
+    shapes, requested = _read_requests(model, needed, requests)
     known = {name: value.shape for name, value in fed.items() if isinstance(value, np.ndarray)}
     for name, shape in shapes.items():
         if name in fed and known.get(name) != shape:
             raise InputError(f"--shape gives {name!r} the shape {list(shape)}, but its --input has another.")
+    sizes = requested
     for name, shape in (known | shapes).items():
-        _bind(model.inputs[name], shape, sizes)
+        sizes = _bind(model.inputs[name], shape, requested) | sizes
 
     assumed: dict[str, None] = {}
 
@@ -39,7 +40,7 @@ def choose_shapes(model: Model, fed: Mapping[str, Any], requests: Sequence[str])
         if isinstance(declared, int):
             return declared
         if declared in sizes:
-            return sizes[declared][0]
+            return sizes[declared]
         if declared and len(terms := _terms(declared)) > 1:
             return sum(int(term) if term.isdecimal() else size_of(term, port) for term in terms)
         assumed[repr(declared) if declared else f"the unnamed sizes of {port.name!r}"] = None
@@ -61,12 +62,12 @@ def _terms(size: str) -> list[str]:
 
 def _read_requests(
     model: Model, needed: Sequence[Port], requests: Sequence[str]
-) -> tuple[dict[str, Shape], dict[str, tuple[int, str]]]:
-    """Shapes by input, and named sizes with what decided them."""
+) -> tuple[dict[str, Shape], dict[str, int]]:
+    """Shapes by input, and sizes by name."""
     declared = [size for port in model.inputs.values() for size in port.shape or () if isinstance(size, str)]
     named = [*declared, *(term for size in declared for term in _terms(size) if not term.isdecimal())]
     shapes: dict[str, Shape] = {}
-    sizes: dict[str, tuple[int, str]] = {}
+    sizes: dict[str, int] = {}
     given: dict[str, Shape] = {}
     for request in requests:
         for name, written in _assignments(request, needed, [*model.inputs, *named]):
@@ -74,7 +75,7 @@ def _read_requests(
             if (earlier := given.setdefault(name, shape)) != shape:
                 raise InputError(f"{name!r} is given twice: as {list(earlier)} and as {list(shape)}.")
             if name in named and len(shape) == 1:
-                sizes[name] = shape[0], "the options"
+                sizes[name] = shape[0]
             elif name in model.inputs:
                 shapes[name] = shape
             elif name in named:
@@ -106,15 +107,16 @@ def _assignments(request: str, needed: Sequence[Port], names: Sequence[str]) -> 
         )
 
 
-def _bind(port: Port, shape: Shape, sizes: dict[str, tuple[int, str]]) -> None:
+def _bind(port: Port, shape: Shape, requested: Mapping[str, int]) -> dict[str, int]:
+    """The named sizes of an input of this shape."""
     if port.shape is None:
-        return
+        return {}
     pairs = list(zip(port.shape, shape, strict=False))
     if len(shape) != len(port.shape) or any(isinstance(size, int) and size != given for size, given in pairs):
         raise InputError(
             f"Input {port.name!r} must have shape {list(port.shape)}, but is given {list(shape)}."
         )
     for size, given in pairs:
-        if isinstance(size, str) and sizes.setdefault(size, (given, f"input {port.name!r}"))[0] != given:
-            first, source = sizes[size]
-            raise InputError(f"Size {size!r} is {first} in {source} but {given} in input {port.name!r}.")
+        if isinstance(size, str) and (asked := requested.get(size, given)) != given:
+            raise InputError(f"Size {size!r} is {asked} in the options but {given} in input {port.name!r}.")
+    return {size: given for size, given in pairs if isinstance(size, str)}

@@ -1,7 +1,7 @@
 """Borrows and lends arrays through DLPack. The structs are those of dlpack.h, version 1.
 
-NumPy and CuPy refuse most types of ml_dtypes, and CuPy calls float8_e5m2 an IEEE float of 8 bits. So those types
-pass through them as unsigned integers.
+NumPy and CuPy refuse most types of ml_dtypes, and CuPy calls float8_e5m2 an IEEE float of 8 bits. So those
+types pass through them as unsigned integers.
 """
 
 import ctypes

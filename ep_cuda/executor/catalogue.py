@@ -10,19 +10,20 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ep_cuda.core.errors import InputError, OutOfMemoryError
+from ep_cuda.core.errors import InputError, ModelError, OutOfMemoryError
 from ep_cuda.core.sizes import Undecided
 from ep_cuda.core.tensor import Value
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.executor import results
 from ep_cuda.executor.analysis import Analysis
+from ep_cuda.executor.declared_shapes import Breach, DeclaredShapes
 from ep_cuda.executor.feeds import admit, check_names, describe, stand_in
 from ep_cuda.executor.program import Frontier, Pause, Route, Segment, SegmentCache
 from ep_cuda.executor.request import Request
 from ep_cuda.executor.specialise import specialise
 from ep_cuda.executor.weights import Weights
 from ep_cuda.graph.facts import Task
-from ep_cuda.graph.model import Model
+from ep_cuda.graph.model import Model, Port
 from ep_cuda.graph.passes.constant_folding import Evaluate
 from ep_cuda.providers.interface import DeviceProvider, HostProvider
 
@@ -53,7 +54,9 @@ class Catalogue:
             name for name, port in model.inputs.items() if port.value in model.constants
         )
         self._tensors = Weights()
-        self._analyses: dict[frozenset[str], Analysis] = {}
+        self._analyses: dict[tuple[frozenset[str], Breach | None], Analysis] = {}
+        self.declared_shapes: dict[Analysis, DeclaredShapes] = {}
+        self.scalars_take_arrays = False
         self._routes: dict[tuple[Any, ...], Route] = {}
         self._reported_fallbacks: set[object] = set()
         self._unstretchable: collections.deque[Hashable] = collections.deque(maxlen=_REMEMBERED_REFUSALS)
@@ -64,15 +67,17 @@ class Catalogue:
         twin.segments, twin._settings = SegmentCache(), replace(self._settings, device_provider=provider)
         return twin
 
-    def route(self, names: Sequence[str] | None, feeds: Mapping[str, Any]) -> Route:
-        key = tuple(names or ()), *feeds
+    def route(
+        self, names: Sequence[str] | None, feeds: Mapping[str, Any], breach: Breach | None = None
+    ) -> Route:
+        key = tuple(names or ()), breach, *feeds
         route = self._routes.get(key)
         if route is not None:
             return route
         check_names(feeds, self.model.inputs, "input")
         check_names(names or (), self.model.outputs, "output")
         outputs = [self.model.outputs[name].value for name in names] if names else self.model.returned
-        analysis = self._analysis(self._defaulted.intersection(feeds))
+        analysis = self._analysis(self._defaulted.intersection(feeds), breach)
         # Feeds in another order, or with an empty optional left out, share a route and its programs.
         known = (r for r in self._routes.values() if r.analysis is analysis and r.outputs == tuple(outputs))
         route = next(known, None) or Route(analysis, analysis.tasks, outputs, analysis.unfused_tasks)
@@ -139,16 +144,29 @@ class Catalogue:
         self.model.source.check()
         return specialise(frontier, arrivals, self._settings.device_provider, self._settings.inplace)
 
-    def _analysis(self, overridden: frozenset[str]) -> Analysis:
+    def _analysis(self, overridden: frozenset[str], breach: Breach | None) -> Analysis:
         """An input with a default is a constant unless it is fed."""
-        if overridden not in self._analyses:
+        if (key := (overridden, breach)) not in self._analyses:
             model, settings = self.model, self._settings
             model.source.check()
             ports = [
                 p for name, p in model.inputs.items() if name in overridden or name not in self._defaulted
             ]
-            analysis = Analysis(
-                model,
+            analysis = self._analyse(list(map(breach.loosened, ports)) if breach else ports)
+            tasks = Route(analysis, analysis.tasks, model.returned).fallbacks()
+            fallbacks = [task for task in tasks if task.node not in self._reported_fallbacks]
+            if fallbacks and settings.device_provider:
+                settings.on_fallback(fallbacks)
+                self._reported_fallbacks.update(task.node for task in fallbacks)
+            self.declared_shapes[analysis] = DeclaredShapes(analysis.ports)
+            self._analyses[key] = analysis
+        return self._analyses[key]
+
+    def _analyse(self, ports: Sequence[Port]) -> Analysis:
+        settings = self._settings
+        try:
+            return Analysis(
+                self.model,
                 ports,
                 settings.device_provider,
                 settings.host_provider,
@@ -157,10 +175,8 @@ class Catalogue:
                 self._evaluate,
                 settings.half,
             )
-            tasks = Route(analysis, analysis.tasks, model.returned).fallbacks()
-            fallbacks = [task for task in tasks if task.node not in self._reported_fallbacks]
-            if fallbacks and settings.device_provider:
-                settings.on_fallback(fallbacks)
-                self._reported_fallbacks.update(task.node for task in fallbacks)
-            self._analyses[overridden] = analysis
-        return self._analyses[overridden]
+        except ModelError:
+            if not DeclaredShapes(ports).repeats_names:
+                raise
+        # The sizes of one name may be unable to agree, as a cache's and its mask's are.
+        return self._analyse(list(map(Breach(names=True).loosened, ports)))

@@ -15,6 +15,7 @@ from ep_cuda.core.errors import ModelError
 from ep_cuda.core.limits import FOLDED_BYTES, Allowance
 from ep_cuda.core.sizes import Expr, Size, Undecided, symbol
 from ep_cuda.core.tensor import TensorSequence, Value
+from ep_cuda.executor.declared_shapes import is_name
 from ep_cuda.graph.definitions import declaration_of, defining_model
 from ep_cuda.graph.facts import (
     LARGEST_FOLD_BYTES,
@@ -276,9 +277,7 @@ def _input_facts(ports: Collection[Port]) -> Iterator[tuple[ir.Value, Fact]]:
         if isinstance(declared, int):
             return declared
         fresh = symbol(next(numbers))
-        # Some exporters write "?", "-1" or "None" to mean unnamed.
-        is_named = declared and any(map(str.isalpha, declared)) and declared.lower() not in ("none", "null")
-        return named.setdefault(str(declared), fresh) if is_named else fresh
+        return named.setdefault(str(declared), fresh) if is_name(declared) else fresh
 
     for port in ports:
         is_shaped = port.shape is not None and port.type.is_tensor

@@ -20,7 +20,7 @@ from ep_cuda.executor.device_feeds import arrays_in, spend
 from ep_cuda.executor.feeds import check_names
 from ep_cuda.executor.host_work import compute_fallback
 from ep_cuda.executor.program import Segment, SegmentCache
-from ep_cuda.executor.reception import Stakes, receive
+from ep_cuda.executor.reception import Stakes, convert_feeds, receive
 from ep_cuda.executor.report import Report
 from ep_cuda.executor.request import Request
 from ep_cuda.executor.run import Watcher
@@ -132,10 +132,13 @@ class Executor:
 
         return self._turns.take(measure)
 
-    def configure(self, *, replays: bool = True, caller_stream: int | None = None) -> None:
-        """Whether recurring runs become graphs, and a stream whose work each run waits for."""
+    def configure(
+        self, *, replays: bool = True, caller_stream: int | None = None, scalars_take_arrays: bool = False
+    ) -> None:
+        """`replays` makes graphs of recurring runs. Each run waits for the work on `caller_stream`."""
 
-        def apply(_: Catalogue, context: Context | None) -> None:
+        def apply(catalogue: Catalogue, context: Context | None) -> None:
+            catalogue.scalars_take_arrays = scalars_take_arrays
             if context:
                 context.replays, context.caller_stream = replays, caller_stream
 
@@ -175,7 +178,8 @@ def _run(
         if donate and context:
             spend(_donated(feeds, donate))
         return outputs
-    except BaseException:
+    except BaseException as error:
+        request.add_likely_cause(error)
         # What no launch has overwritten is still good, such as the rows that a cache had.
         lost = {id(request.run.values[index]) for index in request.run.overwritten}
         spend(array for array in _donated(feeds, donate) if id(array) in lost)
@@ -191,12 +195,16 @@ def _path(
 ) -> list[Segment]:
     """The segments that a run would take. They run only if that depends on data."""
     request = _request(catalogue, context, None, feeds, donate, on_device, Stakes.PLAN)
-    with contextlib.suppress(Undecided):
-        return list(catalogue.foresee(catalogue.program(request), request.run.values))
-    path: list[Segment] = []
-    request = _request(catalogue, context, None, feeds, donate, on_device, Stakes.COPIES)
-    _walk(catalogue, context, request, path=path)
-    return path
+    try:
+        with contextlib.suppress(Undecided):
+            return list(catalogue.foresee(catalogue.program(request), request.run.values))
+        path: list[Segment] = []
+        request = _request(catalogue, context, None, feeds, donate, on_device, Stakes.COPIES)
+        _walk(catalogue, context, request, path=path)
+        return path
+    except InputError as error:
+        request.add_likely_cause(error)
+        raise
 
 
 def _request(
@@ -215,8 +223,13 @@ def _request(
         staying = frozenset(model.outputs[name].value for name in on_device)
     check_names(donate, model.inputs, "input")
     donated = frozenset(donate)
-    values, growth = receive(route.analysis, feeds, donated, context, stakes)
-    return Request(route, values, donated, staying if context else frozenset(), growth)
+    values, has_device_arrays = convert_feeds(route.analysis.ports, feeds, context)
+    declared, disagreement, growth = catalogue.declared_shapes[route.analysis], "", None
+    if breach := declared.breach(values, catalogue.scalars_take_arrays):
+        route, disagreement = catalogue.route(names, feeds, breach), declared.disagreement(values)
+    if context and (has_device_arrays or (donated and stakes is not Stakes.REAL)):
+        growth = receive(route.analysis, values, donated, context, stakes)
+    return Request(route, values, donated, staying if context else frozenset(), growth, disagreement)
 
 
 def _walk(

@@ -147,7 +147,6 @@ def _numbers(name: str, fed: Any, array: Array, dtype: DType) -> Array:
 def bind_sizes(analysis: Analysis, values: Sequence[Any]) -> Bindings:
     """Check the feeds' shapes against the declared ones, and give each symbol its size."""
     bindings: Bindings = {}
-    bound_by: dict[str, str] = {}
     for port, array in zip(analysis.ports, values, strict=True):
         shape = analysis.facts[port.value].shape
         if shape is None:
@@ -161,14 +160,9 @@ def bind_sizes(analysis: Analysis, values: Sequence[Any]) -> Bindings:
                 f"Input {port.name!r} must have shape {declared}, but has {list(array.shape)}. "
                 "Reshape it to fit."
             )
-        for size, name, actual in zip(shape, declared, array.shape, strict=True):
-            if isinstance(size, Expr):
-                first = bound_by.setdefault(size.text, port.name)
-                if bindings.setdefault(size.text, actual) != actual:
-                    raise InputError(
-                        f"Size {name!r} is {bindings[size.text]} in input {first!r} but {actual} in input "
-                        f"{port.name!r}, of shape {list(array.shape)}. Make them agree."
-                    )
+        bindings |= {
+            size.text: n for size, n in zip(shape, array.shape, strict=True) if isinstance(size, Expr)
+        }
     return bindings
 
 

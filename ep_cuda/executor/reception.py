@@ -1,7 +1,7 @@
 """Turns a call's feeds into the values that its program is given."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import Any
 
@@ -15,6 +15,7 @@ from ep_cuda.executor.context import Context
 from ep_cuda.executor.device_feeds import adopt, check_donations, is_ready
 from ep_cuda.executor.feeds import convert_feed
 from ep_cuda.executor.growth import Growth, copy_rows, grow
+from ep_cuda.graph.model import Port
 
 
 class Stakes(Enum):
@@ -25,15 +26,11 @@ class Stakes(Enum):
     COPIES = "copies on the device stand in for them"
 
 
-def receive(
-    analysis: Analysis,
-    feeds: Mapping[str, Any],
-    donated: frozenset[str],
-    context: Context | None,
-    stakes: Stakes,
-) -> tuple[list[Any], Growth | None]:
-    """A value for each port, with room in the donated caches for what the run appends."""
-    ports, adopted = analysis.ports, []
+def convert_feeds(
+    ports: Sequence[Port], feeds: Mapping[str, Any], context: Context | None
+) -> tuple[list[Any], bool]:
+    """A value for each port, and whether any is on the device."""
+    adopted = []
 
     def take(name: str, fed: Any) -> Array | DeviceArray:
         if context is None:
@@ -52,8 +49,14 @@ def receive(
         else:
             fed = convert_feed(port, fed, take)
         values.append(fed)
-    if context is None or not (adopted or (donated and stakes is not Stakes.REAL)):
-        return values, None
+    return values, bool(adopted)
+
+
+def receive(
+    analysis: Analysis, values: list[Any], donated: frozenset[str], context: Context, stakes: Stakes
+) -> Growth | None:
+    """Puts `values` where the program wants them, with room in the donated caches for what it appends."""
+    ports = analysis.ports
     if donated:
         check_donations(ports, values, donated)
     for number in itertools.compress(itertools.count(), analysis.keyed_inputs):
@@ -65,7 +68,7 @@ def receive(
             if not keyed and ports[number].name in donated:
                 values[number] = _stand_in(values[number], context, stakes)
     if not (donated and analysis.caches.appends):
-        return values, None
+        return None
 
     outgrown: list[DeviceArray] = []
 
@@ -76,7 +79,7 @@ def receive(
         return copy_rows(array, form, context.arrays.take(form.nbytes, context.stream), context.stream)
 
     try:
-        return values, grow(analysis.caches, ports, values, donated, enlarge)
+        return grow(analysis.caches, ports, values, donated, enlarge)
     finally:
         if outgrown:
             context.stream.synchronize()  # before their memory can go

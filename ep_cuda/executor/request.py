@@ -6,6 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ep_cuda.core.errors import InputError
 from ep_cuda.core.sizes import Bindings, Undecided, evaluate
 from ep_cuda.core.tensor import Tensor, Value, dense_strides
 from ep_cuda.device.arrays import DeviceArray, Form
@@ -16,7 +17,7 @@ from ep_cuda.executor.run import Run
 
 
 class Request:
-    __slots__ = ("_donated", "_on_device", "_route", "_values", "growth", "key", "run")
+    __slots__ = ("_disagreement", "_donated", "_on_device", "_route", "_values", "growth", "key", "run")
 
     def __init__(
         self,
@@ -25,10 +26,11 @@ class Request:
         donated: frozenset[str] = frozenset(),
         on_device: frozenset[ir.Value] = frozenset(),
         growth: Growth | None = None,
+        disagreement: str = "",
     ) -> None:
         """`values` has one entry for each port. With `growth`, the key leaves out the caches' length."""
         self._route, self._values, self._donated, self._on_device = route, values, donated, on_device
-        self.growth, self.run = growth, Run()
+        self.growth, self.run, self._disagreement = growth, Run(), disagreement
         met = self.run.values
         described = [
             describe(v, keyed, met) for v, keyed in zip(values, route.analysis.keyed_inputs, strict=True)
@@ -46,6 +48,11 @@ class Request:
                     kind = kind.dtype, kind.offset  # the rest follows from the shape
                 described[port] = kind, growth.describe(port, shape), *elements
         self.key: Hashable = route, donated, on_device, *described
+
+    def add_likely_cause(self, error: BaseException) -> None:
+        """Sizes of one name may differ, but if a node then complains, they were probably meant to agree."""
+        if self._disagreement and isinstance(error, InputError):
+            error.args = (f"{error} {self._disagreement}",)
 
     def frontier(self, stretched: bool) -> tuple[Frontier, Mapping[ir.Value, Value]]:
         """The start of a program, and its inputs. If `stretched`, it is for all of the growth's lengths."""

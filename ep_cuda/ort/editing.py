@@ -1,11 +1,9 @@
 """What SessionOptions change in a model before it is loaded, and the copy that they may ask for."""
 
-import collections
 import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -13,7 +11,6 @@ import onnx_ir as ir
 
 from ep_cuda.core.dtypes import ONNX_DTYPES, Array
 from ep_cuda.graph.load import load_model
-from ep_cuda.graph.model import Model
 from ep_cuda.graph.source import ModelSource, Source
 from ep_cuda.ort.exceptions import bad_argument, unsupported
 from ep_cuda.ort.options import SessionOptions
@@ -76,42 +73,6 @@ def _with_sizes(source: Source, options: SessionOptions) -> Source:
                 )
             size.dim_value = given
     return replace(source, skeleton=proto.SerializeToString())
-
-
-def relaxed(model: Model, feeds: Mapping[str, Any]) -> Source | None:
-    """The model without those of its declarations that the feeds break and onnxruntime would let pass.
-
-    They are that sizes of one name are equal, and that an input is a scalar. None if the feeds break neither.
-    """
-    sizes: dict[str, set[int]] = collections.defaultdict(set)
-    not_scalars = set()
-    for name, port in model.inputs.items():
-        if port.shape is None or not port.type.is_tensor or (shape := _shape(feeds.get(name))) is None:
-            continue
-        if len(shape) == len(port.shape):
-            for declared_size, size in zip(port.shape, shape, strict=True):
-                if isinstance(declared_size, str):
-                    sizes[declared_size].add(size)
-        elif not port.shape:
-            not_scalars.add(name)
-    unequal = {name for name, found in sizes.items() if len(found) > 1}
-    if not (unequal or not_scalars):
-        return None
-    proto = model.source.proto()
-    for declared in proto.graph.input:
-        if declared.name in not_scalars:
-            declared.type.tensor_type.ClearField("shape")
-        for dimension in declared.type.tensor_type.shape.dim:
-            if dimension.dim_param in unequal:
-                dimension.ClearField("dim_param")
-    return replace(model.source, skeleton=proto.SerializeToString())
-
-
-def _shape(fed: Any) -> tuple[int, ...] | None:
-    try:
-        return tuple(np.shape(fed))
-    except (ValueError, TypeError, RuntimeError):  # the run has said what is wrong with it
-        return None
 
 
 def save(source: Source, options: SessionOptions) -> None:

@@ -1,4 +1,4 @@
-"""The ep-cuda session behind an onnxruntime one. New providers, and some feeds, have it loaded again."""
+"""The ep-cuda session behind an onnxruntime one. New providers have it loaded again."""
 
 import contextlib
 import threading
@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import ep_cuda
-from ep_cuda.core.errors import Error, InputError
+from ep_cuda.core.errors import Error
 from ep_cuda.custom import same_ops
 from ep_cuda.device.arrays import DeviceArray
 from ep_cuda.graph.model import Model
@@ -44,7 +44,7 @@ class Engine:
         return engine
 
     def duplicate(self) -> "Engine":
-        return Engine(self._reopen(self.model.source, self.choice), self.choice, self.description)
+        return Engine(self._reopen(self.choice), self.choice, self.description)
 
     @property
     def model(self) -> Model:
@@ -54,7 +54,7 @@ class Engine:
         """If the new session cannot be made, the old one stays."""
         with self._lock, translating(RuntimeError):
             is_same = choice.settings == self.choice.settings
-            self._take(self.session if is_same else self._reopen(self.model.source, choice), choice)
+            self._take(self.session if is_same else self._reopen(choice), choice)
             if self.profiler and not is_same:
                 self.profiler.restart(self.session._executor)
 
@@ -67,14 +67,13 @@ class Engine:
     ) -> list[Any]:
         if options is not None and not hasattr(options, "terminate"):
             raise bad_argument(f"run_options must be RunOptions or None, not {options!r}.", TypeError)
-        session = self.session
+        executor, profiler = self.session._executor, self.profiler
         try:
-            try:
-                return self._run(session, names, feeds, options, on_device)
-            except InputError:
-                if not self._relax(feeds) and session is self.session:
-                    raise
-            return self._run(self.session, names, feeds, options, on_device)
+            if options is None and profiler is None:
+                return executor.run(names, feeds, (), on_device)
+            should_stop = None if options is None else lambda: options.terminate
+            with profiler.recording() if profiler else contextlib.nullcontext() as watcher:
+                return executor.run(names, feeds, (), on_device, watcher, should_stop)
         except Error as error:
             raise translated(error, RuntimeError) from error
 
@@ -84,36 +83,15 @@ class Engine:
         gpu = memory.gpu_of(settings["provider"], settings["device_id"]) if is_on_device else None
         return OrtValue(result, gpu, next(arg.type for arg in self.description.outputs if arg.name == name))
 
-    def _run(
-        self,
-        session: ep_cuda.InferenceSession,
-        names: Sequence[str] | None,
-        feeds: Mapping[str, Any],
-        options: RunOptions | None,
-        on_device: bool | Collection[str],
-    ) -> list[Any]:
-        profiler = self.profiler
-        if options is None and profiler is None:
-            return session._executor.run(names, feeds, (), on_device)
-        should_stop = None if options is None else lambda: options.terminate
-        with profiler.recording() if profiler else contextlib.nullcontext() as watcher:
-            return session._executor.run(names, feeds, (), on_device, watcher, should_stop)
-
-    def _relax(self, feeds: Mapping[str, Any]) -> bool:
-        """Models in use declare more than their feeds keep to, because onnxruntime does not check it."""
-        with self._lock:
-            if (source := editing.relaxed(self.model, feeds)) is None:
-                return False
-            self._take(self._reopen(source, self.choice), self.choice)
-            return True
-
-    def _reopen(self, source: Source, choice: Choice) -> ep_cuda.InferenceSession:
+    def _reopen(self, choice: Choice) -> ep_cuda.InferenceSession:
         with same_ops(self.model.nodes):
-            return _open(source, choice)
+            return _open(self.model.source, choice)
 
     def _take(self, session: ep_cuda.InferenceSession, choice: Choice) -> None:
         """Runs that are under way keep the old session alive."""
-        session._executor.configure(replays=choice.replays, caller_stream=choice.caller_stream)
+        session._executor.configure(
+            replays=choice.replays, caller_stream=choice.caller_stream, scalars_take_arrays=True
+        )
         self.session, self.choice = session, choice
 
 
