@@ -33,7 +33,6 @@ _CHUNK_BITS = 128
 
 
 def _shape(call: Call) -> list[Shape]:
-    call.require(call.attributes["weight_prepacked"] == 0, "weight_prepacked is supported only as 0")
     coding, depth = Coding.of(call, CODES), call.attributes["K"]
     if call.has(ZEROS):
         call.require(coding.zeros in (UINT8, coding.dtype), "zero_points must be uint8 or of A's type")
@@ -177,6 +176,7 @@ DECLARATIONS = [
             "weight_prepacked": 0,
         },
         required=("K", "N", "block_size"),
+        choices={"weight_prepacked": (0,)},
         unsupported=("g_idx",),
         compute=_compute,
     )

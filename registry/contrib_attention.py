@@ -120,8 +120,6 @@ def _attend(
 
 
 def _attention(draft: Draft) -> list[str]:
-    for name in ("do_rotary", "past_present_share_buffer"):
-        draft.require(not draft.attributes[name], f"{name} is not supported")
     projected = draft.add("MatMul", draft.input(0), draft.input(1))
     if draft.has(2):
         projected = draft.add("Add", projected, draft.input(2))
@@ -188,6 +186,7 @@ DECLARATIONS = [
         attributes=_ATTRIBUTES
         | {"qkv_hidden_sizes": list[int], "do_rotary": 0, "past_present_share_buffer": 0},
         required=("num_heads",),
+        choices={"do_rotary": (0,), "past_present_share_buffer": (0,)},
         unsupported=("past_sequence_length",),
         define=_attention,
     ),

@@ -47,7 +47,11 @@ def _skip(draft: Draft) -> list[str | None]:
 def _skip_simplified(draft: Draft) -> list[str | None]:
     total = _with_skip(draft, 3)
     y = draft.add("RMSNormalization", total, draft.input(2), **draft.attributes)
-    return [y, None, _inverse_root_mean_square(draft, total, 2), total]
+    mean = None
+    if draft.wants(1):  # nothing is subtracted, so onnxruntime reports zeros
+        shape = draft.add("Concat", draft.add("Shape", total, end=-1), [1], axis=0)
+        mean = draft.add("Expand", np.array(0, FLOAT32), shape)
+    return [y, mean, _inverse_root_mean_square(draft, total, 2), total]
 
 
 def _embed(draft: Draft) -> list[str | None]:
@@ -132,7 +136,6 @@ DECLARATIONS = [
         outputs="output mean?:U inv_std_var?:U input_skip_bias_sum?",
         types=_TYPES,
         attributes={"epsilon": 1e-12},
-        unsupported=("mean",),
         define=_skip_simplified,
     ),
 ]

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from ep_cuda.registry.checks import choice
 from ep_cuda.registry.declaration import Declaration
 from ep_cuda.registry.draft import Draft
 
@@ -19,6 +18,7 @@ _ACTIVATIONS = {
     "Tanh": (),
     "ThresholdedRelu": ("alpha",),
 }
+_CONV_ACTIVATIONS = {**_ACTIVATIONS, "Clip": ("min", "max")}
 _GEMM = {"alpha": 1.0, "beta": 1.0, "transA": 0, "transB": 0}
 _CONV = {"auto_pad": "NOTSET", "group": 1} | dict.fromkeys(
     ("dilations", "kernel_shape", "pads", "strides"), list[int]
@@ -52,7 +52,7 @@ def _gemm(draft: Draft) -> list[str]:
     y = draft.add("Gemm", *map(draft.input, range(3)), **{name: attributes[name] for name in _GEMM})
     if "activation" not in attributes:
         return [y]
-    activation = choice(draft, "activation", _ACTIVATIONS, "")
+    activation = attributes["activation"]
     parameters = {name: attributes.get(f"activation_{name}") for name in _ACTIVATIONS[activation]}
     return [draft.add(activation, y, **parameters)]
 
@@ -64,9 +64,8 @@ def _conv(draft: Draft) -> list[str]:
         y = draft.add("Add", y, draft.input(3))
     if "activation" not in attributes:
         return [y]
-    known = {**_ACTIVATIONS, "Clip": ("min", "max")}
-    activation, given = choice(draft, "activation", known, ""), attributes.get("activation_params", ())
-    names = known[activation]
+    activation, given = attributes["activation"], attributes.get("activation_params", ())
+    names = _CONV_ACTIVATIONS[activation]
     draft.require(len(given) == len(names), f"{activation} needs {len(names)} activation_params")
     if activation == "Clip":
         with np.errstate(over="ignore"):  # an open end is the largest float32
@@ -79,6 +78,7 @@ DECLARATIONS = [
         name="FusedConv",
         inputs="X W B? Z?",
         attributes={**_CONV, "activation": str, "activation_params": list[float]},
+        choices={"activation": list(_CONV_ACTIVATIONS)},
         define=_conv,
     ),
     Declaration(
@@ -86,6 +86,7 @@ DECLARATIONS = [
         inputs="A B C?",
         attributes={**_GEMM, "activation": str}
         | dict.fromkeys(("activation_alpha", "activation_beta", "activation_gamma"), float),
+        choices={"activation": list(_ACTIVATIONS)},
         define=_gemm,
     ),
     Declaration(

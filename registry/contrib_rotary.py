@@ -27,7 +27,6 @@ def _fixed_size(draft: Draft, index: int) -> int | None:
 
 def _define(draft: Draft) -> list[str]:
     attributes, is_packed = draft.attributes, len(shape_of_rank(draft, _X, "input", 3, 4)) == 3
-    draft.require(attributes["scale"] == 1, "a scale other than 1 is not supported")
     heads, rotated = attributes["num_heads"], attributes["rotary_embedding_dim"]
     width, pairs = _fixed_size(draft, _X), _fixed_size(draft, _COSINES)
     if is_packed and not heads:
@@ -77,6 +76,7 @@ DECLARATIONS = [
             "rotary_embedding_dim": 0,
             "scale": 1.0,
         },
+        choices={"scale": (1.0,)},
         define=_define,
     )
 ]

@@ -44,6 +44,8 @@ class Declaration:
     # A default, or a type (int, float, str, list[int], list[float]) if there is none. Others are refused.
     attributes: Mapping[str, Any] = field(default_factory=dict)
     required: Sequence[str] = ()  # attributes
+    # For an attribute of which only some values are supported: those.
+    choices: Mapping[str, Sequence[int | float | str]] = field(default_factory=dict)
     # Inputs and outputs that are listed only to be refused by name.
     unsupported: Sequence[str] = ()
     # Computes the outputs with standard ops, where no entry claims the node and on the CPU.

@@ -41,7 +41,7 @@ from ep_cuda.registry.strided_rows import (
 _Q, _K, _V, _PAST_KEY, _PAST_VALUE, _LAST_POSITIONS, _LONGEST, _COSINES, _SINES, _POSITIONS, _BIAS = range(11)
 _PASTS = {1: _PAST_KEY, 2: _PAST_VALUE}  # by output
 # Exporters spell these out, but only the defaults are supported.
-_FIXED = {
+_FIXED: dict[str, int | str] = {
     "causal": 1,
     "k_quant_type": "NONE",
     "v_quant_type": "NONE",
@@ -59,9 +59,6 @@ def _heads(call: Call) -> tuple[int, int]:
 
 def _result(call: Call) -> list[ValueType]:
     attributes, (heads, key_heads) = call.attributes, _heads(call)
-    for name, default in _FIXED.items():
-        call.require(attributes[name] == default, f"{name}={attributes[name]} is not supported")
-    call.require(attributes["smooth_softmax"] != 1, "smooth_softmax is not supported")
     call.require(attributes["local_window_size"] != 0, "local_window_size=0 is not supported")
     complaint = f"{heads} query heads cannot share {key_heads} key heads"
     call.require(min(heads, key_heads) > 0 and heads % key_heads == 0, complaint)
@@ -309,6 +306,7 @@ DECLARATIONS = [
             **_FIXED,
         },
         required=("num_heads", "kv_num_heads"),
+        choices={"smooth_softmax": (0, -1), **{name: (default,) for name, default in _FIXED.items()}},
         unsupported=(*_UNSUPPORTED, "output_qk"),
         compute=_compute,
     )

@@ -214,7 +214,7 @@ def test_bad_options(options):
         (lambda: 7, "must be a path"),
         (
             lambda: build("y = Frobnicate(x)", {"x": X}),
-            r"node 'y' \(Frobnicate\).*no CUDA kernel.*standard ONNX ops",
+            r"not supported: node 'y' \(ai.onnx::Frobnicate\).*standard ONNX ops",
         ),
         (lambda: build("y = other.Op(x)", {"x": X}), "domain 'other', which the model does not import"),
         (lambda: build("y = Neg(ghost)", {"x": X}), "nothing computes 'ghost'"),

@@ -15,6 +15,7 @@ from ep_cuda.graph.normalise import decode_names, normalise
 from ep_cuda.graph.protos import Flaw
 from ep_cuda.graph.source import ModelSource, Source, describe_origin, read_source
 from ep_cuda.graph.structure import check_extent, check_versions, check_wiring
+from ep_cuda.graph.unsupported import refuse_unsupported
 from ep_cuda.registry.declaration import MICROSOFT
 from ep_cuda.registry.table import registered
 
@@ -65,6 +66,8 @@ def _convert(source: Source, memory_limit: int | None) -> Model:
     # onnxruntime's optimizer does not always import its own domain, nor do converters of trees ONNX's.
     opsets = {MICROSOFT: 1, "": onnx.defs.onnx_opset_version(), **model.opset_imports}
 
+    refuse_unsupported(graph, opsets)
+    _drop_undefined_precisions(graph)
     converter = Converter(opsets)
     return Model(
         converter.body(graph).nodes,
@@ -90,6 +93,18 @@ def _settle_input_types(graph: onnx.GraphProto) -> None:
             if port.name not in defaults:
                 raise Flaw(f"its input '{port.name}' has no type that ONNX knows")
             port.type.tensor_type.elem_type = defaults[port.name].data_type
+
+
+def _drop_undefined_precisions(graph: ir.Graph) -> None:
+    """Some converters write 0, which is no type, where they mean the default. onnxruntime takes it so."""
+    for node in graph.all_nodes():
+        for key in "stash_type", "softmax_precision":
+            attribute = node.attributes.get(key)
+            is_undefined = (
+                attribute is not None and attribute.type == ir.AttributeType.INT and attribute.value == 0
+            )
+            if is_undefined and not node.domain and ("", node.op_type) not in registered():
+                del node.attributes[key]
 
 
 def _port(value: ir.Value, declaration: onnx.ValueInfoProto) -> Port:

@@ -9,7 +9,6 @@ import onnx_ir as ir
 from ep_cuda.core.dtypes import ValueType
 from ep_cuda.core.errors import ModelError, printable
 from ep_cuda.graph.model import Node
-from ep_cuda.registry.declaration import Declaration
 from ep_cuda.registry.table import find_declaration, registered
 
 _Option = onnx.defs.OpSchema.FormalParameterOption
@@ -20,6 +19,15 @@ def find_schema(op_type: str, opset: int, domain: str) -> onnx.defs.OpSchema | N
     return onnx.defs.get_schema(op_type, opset, domain) if onnx.defs.has(op_type, opset, domain) else None
 
 
+def find_definition(domain: str, op_type: str, opset: int) -> onnx.defs.OpSchema | None:
+    """A user's, or else ONNX's, or else the registry's own."""
+    schema = find_schema(op_type, opset, domain)
+    if schema is None or (domain, op_type) in registered():
+        declaration = find_declaration(domain, op_type)
+        return declaration.schema if declaration else None
+    return schema
+
+
 def schema_of(node: ir.Node, name: str, domain: str, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | None:
     """The node's definition, once its inputs, outputs and attributes are seen to fit it."""
 
@@ -28,13 +36,9 @@ def schema_of(node: ir.Node, name: str, domain: str, opsets: Mapping[str, int]) 
 
     if domain not in opsets:
         raise invalid(f"is in the domain '{domain}', which the model does not import")
-    schema = find_schema(node.op_type, opsets[domain], domain)
-    if schema is None or (domain, node.op_type) in registered():
-        declaration = find_declaration(domain, node.op_type)
-        if declaration is None:
-            return None
-        _refuse_unsupported(node, name, declaration)
-        schema = declaration.schema
+    schema = find_definition(domain, node.op_type, opsets[domain])
+    if schema is None:
+        return None
     if not schema.min_input <= len(node.inputs) <= schema.max_input:
         raise invalid(f"cannot take {len(node.inputs)} inputs")
     if not schema.min_output <= len(node.outputs) <= schema.max_output:
@@ -64,21 +68,6 @@ def schema_of(node: ir.Node, name: str, domain: str, opsets: Mapping[str, int]) 
         if formal_attribute.required and key not in node.attributes:
             raise invalid(f"lacks its attribute '{key}'")
     return schema
-
-
-def _refuse_unsupported(node: ir.Node, name: str, declaration: Declaration) -> None:
-    schema = declaration.schema
-    refused = [f"the attribute '{key}'" for key in node.attributes if key not in declaration.attributes]
-    sides = (("input", node.inputs, schema.inputs), ("output", node.outputs, schema.outputs))
-    for side, values, formals in sides:
-        refused += [
-            f"the {side} '{formal.name}'"
-            for value, formal in zip(values, formals, strict=False)
-            if value is not None and value.name and formal.name in declaration.unsupported
-        ]
-    if refused:
-        has = " and ".join(refused)
-        raise ModelError(printable(f"Node '{name}' ({node.op_type}) has {has}, which is not supported."))
 
 
 def _formal_inputs(schema: onnx.defs.OpSchema, count: int) -> list[onnx.defs.OpSchema.FormalParameter]:

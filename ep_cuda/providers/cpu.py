@@ -27,10 +27,6 @@ _INFERENCE_ERRORS = (
     RuntimeError,
     ValueError,
 )
-_REMEDY = (
-    "Export the model with standard ONNX ops only. For an op of your own, first call ep_cuda.register_op "
-    "or import the module that does."
-)
 
 
 class CpuProvider(HostProvider):
@@ -104,9 +100,10 @@ class CpuProvider(HostProvider):
             op = printable(
                 f"{node.domain or 'ai.onnx'}::{node.op_type} (opset {self._opsets.get(node.domain)})"
             )
+            cause = str(error).partition(" in\n")[0]  # the ops that it does know would follow
             raise ModelError(
-                f"Cannot run {node.label}: {op} has no CUDA kernel, and the CPU provider does not "
-                f"support it. {_REMEDY} ({printable(str(error)[:160])})"
+                f"Cannot run {node.label}: {op} has no CUDA kernel, and the CPU provider cannot compute it "
+                f"({printable(cause[:160])}). Export the model without it."
             ) from error
 
         return lambda values: _evaluate(node, evaluator, {v.name or "": values[v] for v in reads}, types)

@@ -158,10 +158,9 @@ def test_a_layer_rotates_queries_and_keys_in_one_launch(dtype, interleaved):
     ("nodes", "name"),
     [
         (f"y = {MS}.Gelu<fast=1>(x)", "attribute 'fast'"),
-        (f"y, m = {MS}.SkipSimplifiedLayerNormalization(x, x, x)", "output 'mean'"),
         (f"y = {MS}.SkipLayerNormalization(x, x)", "2 inputs"),
         (f"y = {MS}.QuickGelu<alpha=1>(x)", "'alpha' as FLOAT"),
-        (f'y = {MS}.FusedGemm<activation="Loop">(x, x)', "activation is 'Loop'"),
+        (f'y = {MS}.FusedGemm<activation="Loop">(x, x)', "activation='Loop'"),
         (f"y = {MS}.Gelu(p)", "Input 'X'"),
     ],
 )
