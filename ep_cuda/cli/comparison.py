@@ -1,4 +1,4 @@
-"""Whether a value is the CPU's, within what rounding explains."""
+"""Whether a value is the judge's, within what rounding explains."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -41,13 +41,14 @@ def default_rtol(model: Model, precision: str, outputs: list[Any]) -> float:
 def compare(actual: Any, expected: Any, tolerance: Tolerance) -> Comparison:
     if isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray):
         return _compare_arrays(actual, expected, tolerance)
-    if isinstance(actual, dict) and isinstance(expected, dict) and list(actual) == list(expected):
-        return compare(np.array(list(actual.values())), np.array(list(expected.values())), tolerance)
+    if isinstance(actual, dict) and isinstance(expected, dict) and actual.keys() == expected.keys():
+        got, wanted = (np.array([each[key] for key in actual]) for each in (actual, expected))
+        return compare(got.astype(wanted.dtype) if wanted.dtype.kind == "f" else got, wanted, tolerance)
     if not (isinstance(actual, list) and isinstance(expected, list)):
         is_same = type(actual) is type(expected) and actual == expected
-        return Comparison(None if is_same else f"it is {_kind(actual)}, and the CPU's is {_kind(expected)}")
+        return Comparison(None if is_same else f"it is {_kind(actual)}, and the judge's is {_kind(expected)}")
     if len(actual) != len(expected):
-        return Comparison(f"it has {len(actual)} items, and the CPU's has {len(expected)}")
+        return Comparison(f"it has {len(actual)} items, and the judge's has {len(expected)}")
     items = [compare(*pair, tolerance) for pair in zip(actual, expected, strict=True)]
     differences = (f"in item {at}, {item.difference}" for at, item in enumerate(items) if item.difference)
     errors = (item.max_error for item in items if item.max_error is not None)
@@ -62,7 +63,7 @@ def _kind(value: Any) -> str:
 
 def _compare_arrays(actual: Array, expected: Array, tolerance: Tolerance) -> Comparison:
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
-        return Comparison(f"it is {_kind(actual)}, and the CPU's is {_kind(expected)}")
+        return Comparison(f"it is {_kind(actual)}, and the judge's is {_kind(expected)}")
     got, wanted = actual.ravel(), expected.ravel()
     errors = None
     if wanted.dtype.kind in "OSU":
@@ -83,7 +84,7 @@ def _compare_arrays(actual: Array, expected: Array, tolerance: Tolerance) -> Com
     place = list(map(int, np.unravel_index(worst, expected.shape)))
     return Comparison(
         f"{np.count_nonzero(wrong):,} of {wrong.size:,} elements differ, "
-        f"such as {got[worst]!s} at {place}, where the CPU has {wanted[worst]!s}",
+        f"such as {got[worst]!s} at {place}, where the judge has {wanted[worst]!s}",
         max_error,
     )
 

@@ -1,11 +1,11 @@
-"""Finds the node at which a device's results leave the CPU's.
+"""Finds the node at which a device's results leave the judge's.
 
 Returning a value changes what is fused and what works in place, so looking may hide a fault. Hence two
-searches. The first gives each plain kernel's own inputs to the CPU, so that no node is blamed for an error
-that it inherited. The second cuts the model short with the user's options, by bisection.
+searches. The first gives each plain kernel's own inputs to the judge, so that no node is blamed for an
+error that it inherited. The second cuts the model short with the user's options, by bisection.
 """
 
-import warnings
+import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,11 +13,12 @@ from typing import Any
 import onnx_ir as ir
 
 from ep_cuda.cli.comparison import Tolerance, compare
+from ep_cuda.cli.judges import CpuJudge, Judge
 from ep_cuda.cli.progress import counting
+from ep_cuda.cli.sessions import reopened
 from ep_cuda.core.dtypes import ValueType
-from ep_cuda.core.errors import FallbackWarning
+from ep_cuda.core.errors import Error
 from ep_cuda.graph.model import Model, Node, Port
-from ep_cuda.providers.cpu import CpuProvider
 from ep_cuda.session import InferenceSession
 
 # Nothing can be overwritten while it is returned, so a large model is looked at in parts.
@@ -26,10 +27,11 @@ _RANDOM_OPS = {"Bernoulli", "Dropout", "Multinomial"}
 _RANDOM_OPS |= {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 
 CAUSES = {
-    "kernel": "Given the same inputs, the CPU computes something else.",
+    "kernel": "Given the same inputs, the judge computes something else.",
+    "disputed": "Given the same inputs, onnxruntime computes something else, but the CPU provider agrees.",
     "inplace": "Each node alone is right, and this one agrees with --no-inplace.",
     "fusion": "Each node alone is right, and this one agrees with --no-fuse.",
-    "random": "It draws random numbers, which are not the CPU's. Each other node alone is right.",
+    "random": "It draws random numbers, which are not the judge's. Each other node alone is right.",
     "rounding": "Each node alone is right, so small differences have grown beyond the tolerance here.",
 }
 
@@ -44,55 +46,69 @@ class Divergence:
     launches: list[dict[str, Any]]  # those that compute the node, as a Report has them
 
 
-def reopened(session: InferenceSession, model: Model | None = None, **changes: Any) -> InferenceSession:
-    """With other options, on the model that is already loaded or on a part of it."""
-    loaded: Any = model or session._executor.model
-    options: dict[str, Any] = {**session._options, "memory_limit": None, **changes}
-    with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # the user has had it
-        return InferenceSession(loaded, **options)
-
-
 def find_divergence(
-    session: InferenceSession, feeds: Mapping[str, Any], wrong_outputs: Sequence[str], tolerance: Tolerance
+    session: InferenceSession,
+    feeds: Mapping[str, Any],
+    wrong_outputs: Sequence[str],
+    tolerance: Tolerance,
+    judge: Judge,
+    cpu: CpuJudge,
 ) -> Divergence | None:
     """None if the difference does not recur, or if no node computes those outputs."""
-    search = _Search(session, feeds, wrong_outputs, tolerance)
-    drawn = None
+    search = _Search(session, feeds, wrong_outputs, tolerance, judge, cpu)
+    excused = None
     for found in search.wrong_nodes():
         if found.cause == "kernel":
             return found
-        drawn = drawn or found
-    return drawn or search.bisect()
+        excused = excused or found
+    return excused or search.bisect()
 
 
 class _Search:
     def __init__(
-        self, session: InferenceSession, feeds: Mapping[str, Any], names: Sequence[str], tolerance: Tolerance
+        self,
+        session: InferenceSession,
+        feeds: Mapping[str, Any],
+        names: Sequence[str],
+        tolerance: Tolerance,
+        judge: Judge,
+        cpu: CpuJudge,
     ) -> None:
         self._session, self._feeds, self._tolerance = session, feeds, tolerance
         self._model = session._executor.model
         self._wrong = [self._model.outputs[name].value for name in names]
         self._nodes = _ancestors(self._model.nodes, self._wrong)
-        self._cpu = self._open(self._nodes, _outputs(self._nodes), provider="cpu")
+        self._judge, self._cpu = judge, cpu
+        self._given = {**self._model.constants, **dict.fromkeys(_optionals(self._model))}
+        self._given |= {self._model.inputs[name].value: value for name, value in feeds.items()}
 
     def wrong_nodes(self) -> Iterator[Divergence]:
         """In the model's order."""
-        host = CpuProvider(self._model.opsets)
-        facts = self._cpu._executor.catalogue.route(None, self._feeds).analysis.facts
-        types = {value: fact.type for value, fact in facts.items()}
-        given = {**self._model.constants, **dict.fromkeys(_optionals(self._model))}
-        given |= {self._model.inputs[name].value: value for name, value in self._feeds.items()}
         size = max(_FEWEST_NODES_IN_A_PART, -(-len(self._nodes) // _MOST_PARTS))
         for start in counting(range(0, len(self._nodes), size), "Checking each node"):
             part = self._nodes[start : start + size]
-            reads = (value for node in part for value in node.reads if value not in given)
+            reads = (value for node in part for value in node.reads if value not in self._given)
             wanted = list(dict.fromkeys([*reads, *_outputs(part)]))
             plain = self._open(self._nodes[: start + size], wanted, fuse=False, inplace=False)
-            values = given | dict(zip(wanted, plain.run(None, self._feeds), strict=True))
+            values = self._given | dict(zip(wanted, plain.run(None, self._feeds), strict=True))
             for node in part:
-                expected = dict(zip(node.outputs, host.prepare(node, types)(values), strict=True))
-                if found := self._difference(_outputs([node]), values, expected):
-                    yield self._blame(node, *found, "random" if _draws(node) else "kernel", plain)
+                if found := self._judged(node, values, self._judge):
+                    yield self._blame(node, *found, self._cause(node, values), plain)
+
+    def _judged(
+        self, node: Node, values: Mapping[ir.Value, Any], judge: Judge
+    ) -> tuple[ir.Value, str] | None:
+        outputs = _outputs([node])
+        return self._difference(outputs, values, judge.compute([node], values, outputs))
+
+    def _cause(self, node: Node, values: Mapping[ir.Value, Any]) -> str:
+        if _draws(node):
+            return "random"
+        # onnxruntime has faults too: without VNNI, its products of uint8 and int8 saturate.
+        with contextlib.suppress(Error):
+            if self._judge is not self._cpu and not self._judged(node, values, self._cpu):
+                return "disputed"
+        return "kernel"
 
     def bisect(self) -> Divergence | None:
         """A node before which all values that are still needed agree, and after which one does not."""
@@ -120,8 +136,7 @@ class _Search:
         cut = [value for value in _outputs(reversed(self._nodes[:count])) if value in needed]
         session = self._open(self._nodes[:count], cut, **changes)
         actual = dict(zip(cut, session.run(None, self._feeds), strict=True))
-        expected = dict(zip(cut, self._cpu.run(list(map(_key, cut)), self._feeds), strict=True))
-        found = self._difference(cut, actual, expected)
+        found = self._difference(cut, actual, self._judge.compute(self._nodes[:count], self._given, cut))
         return found and (*found, session)
 
     def _open(self, nodes: Sequence[Node], returned: Sequence[ir.Value], **changes: Any) -> InferenceSession:

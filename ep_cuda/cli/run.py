@@ -1,4 +1,4 @@
-"""`ep-cuda run`: one run, its outputs, and a comparison with the CPU."""
+"""`ep-cuda run`: one run, its outputs, and a comparison with another engine."""
 
 import contextlib
 import os
@@ -55,7 +55,7 @@ def run(
         bool,
         typer.Option(
             "--check",
-            help="Compare with the CPU, and name the first node that diverges.",
+            help="Compare with onnxruntime, or else the CPU provider, and name the first node that diverges.",
             rich_help_panel=_RESULTS,
         ),
     ] = False,
@@ -75,7 +75,7 @@ def run(
 ) -> None:
     """Run a model once, and summarise, save or check its outputs."""
     if check and provider is o.Provider.cpu:
-        raise typer.BadParameter("it compares with the CPU, so take another provider.", param_hint="--check")
+        raise typer.BadParameter("it checks the kernels, so take another provider.", param_hint="--check")
     if not check and (rtol, atol) != (None, None):
         raise typer.BadParameter("they need --check.", param_hint="--rtol and --atol")
     if output and saved_inputs and output.suffix and output.path.resolve() == saved_inputs.path.resolve():
@@ -113,7 +113,7 @@ def run(
             "device": session.device_name,
             "inputs": summarise_inputs(feeds, origins),
             "outputs": summarise_outputs(outputs),
-            "check": check_outputs(session, feeds, outputs, rtol, atol) if check else None,
+            "check": check_outputs(session, path, feeds, outputs, rtol, atol) if check else None,
         }
 
     def show() -> None:

@@ -1,13 +1,16 @@
 """Opens the session that a command works with."""
 
+import warnings
 from pathlib import Path
+from typing import Any
 
 import onnx
 
 from ep_cuda.cli.models import find_model
 from ep_cuda.cli.progress import waiting
-from ep_cuda.core.errors import Error
+from ep_cuda.core.errors import Error, FallbackWarning
 from ep_cuda.device.interface import Device
+from ep_cuda.graph.model import Model
 from ep_cuda.session import InferenceSession
 
 
@@ -41,6 +44,14 @@ def open_session(
             device_id=device_id,
             memory_limit=memory_limit,
         )
+
+
+def reopened(session: InferenceSession, model: Model | None = None, **changes: Any) -> InferenceSession:
+    """With other options, on the model that is already loaded or on a part of it."""
+    loaded: Any = model or session._executor.model
+    options: dict[str, Any] = {**session._options, "memory_limit": None, **changes}
+    with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # the user has had it
+        return InferenceSession(loaded, **options)
 
 
 def require_device(provider: str, device_id: int) -> None:

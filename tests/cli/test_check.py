@@ -1,20 +1,26 @@
 """`ep-cuda run --check`, with kernels that are wrong on purpose."""
 
+import os
 import sys
+import warnings
 
 import numpy as np
+import onnxruntime
 import pytest
 from onnx import helper
 
+import ep_cuda.ort
 from ep_cuda.cli import divergence
 from ep_cuda.cli.comparison import Tolerance, compare
 from ep_cuda.device import compiler
 from ep_cuda.device.emulator import device as emulator
+from ep_cuda.providers import cpu
 from ep_cuda.registry import table
 from tests.cli.commands import document, failure, invoke, saved
 from tests.models import BF16, build, f32, i64, random
 from tests.ops.block_cases import layer
 
+ONNXRUNTIME = f"onnxruntime {onnxruntime.__version__}"
 FEEDS = {"x": random((3, 16))}
 CHAIN = "a = Neg(x)  b = Softsign(a)  c = Abs(b)  y = Add(c, x)"
 OWN_OP = """
@@ -63,7 +69,8 @@ def test_right_kernels_agree(provider, tmp_path):
     check = document(*arguments, "--precision", "fp32")["check"]
     assert (check["agrees"], check["rtol"], check["divergence"]) == (True, 1e-4, None)
     assert check["outputs"][0]["max_error"] < 1e-6
-    assert "Every output agrees with the CPU (rtol 0.01)" in invoke(*arguments).stdout
+    assert (check["judge"], check["why_not_onnxruntime"]) == (ONNXRUNTIME, None)
+    assert f"Every output agrees with {ONNXRUNTIME} (rtol 0.01)" in invoke(*arguments).stdout
 
 
 def test_a_wrong_kernel_is_named_although_it_ran_fused(wrong_softsign, tmp_path):
@@ -82,11 +89,14 @@ def four_bit_attention():
     heads = "num_heads = 2, kv_num_heads = 1"
     nodes = f'{product} y = com.microsoft.GroupQueryAttention <{heads}> (qkv, "", "", "", "", last, total)'
     lengths = {"last": np.array([4], np.int32), "total": np.array(5, np.int32)}
-    return build(nodes, {"x": random((1, 5, 64))}, constants=constants | lengths)
+    model = build(nodes, {"x": random((1, 5, 64))}, constants=constants | lengths)
+    model.graph.node[0].attribute.append(helper.make_attribute("accuracy_level", 4))  # int8, in onnxruntime
+    return model
 
 
 def test_a_four_bit_decoder_agrees(tmp_path):
-    assert checked(four_bit_attention(), tmp_path, "--precision", "fp32", status=0)["agrees"]
+    check = checked(four_bit_attention(), tmp_path, "--precision", "fp32", status=0)
+    assert (check["agrees"], check["judge"]) == (True, ONNXRUNTIME)
 
 
 def test_a_wrong_kernel_of_a_four_bit_decoder_is_named(spoil, tmp_path):
@@ -142,8 +152,9 @@ def own_op(monkeypatch, tmp_path):
 
 def test_a_kernel_that_is_wrong_only_in_place_is_found(own_op, tmp_path):
     model, before = own_op()
-    found = checked(model, tmp_path, before=before)["divergence"]
-    assert (found["node"], found["cause"]) == ("b", "inplace")
+    check = checked(model, tmp_path, before=before)
+    assert (check["divergence"]["node"], check["divergence"]["cause"]) == ("b", "inplace")
+    assert check["judge"] == "the CPU provider" and "Twice" in check["why_not_onnxruntime"]
     assert checked(model, tmp_path, "--no-inplace", before=before, status=0)["agrees"]
 
 
@@ -167,11 +178,60 @@ def test_random_numbers_are_not_called_a_fault(tmp_path):
     assert (found["node"], found["cause"]) == ("noise", "random")
 
 
+def test_a_fault_that_the_cpu_provider_shares_is_found(wrong_softsign, monkeypatch, tmp_path):
+    """Also while ep_cuda.ort, which has the same fault, answers to the name of onnxruntime."""
+    monkeypatch.setattr(
+        cpu, "_evaluate", lambda node, _, feeds, types: [feeds["x"] / (1.25 + abs(feeds["x"]))]
+    )
+    with warnings.catch_warnings(action="ignore"):  # that the real one is imported already
+        ep_cuda.ort.install("emulator")
+    try:
+        check = checked(build("y = Softsign(x)", FEEDS), tmp_path)
+    finally:
+        ep_cuda.ort.uninstall()
+    found = check["divergence"]
+    assert (check["judge"], found["node"], found["cause"]) == (ONNXRUNTIME, "y", "disputed")
+
+
+@pytest.mark.parametrize(
+    ("module", "reason"),
+    [
+        ("raise ModuleNotFoundError(name='onnxruntime')", "onnxruntime is not installed"),
+        ("import os; os.abort()", "onnxruntime crashed"),
+        pytest.param("from ep_cuda.ort import *", "here is ep_cuda.ort", marks=pytest.mark.full),
+    ],
+    ids=["absent", "crash", "stand-in"],
+)
+def test_without_onnxruntime_the_cpu_provider_judges(wrong_softsign, monkeypatch, tmp_path, module, reason):
+    (tmp_path / "onnxruntime.py").write_text(module)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    result = invoke("run", saved(build(CHAIN, FEEDS), tmp_path), "-p", "emulator", "--check")
+    assert "The judge is the CPU provider, because" in result.stderr and reason in result.stderr
+    assert "differ from those of the CPU provider" in result.stdout
+    assert result.exit_code == 3 and "diverges is 'b' (Softsign)" in result.stdout
+
+
+@pytest.mark.parametrize(("code", "name"), [(16, "bfloat16"), (17, "float8e4m3fn")])
+def test_the_cpu_provider_judges_types_that_onnxruntime_cannot_return(tmp_path, code, name):
+    check = checked(build(f"y = Cast<to={code}>(x)", FEEDS), tmp_path, status=0)
+    assert check["judge"] == "the CPU provider" and name in check["why_not_onnxruntime"]
+
+
+def test_a_node_that_onnxruntime_cannot_compute_alone_does_not_stop_the_search(wrong_softsign, tmp_path):
+    model = build("h = Cast<to=16>(x) a = Cast<to=1>(h) y = Softsign(a)", FEEDS)
+    check = checked(model, tmp_path)
+    assert (check["judge"], check["divergence"]["node"]) == (ONNXRUNTIME, "y")
+
+
 @pytest.mark.parametrize(
     ("actual", "expected", "words"),
     [
         (f32([1, np.nan, np.inf, 0]), f32([1.00001, np.nan, np.inf, 1e-6]), None),
-        (f32([1, np.nan]), f32([1, 2]), "1 of 2 elements differ, such as nan at [1], where the CPU has 2.0"),
+        (
+            f32([1, np.nan]),
+            f32([1, 2]),
+            "1 of 2 elements differ, such as nan at [1], where the judge has 2.0",
+        ),
         (f32([1, 2]), f32([1, np.nan]), "at [1]"),
         (f32([np.inf]), f32([-np.inf]), "at [0]"),
         (f32([3e38]), f32([np.inf]), "at [0]"),
@@ -182,12 +242,13 @@ def test_random_numbers_are_not_called_a_fault(tmp_path):
         (i64(2**62), i64(2**62 + 1), "1 of 1 elements"),
         (np.array(["a", "b"], object), np.array(["a", "c"], object), "at [1]"),
         (f32([]), f32([]), None),
-        (f32([1]), f32([[1]]), "it is float32[1], and the CPU's is float32[1, 1]"),
+        (f32([1]), f32([[1]]), "it is float32[1], and the judge's is float32[1, 1]"),
         ([f32(1), f32(2)], [f32(1), f32(3)], "in item 1"),
         ([f32(1)], [], "it has 1 items"),
         (None, None, None),
-        (f32([1, 2]), None, "the CPU's is empty"),
+        (f32([1, 2]), None, "the judge's is empty"),
         ([{1: 0.5}], [{1: 0.500001}], None),
+        ([{2: f32(0.5)[()], 1: f32(0.25)[()]}], [{1: 0.25, 2: 0.5}], None),
         ([{1: 0.5}], [{1: 0.6}], "in item 0"),
     ],
 )
