@@ -11,7 +11,16 @@ from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 from onnx import numpy_helper
 
-from ep_cuda.core.dtypes import BOOL, INTEGERS, NARROW_INTEGERS, STRING, Array, DType
+from ep_cuda.core.dtypes import (
+    BOOL,
+    INTEGERS,
+    NARROW_FLOATS,
+    NARROW_INTEGERS,
+    STRING,
+    Array,
+    DType,
+    largest_finite,
+)
 from ep_cuda.core.errors import InputError
 from ep_cuda.graph.model import Port
 
@@ -99,6 +108,8 @@ def _converted(array: Array, dtype: DType) -> Array:
             spoilt = converted != array
         else:
             spoilt = np.isfinite(array) & ~np.isfinite(converted)
+            if dtype in NARROW_FLOATS:  # some have no infinity, and saturate
+                spoilt |= np.isfinite(array) & (np.abs(array) > largest_finite(dtype))
     if spoilt.any():
         raise ValueError(f"it has the {array.dtype.name} value {array[spoilt][0]}")
     return converted

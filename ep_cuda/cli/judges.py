@@ -21,7 +21,7 @@ from ep_cuda.providers.cpu import CpuProvider
 from ep_cuda.session import InferenceSession
 
 Values = Mapping[ir.Value, Any]
-_PROGRAM = Path(__file__).with_name("onnxruntime_process.py")
+_PROGRAM = str(Path(__file__).with_name("onnxruntime_process.py"))
 _IR_VERSION = 10  # one that onnxruntime has long known
 _LONGEST_REASON = 300
 

@@ -74,6 +74,8 @@ def _for_numpy(name: str, value: Any) -> Array:
         raise _not_a_tensor(name)
     if value.dtype.type.__module__ != "numpy":  # some of ml_dtypes' types would be saved unreadably
         return value.view(f"V{value.itemsize}")
+    if value.dtype == object and any(str(text).endswith("\0") for text in value.flat):
+        raise InputError(f"NumPy's files would drop the NULs that end a string of {name!r}. Name a folder.")
     return value.astype(str) if value.dtype == object else value
 
 

@@ -87,6 +87,7 @@ class SessionOptions(_Options):
     _sizes_by_name: dict[str, int] = field(default_factory=dict, init=False)
     _sizes_by_denotation: dict[str, int] = field(default_factory=dict, init=False)
     _initializers: dict[str, Array] = field(default_factory=dict, init=False, repr=False)
+    _external_names: set[str] = field(default_factory=set, init=False)  # the model must have these
     _providers: list[tuple[str, dict[str, Any]]] = field(default_factory=list, init=False)
 
     def _settings(self) -> dict[str, Any]:
@@ -125,7 +126,7 @@ class SessionOptions(_Options):
         self._sizes_by_denotation[denotation.lower()] = _checked_size(denotation, size)
 
     def add_initializer(self, name: str, value: OrtValue) -> None:
-        """Takes the place of the model's initializer of that name, if it has one."""
+        """Takes the place of the model's initializer or Constant of that name, if it has one."""
         if not isinstance(value, OrtValue):
             raise bad_argument(f"The initializer {name!r} must be an OrtValue, not {type(value)}.")
         self._initializers[name] = value.numpy()
@@ -135,6 +136,7 @@ class SessionOptions(_Options):
             raise bad_argument(f"There are {len(names)} names for {len(values)} initializers.")
         for name, value in zip(names, values, strict=True):
             self.add_initializer(name, value)
+            self._external_names.add(name)
 
     def add_provider(self, name: str, options: dict[str, Any]) -> None:
         """For a session that is given no `providers`."""

@@ -1,6 +1,7 @@
 """From onnxruntime's providers and their options to the arguments of an ep-cuda session."""
 
 import itertools
+import os
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,15 +9,17 @@ from typing import Any
 
 from ep_cuda.core.errors import FallbackWarning
 from ep_cuda.device.dlpack import LEGACY_DEFAULT_STREAM
+from ep_cuda.ort import tensorrt
 from ep_cuda.ort.environment import CPU, CUDA, DEFAULT_SETTINGS, get_available_providers, installed
 from ep_cuda.ort.exceptions import bad_argument
 from ep_cuda.ort.options import GraphOptimizationLevel, SessionOptions
+from ep_cuda.ort.tensorrt import TENSORRT, TENSORRT_RTX
 
 Providers = Sequence[str | tuple[str, Mapping[Any, Any]]] | None
 ProviderOptions = Sequence[Mapping[Any, Any]] | None
 
 # Those that mean an NVIDIA GPU. Where several give one option, the last here decides.
-_ON_THE_GPU = ("NvTensorRTRTXExecutionProvider", "TensorrtExecutionProvider", CUDA)
+_ON_THE_GPU = (TENSORRT_RTX, TENSORRT, CUDA)
 _NO_LIMIT = 2**64 - 1
 _WITH_EFFECT = (
     "device_id",
@@ -40,6 +43,8 @@ _WITHOUT_EFFECT = (
     "tunable_op_",
     "use_ep_level_unified_stream",
 )
+# Switches of SessionOptions that would write a file, or change results on a GPU.
+_LOST_ENTRIES = ("ep.context_enable", "optimization.enable_gelu_approximation")
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,7 @@ class Choice:
     names: tuple[str, ...]
 
     def reported_options(self) -> dict[str, dict[str, str]]:
-        """In onnxruntime's spelling. Passing them to a new session gives the same choice."""
+        """In onnxruntime's spelling. Passing them to a new session gives the same choice, but for fp16."""
         limit = self.settings["memory_limit"]
         cuda = {
             "device_id": self.settings["device_id"],
@@ -68,17 +73,17 @@ class Choice:
 
 def choose(providers: Providers, provider_options: ProviderOptions, options: SessionOptions) -> Choice:
     listed = _listed(providers, provider_options) or dict(options._providers)
-    given = {str(key): value for name in _ON_THE_GPU for key, value in listed.get(name, {}).items()}
-    for key in map(str, listed.get(CUDA, ())):
-        if key not in _WITH_EFFECT and not key.startswith(_WITHOUT_EFFECT):
-            warnings.warn(f"{CUDA} has no option {key!r}, so it is ignored.", stacklevel=3)
+    given = _given(listed, options._entries)
 
     arguments = {"provider": installed.provider or _provider_for(listed), **installed.options}
     if given.get("device_id") is not None:
         arguments["device_id"] = _number(given, "device_id", 0)
     if 0 < (limit := _number(given, "gpu_mem_limit", 0)) < _NO_LIMIT:
         arguments["memory_limit"] = limit
-    if not _number(given, "use_tf32", 1):
+    if _number(given, tensorrt.HALF, 0):
+        arguments.setdefault("precision", "fp16")
+    # The variable is heeded by cuBLAS, cuDNN and TensorRT.
+    if not _number(given, "use_tf32", 1) or os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
         arguments.setdefault("precision", "fp32")
     if options.graph_optimization_level == GraphOptimizationLevel.ORT_DISABLE_ALL:
         arguments.setdefault("fuse", False)
@@ -93,8 +98,38 @@ def choose(providers: Providers, provider_options: ProviderOptions, options: Ses
     names = dict.fromkeys(name for name in [*asked, CPU] if name in available)
     if arguments["provider"] == "cuda" and not installed.provider:
         names = dict.fromkeys(available)
-    replays = bool(_number(given, "enable_cuda_graph", 1))
+    replays = all(_number(given, key, 1) for key in ("enable_cuda_graph", *tensorrt.GRAPHS))
     return Choice(DEFAULT_SETTINGS | arguments, replays, stream, tuple(names))
+
+
+def _given(listed: Mapping[str, Mapping[Any, Any]], entries: Mapping[str, str]) -> dict[str, Any]:
+    """The options that have an effect. Others get a warning, unless they are known to be harmless."""
+    given: dict[str, Any] = {}
+    for name in _ON_THE_GPU:
+        prefixes = [f"ep.{name.lower()}.", *["ep.cuda."] * (name == CUDA)]
+        own = {k.removeprefix(p): v for p in prefixes for k, v in entries.items() if k.startswith(p)}
+        own |= {str(key): value for key, value in listed.get(name, {}).items()}
+        if name == CUDA:
+            lost = [key for key in own if not key.startswith(_WITHOUT_EFFECT)]
+        else:
+            if name == TENSORRT and name in listed:
+                own = own or tensorrt.from_environment()
+            lost = tensorrt.lost(own)
+            given |= {key: own[key] for key in (tensorrt.HALF, *tensorrt.GRAPHS) if key in own}
+        given |= {key: own[key] for key in _WITH_EFFECT if key in own}
+        for key in lost:
+            if key not in _WITH_EFFECT:
+                warnings.warn(f"ep-cuda's {name} has no option {key!r}, so it is ignored.", stacklevel=4)
+    if next((name for name in listed if name in _ON_THE_GPU), None) == CUDA and _number(
+        given, tensorrt.HALF, 0
+    ):
+        del given[tensorrt.HALF]
+        complaint = f"{tensorrt.HALF!r} is ignored, as in onnxruntime, because {CUDA} is listed first."
+        warnings.warn(complaint, stacklevel=4)
+    for key in _LOST_ENTRIES:
+        if entries.get(key) == "1":
+            warnings.warn(f"ep-cuda has no session entry {key!r}, so it is ignored.", stacklevel=4)
+    return given
 
 
 def _provider_for(listed: Mapping[str, Any]) -> str:
@@ -148,7 +183,9 @@ def _number(given: Mapping[str, Any], key: str, default: int) -> int:
     """onnxruntime turns each value into a string first, so clients pass either."""
     text = str(given.get(key, default)).lower()
     try:
-        number = int({"true": "1", "false": "0"}.get(text, text).removesuffix(".0"))
+        number = int(
+            {"true": "1", "false": "0"}.get(text, text).removesuffix(".0"), 16 if "x" in text else 10
+        )
     except ValueError:
         number = -1
     if number < 0:

@@ -120,6 +120,20 @@ def test_every_way_to_give_shapes_gives_the_same(shapes):
     assert [value.shape for value in feeds(shapes=shapes).values()] == [(4, 5), (4, 1)]
 
 
+def test_one_name_may_have_two_sizes_and_the_first_decides_for_the_rest():
+    inputs = {"x": X, "n": N, "z": X}
+    model = build("y = Neg(x)", inputs, shapes=SHAPES | {"z": ["batch", 3]})
+    found = feeds("x.npy", shapes=["n=7x1"], model=model)
+    assert [value.shape for value in found.values()] == [(2, 3), (7, 1), (2, 3)]
+
+
+def test_a_value_that_would_saturate_is_refused():
+    model = build("y = Identity(x)", {"x": np.zeros(1, "float4_e2m1fn")}, opset=23)
+    assert feeds("x=[6]", model=model)["x"].astype(float).tolist() == [6]
+    with pytest.raises(ep_cuda.Error, match="value 100"):
+        feeds("x=[100]", model=model)
+
+
 def test_a_stray_file_in_a_folder_feeds_nothing(capsys):
     os.rename("arrays/n.npy", "arrays/labels.npy")
     assert feeds("arrays")["n"].tolist() == [[1], [1]]

@@ -205,6 +205,12 @@ def test_names_stay_text(model, command):
     assert {file.name for file in model.parent.rglob("*")} <= {"model.onnx", "x.npy", "out", "output_0.pb"}
 
 
+def test_a_string_that_numpy_would_cut_short_is_not_saved(tmp_path):
+    model = build("y = Identity(s)", {}, constants={"s": np.array(["a\0"], object)})
+    model.graph.initializer[0].string_data[0] = b"a\0"
+    assert "NULs" in failure("run", saved(model, tmp_path), "-p", "cpu", "-o", tmp_path / "y.npy")
+
+
 def test_a_fallback_is_one_warning_on_stderr(model):
     path = saved(build("y = StringConcat(s, s)", {"s": np.array(["a"], object)}), model.parent)
     result = invoke("run", path, "-p", "emulator", "--check", "-i", 's=["é"]')
