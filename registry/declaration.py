@@ -46,6 +46,8 @@ class Declaration:
     required: Sequence[str] = ()  # attributes
     # From the attributes, the dtypes of the type names that no input has.
     chosen_types: Callable[[Mapping[str, Any]], Mapping[str, DType]] | None = None
+    # For an attribute of which only some values are supported: those.
+    choices: Mapping[str, Sequence[int | float | str]] = field(default_factory=dict)
     # Inputs and outputs that are listed only to be refused by name.
     unsupported: Sequence[str] = ()
     # Computes the outputs with standard ops, where no entry claims the node and on the CPU.

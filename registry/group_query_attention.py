@@ -1,7 +1,8 @@
 """onnxruntime's GroupQueryAttention: one launch rotates and appends, and one attends.
 
 The presents are as long as the past or as total_sequence_length, whichever is more. So a cache either grows,
-or is one buffer of fixed length that fills up.
+or is one buffer of fixed length that fills up. The rows after a sequence's new tokens are zeros, as in
+onnxruntime. Only a donated past keeps its own there, or each token would cost the whole cache.
 """
 
 import math
@@ -11,7 +12,7 @@ import numpy as np
 
 from ep_cuda.core.dtypes import FLOAT32, FLOAT64, FLOATS, INT32, INT64, Array, ValueType
 from ep_cuda.core.sizes import Shape, Size, Undecided, maximum
-from ep_cuda.core.stretch import Stretch
+from ep_cuda.core.stretch import Stretch, most
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.device.launch import Argument, read, update, write
@@ -40,13 +41,14 @@ from ep_cuda.registry.strided_rows import (
 _Q, _K, _V, _PAST_KEY, _PAST_VALUE, _LAST_POSITIONS, _LONGEST, _COSINES, _SINES, _POSITIONS, _BIAS = range(11)
 _PASTS = {1: _PAST_KEY, 2: _PAST_VALUE}  # by output
 # Exporters spell these out, but only the defaults are supported.
-_FIXED = {
+_FIXED: dict[str, int | str] = {
     "causal": 1,
     "k_quant_type": "NONE",
     "v_quant_type": "NONE",
     "qk_output": 0,
     "sliding_window_cache": 0,
 }
+_ROWS_CLEARED_BY_A_LANE = 64
 _BAD_LENGTH = "seqlens_k is out of range for total_sequence_length and the past"
 _BAD_POSITION = "a position is out of range for a cos_cache of {rows} rows"
 
@@ -57,9 +59,6 @@ def _heads(call: Call) -> tuple[int, int]:
 
 def _result(call: Call) -> list[ValueType]:
     attributes, (heads, key_heads) = call.attributes, _heads(call)
-    for name, default in _FIXED.items():
-        call.require(attributes[name] == default, f"{name}={attributes[name]} is not supported")
-    call.require(attributes["smooth_softmax"] != 1, "smooth_softmax is not supported")
     call.require(attributes["local_window_size"] != 0, "local_window_size=0 is not supported")
     complaint = f"{heads} query heads cannot share {key_heads} key heads"
     call.require(min(heads, key_heads) > 0 and heads % key_heads == 0, complaint)
@@ -187,15 +186,20 @@ def _append(step: Step, targets: list[Tensor], sources: list[Tensor], past_rows:
     turning = 2 * step.tensor(_COSINES).shape[1] if _rotates(step) else 0
     row_tasks, rotation = rotation_of(step.dtype(_Q), size, turning, _is_interleaved(step))
     passages: list[Argument] = []
-    heads = 0
-    for target, source in zip(targets, sources, strict=True):
+    heads, lanes = 0, tokens
+    for index, (target, source) in enumerate(zip(targets, sources, strict=True)):
         pair = (None, None) if target is source else (target, source)
         count = 0 if target is source else source.shape[1]
-        passages.append((strided_rows(update, pair[0], 3), strided_rows(read, pair[1], 3), count))
+        past = _PASTS.get(index)
+        is_cleared = past is not None and step.has(past) and not step.tensor(past).buffer.is_donated
+        if is_cleared:
+            lanes = max(lanes, ceil_div(most(past_rows), _ROWS_CLEARED_BY_A_LANE))
+        kept_rows = 0 if is_cleared else past_rows
+        passages.append((strided_rows(update, pair[0], 3), strided_rows(read, pair[1], 3), count, kept_rows))
         heads += count
-    tasks = batch * tokens * heads * row_tasks
+    tasks = batch * lanes * heads * row_tasks
     step.launch(
-        _append_kernel(step, index_for(batch * tokens * heads * size)),
+        _append_kernel(step, index_for(batch * lanes * heads * size)),
         ceil_div(tasks, THREADS),
         THREADS,
         tuple(passages),
@@ -204,13 +208,14 @@ def _append(step: Step, targets: list[Tensor], sources: list[Tensor], past_rows:
         (
             (read(last_positions), (*last_positions.strides, 0)[0]),
             write(lengths),
+            tokens,
             cast(int, _longest(step)),
             past_rows,
             targets[_K].shape[2],
             step.error_word(_BAD_LENGTH),
         ),
         tasks,
-        *map(divisor, (row_tasks, heads, tokens)),
+        *map(divisor, (row_tasks, heads, lanes)),
     )
     return lengths
 
@@ -301,6 +306,7 @@ DECLARATIONS = [
             **_FIXED,
         },
         required=("num_heads", "kv_num_heads"),
+        choices={"smooth_softmax": (0, -1), **{name: (default,) for name, default in _FIXED.items()}},
         unsupported=(*_UNSUPPORTED, "output_qk"),
         compute=_compute,
     )

@@ -69,6 +69,8 @@ def convert_feed(port: Port, fed: Any, adopt: Adopt) -> Any:
 def host_array(subject: str, fed: Any) -> Array:
     if isinstance(fed, np.ma.MaskedArray) and fed.dtype.names is None and np.ma.is_masked(fed):
         raise InputError(f"{subject} has masked elements. Give them a value with filled().")
+    if not hasattr(fed, "__array__") and hasattr(fed, "__cuda_array_interface__"):
+        raise InputError(f"{subject} is on a GPU, where only DLPack is read. Feed cupy.asarray() of it.")
     try:
         if not hasattr(fed, "__array__") and hasattr(fed, "__dlpack__"):
             return np.from_dlpack(fed)
@@ -145,7 +147,6 @@ def _numbers(name: str, fed: Any, array: Array, dtype: DType) -> Array:
 def bind_sizes(analysis: Analysis, values: Sequence[Any]) -> Bindings:
     """Check the feeds' shapes against the declared ones, and give each symbol its size."""
     bindings: Bindings = {}
-    bound_by: dict[str, str] = {}
     for port, array in zip(analysis.ports, values, strict=True):
         shape = analysis.facts[port.value].shape
         if shape is None:
@@ -159,14 +160,9 @@ def bind_sizes(analysis: Analysis, values: Sequence[Any]) -> Bindings:
                 f"Input {port.name!r} must have shape {declared}, but has {list(array.shape)}. "
                 "Reshape it to fit."
             )
-        for size, name, actual in zip(shape, declared, array.shape, strict=True):
-            if isinstance(size, Expr):
-                first = bound_by.setdefault(size.text, port.name)
-                if bindings.setdefault(size.text, actual) != actual:
-                    raise InputError(
-                        f"Size {name!r} is {bindings[size.text]} in input {first!r} but {actual} in input "
-                        f"{port.name!r}, of shape {list(array.shape)}. Make them agree."
-                    )
+        bindings |= {
+            size.text: n for size, n in zip(shape, array.shape, strict=True) if isinstance(size, Expr)
+        }
     return bindings
 
 
