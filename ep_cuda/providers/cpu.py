@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ep_cuda.core.dtypes import ONNX_CODES, ValueType
+from ep_cuda.core.dtypes import ONNX_CODES, STRING, ValueType
 from ep_cuda.core.errors import InputError, ModelError, OutOfMemoryError, printable
 from ep_cuda.core.sizes import Undecided
 from ep_cuda.graph.definitions import declaration_of, declared_nodes, declared_types, defining_model
@@ -193,9 +193,11 @@ def _evaluate(
 
 
 def _as_declared(result: Any, declared: ValueType) -> Any:
-    """The reference sometimes returns scalars, or widens a dtype."""
+    """The reference sometimes returns scalars, or widens a dtype. A masked array holds only defaults."""
     if result is None and declared.is_tensor:
         raise ValueError("it gave no value for one of its outputs")
+    if isinstance(result, np.ma.MaskedArray):
+        return np.full(result.shape, "" if declared.dtype == STRING else 0, declared.dtype)
     if result is None or declared.dtype is None:
         return np.asarray(result) if isinstance(result, np.generic) else result
     if declared.sequence:

@@ -164,6 +164,8 @@ def test_zip_map(labels):
         ("INT64", "FLOAT", {5: 0.1, 9: 1.0}),
         ("INT64", "DOUBLE", {2: 0.1}),
         ("INT64", "STRING", {2: "two"}),
+        ("INT64", "STRING", {}),
+        ("INT64", "FLOAT", {}),
     ],
 )
 def test_dict_vectorizer_gives_the_type_of_the_maps_values(keys, values, fed):

@@ -41,6 +41,8 @@ class DictVectorizer(MlOp):
         key_type = str if isinstance(self._vocabulary[0], str) else Integral
         rows = [_checked(row, key_type) for row in (x if isinstance(x, list | tuple | np.ndarray) else [x])]
         values = [value for row in rows for value in row.values()]
+        if not values:  # only the provider knows whether absent values are zeros or empty strings
+            return (np.ma.masked_all((len(rows), len(self._vocabulary))),)
         has_strings = key_type is Integral and any(isinstance(value, str) for value in values)
         absent = "" if has_strings else 0
         # The provider converts these to the type of the map's values, which a dict does not tell.

@@ -62,6 +62,14 @@ def test_transformers(transformer, dtype):
     agrees(to_onnx(fitted, x[:1], target_opset=OPSETS), {"X": test}, fitted.transform(test))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int64"])  # skl2onnx cannot convert it for float64
+def test_the_max_norm_takes_magnitudes_unlike_onnxruntimes(dtype):
+    x, _, test = table(dtype)
+    fitted = preprocessing.Normalizer("max").fit(x)
+    model = to_onnx(fitted, x[:1], target_opset=OPSETS)
+    agrees(model, {"X": test}, fitted.transform(test), with_onnxruntime=False)
+
+
 @pytest.mark.parametrize(
     ("imputer", "dtype"),
     [
