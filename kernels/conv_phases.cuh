@@ -13,6 +13,7 @@ template <class Epilogue, int RANK, bool CHANNELS_LAST>
 struct Interleaved {
   using Result = typename Epilogue::Result;
   static constexpr int SUMS_PER_RESULT = 1, OPERAND_BYTES_IN_ROW = Epilogue::OPERAND_BYTES_IN_ROW;
+  static constexpr int OPERAND_BYTES_IN_COLUMN = 0;  // a column's operands are fetched with each row's
   static constexpr bool IS_VECTORISED = false;
   template <int N> using Regular = typename Epilogue::template Regular<N>;
 
@@ -77,10 +78,12 @@ struct Interleaved {
     return found.exists ? epilogue.template fetch_regular<N>(found.row, found.column) : Regular<N>{};
   }
 
-  template <int N, class Index>
-  DEVICE Regular<N> fetch_below(const Regular<N>&, Index window, Index column) const {
-    return fetch_regular<N>(window, column);
+  template <bool PER_COLUMN, int N, class Index>
+  DEVICE void fetch_some(Regular<N>& regular, Index window, Index column) const {
+    if (!PER_COLUMN) regular = fetch_regular<N>(window, column);
   }
+
+  template <int N> static DEVICE Regular<N> joined(Regular<N> of_row, Regular<N>) { return of_row; }
 
   template <class Index> DEVICE void prefetch(Index, Index, bool) const {}
 

@@ -57,6 +57,7 @@ template <int POSITION, class T, Spread SPREAD = Spread::ANY>
 struct EpilogueOperand {
   static constexpr bool IS_PER_COLUMN = SPREAD == Spread::PER_COLUMN;
   static constexpr int BYTES_IN_ROW = IS_PER_COLUMN ? 0 : sizeof(T);  // that each further row needs, for a result
+  static constexpr int BYTES_IN_COLUMN = sizeof(T) - BYTES_IN_ROW;
 
   static DEVICE bool has_columns(const Plane* planes) { return SPREAD == Spread::MATRIX || planes[POSITION].column_stride(); }
 
@@ -123,6 +124,7 @@ template <class Op, int SUMS, class Out, class... Operands>
 struct Epilogue {
   using Result = Out;
   static constexpr int SUMS_PER_RESULT = SUMS, OPERAND_BYTES_IN_ROW = (Operands::BYTES_IN_ROW + ... + 0);
+  static constexpr int OPERAND_BYTES_IN_COLUMN = (Operands::BYTES_IN_COLUMN + ... + 0);
   static constexpr bool IS_VECTORISED = false;
 
   Plane planes[1 + sizeof...(Operands)];  // the output's first
@@ -153,16 +155,19 @@ struct Epilogue {
   template <int N, class Index>
   DEVICE Regular<N> fetch_regular(Index row, Index column) const {
     Regular<N> regular;
-    (static_cast<typename Operands::template Regular<N / SUMS>&>(regular).load(planes, row, column / SUMS), ...);
+    (part<Operands>(regular).load(planes, row, column / SUMS), ...);
     return regular;
   }
 
-  // For the same columns as `above`, with which it shares the operands that are the same for all rows.
-  template <int N, class Index>
-  DEVICE Regular<N> fetch_below(const Regular<N>& above, Index row, Index column) const {
-    Regular<N> regular = above;
-    ((Operands::IS_PER_COLUMN ? void() : static_cast<typename Operands::template Regular<N / SUMS>&>(regular).load(planes, row, column / SUMS)), ...);
-    return regular;
+  // Only the operands that are the same for all rows, or only the others.
+  template <bool PER_COLUMN, int N, class Index>
+  DEVICE void fetch_some(Regular<N>& regular, Index row, Index column) const {
+    ((Operands::IS_PER_COLUMN == PER_COLUMN ? part<Operands>(regular).load(planes, row, column / SUMS) : void()), ...);
+  }
+
+  template <int N>
+  static DEVICE Regular<N> joined(Regular<N> of_row, Regular<N> of_columns) {
+    return {part<Operands>(Operands::IS_PER_COLUMN ? of_columns : of_row)...};
   }
 
   template <int N, class Index, class Sum>
@@ -199,6 +204,11 @@ struct Epilogue {
   template <class Operand, int N>
   static DEVICE auto& part(Fetched<N>& fetched) {
     return static_cast<typename Operand::template Fetched<N / SUMS>&>(fetched);
+  }
+
+  template <class Operand, int N>
+  static DEVICE auto& part(Regular<N>& regular) {
+    return static_cast<typename Operand::template Regular<N / SUMS>&>(regular);
   }
 };
 

@@ -18,11 +18,14 @@ struct WarpResults {
   static constexpr int RUN = sizeof(typename Epilogue::Result) * 8 <= 16 * SUMS ? 8 : 4;  // a lane's neighbouring sums
   static constexpr int WIDTH = COLUMNS < 64 ? COLUMNS : 64, ACROSS = COLUMNS / WIDTH, PATCHES = DOWN * ACROSS;
   static constexpr int STAGING_BYTES = 16 * WIDTH * 4;
+  // Operands that are the same for all rows are fetched once for a patch. A bias comes during the patch before. The
+  // registers hold a normalisation's only once, so those come while their own patch is staged.
+  static constexpr bool HOLDS_NEXT_COLUMNS = RUN / SUMS * Epilogue::OPERAND_BYTES_IN_COLUMN <= 32;
   // In a pass the warp stores a run for each lane. A step is as many passes as have their operands fetched together.
   static constexpr int PASSES = 16 * WIDTH / RUN / 32, PASS_ROWS = 16 / PASSES;
   static constexpr int IN_FLIGHT = [] {
     int count = PASSES < 4 ? PASSES : 4;
-    while (count > 1 && count * RUN / SUMS * Epilogue::OPERAND_BYTES_IN_ROW > 64) count /= 2;
+    while (count > 1 && count * RUN / SUMS * Epilogue::OPERAND_BYTES_IN_ROW > (HOLDS_NEXT_COLUMNS ? 64 : 32)) count /= 2;
     return count;
   }();
   static constexpr int STEPS_IN_PATCH = PASSES / IN_FLIGHT;
@@ -32,7 +35,7 @@ struct WarpResults {
   const Epilogue& epilogue;
   Corner<Index> corner;
   bool is_regular;
-  Operands ahead[IN_FLIGHT];  // of the next step
+  Operands ahead[IN_FLIGHT], columns_ahead;  // of the next step, and of the next patch
 
   // `all_columns` are those of the matrix, which starts at a multiple of them.
   DEVICE WarpResults(const Epilogue& epilogue, Corner<Index> corner, i64 all_columns)
@@ -54,7 +57,7 @@ struct WarpResults {
 
   // Before `store`, and as long before as the registers allow.
   DEVICE void fetch_first() {
-    if (is_regular) fetch(0);
+    if (is_regular) fetch_columns(0), fetch(0);
   }
 
   // sums[strip * COLUMNS / 8 + n] are the results of an mma for columns 8 n on. `staging` has STAGING_BYTES, and is
@@ -117,22 +120,28 @@ struct WarpResults {
     const i32 row = top_of(step / STEPS_IN_PATCH) + step % STEPS_IN_PATCH * IN_FLIGHT * PASS_ROWS + lane_row();
     const i32 column = left_of(step / STEPS_IN_PATCH) + lane_column();
     const i32 rows = column < corner.columns && step < PATCHES * STEPS_IN_PATCH ? corner.rows - row : 0;
-    ahead[0] = {};
-    if (rows > 0) ahead[0] = epilogue.template fetch_regular<RUN>(corner.top + row, corner.left + column);
 #pragma unroll
-    for (int n = 1; n < IN_FLIGHT; ++n) {
-      ahead[n] = ahead[0];
-      if (n * PASS_ROWS < rows) ahead[n] = epilogue.template fetch_below<RUN>(ahead[0], corner.top + row + n * PASS_ROWS, corner.left + column);
+    for (int n = 0; n < IN_FLIGHT; ++n) {
+      ahead[n] = {};
+      if (n * PASS_ROWS < rows) epilogue.template fetch_some<false>(ahead[n], corner.top + row + n * PASS_ROWS, corner.left + column);
     }
+  }
+
+  DEVICE void fetch_columns(u32 patch) {
+    const i32 column = left_of(patch) + lane_column();
+    columns_ahead = {};
+    if (column < corner.columns && patch < PATCHES) epilogue.template fetch_some<true>(columns_ahead, corner.top, corner.left + column);
   }
 
   template <class Sum>
   DEVICE void store_runs(u32 patch, const Sum* staged) {
+    const Operands of_columns = columns_ahead;
+    if constexpr (ACROSS > 1 && HOLDS_NEXT_COLUMNS) fetch_columns(patch + 1);
 #pragma unroll 1
     for (u32 step = 0; step < STEPS_IN_PATCH; ++step) {
       Operands operands[IN_FLIGHT];
 #pragma unroll
-      for (int n = 0; n < IN_FLIGHT; ++n) operands[n] = ahead[n];
+      for (int n = 0; n < IN_FLIGHT; ++n) operands[n] = Epilogue::joined(ahead[n], of_columns);
       if constexpr (PATCHES * STEPS_IN_PATCH > 1) fetch(patch * STEPS_IN_PATCH + step + 1);
       const i32 within = step * IN_FLIGHT * PASS_ROWS + lane_row(), row = top_of(patch) + within;
       const i32 column = left_of(patch) + lane_column(), rows = column < corner.columns ? corner.rows - row : 0;
@@ -143,6 +152,7 @@ struct WarpResults {
       for (int n = 0; n < IN_FLIGHT; ++n)
         epilogue.store_regular(corner.top + row + n * PASS_ROWS, corner.left + column, runs[n], operands[n], n * PASS_ROWS < rows);
     }
+    if constexpr (ACROSS > 1 && !HOLDS_NEXT_COLUMNS) fetch_columns(patch + 1);
   }
 
   // Neighbouring lanes take neighbouring results, which suits any layout.
