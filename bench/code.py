@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 from bench import inference, models, resnet
 from bench.figures import Figure
 from bench.rig import SessionOn
-from bench.sass import disassemble, find_nvdisasm
+from bench.sass import Code, disassemble, find_nvdisasm
 from ep_cuda.core.dtypes import FLOAT16, FLOAT32, Array, DType
 from ep_cuda.device.kernel import HOPPER, Kernel
 from ep_cuda.device.launch import Launch
@@ -22,6 +22,7 @@ from ep_cuda.executor.profile import short_name
 _MOST_FOR_LAYER_NORM = 250
 _MOST_FOR_GELU = 32
 _MOST_BEFORE_LOAD, _MOST_IN_EPILOGUE = 180, 400
+_MOST_IN_NORMALISING_EPILOGUE = 500
 _MOST_STEM_WORK = 1.2
 
 _ROWS, _HIDDEN = 32 * inference.TOKENS, models.BERT_BASE.hidden
@@ -138,16 +139,24 @@ def activations() -> Iterator[Figure]:
     yield from _activations(FLOAT16, in_epilogue=True)
 
 
-def gemms() -> Iterator[Figure]:
+def _gemm_codes(nodes: str) -> Iterator[tuple[str, Code]]:
     """Those that an H100 launches, and the mma.sync ones that an A100 would, all compiled for sm_90."""
-    nodes = "p = MatMul(x, w)  y = Add(p, bias)"
     kernels = (_kernel_of(nodes, *_gemm_operands(*sizes), card) for card in (HOPPER, 80) for sizes in _GEMMS)
     for kernel in dict.fromkeys(kernels):
         tile = re.search(r"Tile<(\d+), (\d+)", kernel.expression)
-        name = short_name(kernel.expression) + (f", {tile[1]} x {tile[2]}" if tile else "")
-        code = disassemble(kernel)
+        yield (
+            short_name(kernel.expression) + (f", {tile[1]} x {tile[2]}" if tile else ""),
+            disassemble(kernel),
+        )
+
+
+def gemms() -> Iterator[Figure]:
+    for name, code in _gemm_codes("p = MatMul(x, w)  y = Add(p, bias)"):
         yield Figure(f"{name}, before its first load", len(code.before_first_load()), "", _MOST_BEFORE_LOAD)
         yield Figure(f"{name}, in a bias epilogue", len(code.epilogue()), "", _MOST_IN_EPILOGUE)
+    for name, code in _gemm_codes("p = MatMul(x, w)  y = BatchNormalization(p, bias, bias, bias, bias)"):
+        count = len(code.epilogue())
+        yield Figure(f"{name}, in a BatchNormalization epilogue", count, "", _MOST_IN_NORMALISING_EPILOGUE)
 
 
 def stems() -> Iterator[Figure]:

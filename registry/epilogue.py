@@ -23,7 +23,9 @@ from ep_cuda.registry.pointwise import map_to_output
 from ep_cuda.registry.step import Step
 from ep_cuda.registry.views import reshape
 
-_CHEAP = frozenset({"Abs", "Add", "Clip", "Identity", "LeakyRelu", "Max", "Min", "Mul", "Neg", "Relu", "Sub"})
+_CHEAP = frozenset(
+    {"Abs", "Add", "Clip", "Identity", "LeakyRelu", "Max", "Min", "Mul", "MulAdd", "Neg", "Relu", "Sub"}
+)
 _TO_STORE_A_SUM, _FOR_A_FUNCTION = 5, 14  # instructions
 
 

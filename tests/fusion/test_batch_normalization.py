@@ -1,10 +1,14 @@
 import numpy as np
 import pytest
+from onnx import helper
 
+from bench import resnet
+from ep_cuda.device.compiler import compile_kernel
 from ep_cuda.device.recording import RecordingDevice
-from tests.harness import launches, session_on
+from tests.harness import ARCHITECTURES, launched_kernels, launches, session_on
 from tests.models import build, random
 from tests.ops.product_cases import per_channel, run_onnxruntime
+from tests.test_compile_gate import local_memory_bytes
 
 NORMALISE = "y = BatchNormalization(p, scale, bias, mean, variance)"
 
@@ -21,10 +25,6 @@ def normalised(x, scale, bias, mean, variance):
     return (x.astype(float) - mean) / np.sqrt(variance + 1e-5) * scale + bias
 
 
-def multiplies_afterwards(model, feeds):
-    return any("Mul" in kernel or "ZScore" in kernel for kernel in launches(model, feeds))
-
-
 @pytest.mark.parametrize(
     ("product", "x", "w", "b"),
     [
@@ -36,21 +36,11 @@ def multiplies_afterwards(model, feeds):
     ],
     ids=str,
 )
-def test_it_folds_into_the_weights(check, product, x, w, b):
+def test_it_is_the_epilogue_of_a_product(check, product, x, w, b):
     feeds, constants = {"x": random(x)}, {"w": random(w), "b": random(b), **statistics(6)}
     model = build(f"p = {product}  {NORMALISE}", feeds, "y", constants)
-    assert not multiplies_afterwards(model, feeds)
     report = session_on(RecordingDevice(), model).explain(feeds).to_dict()
     assert sorted(report["launches"][-1]["nodes"]) == ["p", "y"]
-    check(model, feeds, run_onnxruntime(model, feeds), atol=1e-5)
-
-
-@pytest.mark.parametrize(("shape", "folds"), [((6, 1, 1), True), ((), True), ((6,), False)], ids=str)
-def test_constants_fold_only_if_they_vary_with_the_channel_alone(check, shape, folds):
-    feeds = {"x": random((2, 3, 7, 7))}
-    constants = {"w": random((6, 3, 2, 2)), "f": random(shape), "s": random(shape, seed=1)}
-    model = build("p = Conv(x, w)  q = Mul(f, p)  y = Add(q, s)", feeds, "y", constants)
-    assert multiplies_afterwards(model, feeds) != folds
     check(model, feeds, run_onnxruntime(model, feeds), atol=1e-5)
 
 
@@ -59,17 +49,44 @@ def test_constants_fold_only_if_they_vary_with_the_channel_alone(check, shape, f
     [("Conv", (2, 3, 5, 4), (6, 3, 2, 2), "y p"), ("MatMul", (2, 6, 5), (5, 6), "y")],
     ids=["also returned", "channels are rows"],
 )
-def test_what_cannot_fold(check, product, x, w, outputs):
+def test_other_places(check, product, x, w, outputs):
     feeds = {"x": random(x)}
     model = build(f"p = {product}(x, w)  {NORMALISE}", feeds, outputs, {"w": random(w), **statistics(6)})
-    assert multiplies_afterwards(model, feeds)
+    assert len(launches(model, feeds)) == len(outputs.split())
     check(model, feeds, run_onnxruntime(model, feeds), atol=1e-5)
 
 
-def test_weights_that_would_overflow_stay_as_they_are():
-    feeds, constants = {"x": random((1, 3, 4), "float16")}, statistics(6, "float16")
-    constants |= {"w": np.full((6, 3, 2), 1000, "float16"), "scale": np.full(6, 1000, "float16")}
-    assert multiplies_afterwards(build(f"p = Conv(x, w)  {NORMALISE}", feeds, "y", constants), feeds)
+def test_branches_that_meet_keep_an_epilogue_each(check):
+    nodes = """a = Conv(x, w)  b = BatchNormalization(a, scale, bias, mean, variance)  c = Relu(b)
+               d = Conv(c, w)  e = BatchNormalization(d, bias, mean, scale, variance)
+               f = Conv(x, v)  g = BatchNormalization(f, mean, scale, bias, variance)
+               h = Add(e, g)  y = Relu(h)"""
+    feeds, constants = {"x": random((2, 6, 5, 4))}, statistics(6)
+    constants |= {"w": random((6, 6, 1, 1)), "v": random((6, 6, 1, 1), seed=1)}
+    model = build(nodes, feeds, "y", constants)
+    report = session_on(RecordingDevice(), model).explain(feeds).to_dict()
+    assert sorted("".join(sorted(launch["nodes"])) for launch in report["launches"]) == ["abc", "dehy", "fg"]
+    check(model, feeds, run_onnxruntime(model, feeds), atol=2e-5)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("precision", ["fp16", "tf32"])
+def test_it_costs_resnet_50_no_launch_and_no_spill(precision, architecture):
+    model, feeds = resnet.resnet(resnet.RESNET_50), resnet.resnet_feeds(resnet.RESNET_50, 32)
+    nodes = list(model.graph.node)
+    del model.graph.node[:]
+    for node in nodes:
+        if node.op_type == "Conv":  # its bias serves as the scale, the bias, the mean and the variance
+            bias, result = node.input.pop(), node.output.pop()
+            node.output.append(f"sums of {result}")
+            model.graph.node.append(node)
+            node = helper.make_node("BatchNormalization", [*node.output, *[bias] * 4], [result], epsilon=1.0)
+        model.graph.node.append(node)
+    names = launches(model, feeds, precision=precision)
+    assert (len(names), sum("Vectorised" in name for name in names)) == (56, 54)
+    for kernel in launched_kernels(model, feeds, architecture, cubins=True, precision=precision):
+        assert local_memory_bytes(compile_kernel(kernel, architecture, cubin=True)) == 0, kernel.expression
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-6), ("float16", 1e-3)])

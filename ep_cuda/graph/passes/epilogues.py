@@ -7,22 +7,18 @@ import onnx_ir as ir
 from ep_cuda.core.sizes import Shape, provable
 from ep_cuda.graph.editor import Editor
 from ep_cuda.graph.facts import Task
-from ep_cuda.graph.passes.regions import Region, region_of
+from ep_cuda.graph.passes.regions import Region, depths_of, fits_epilogue, region_of
 from ep_cuda.registry.epilogue import Finishing, with_epilogue
 from ep_cuda.registry.formula import FormulaBuilder
 
-# The sums leave few registers for operands.
-MOST_EPILOGUE_OPERANDS = 4
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
 def fuse_epilogues(editor: Editor) -> None:
-    depths: dict[ir.Value, int] = {}  # the tasks in the longest chain that leads to each
+    depths = depths_of(editor)
     for task in editor:
-        depth = 1 + max((depths.get(value, 0) for value in task.node.reads), default=0)
-        depths |= dict.fromkeys(task.node.outputs, depth)
         region = region_of(editor, task)
-        if region is None or len(region.operands) > MOST_EPILOGUE_OPERANDS + 1:
+        if region is None or not fits_epilogue(editor, region.operands):
             continue
         found = [(product, v) for v in region.operands if (product := product_behind(editor, v, task))]
         if found:

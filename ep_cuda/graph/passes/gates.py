@@ -13,10 +13,10 @@ from ep_cuda.core.sizes import Shape, are_same
 from ep_cuda.graph.editor import Editor
 from ep_cuda.graph.facts import Task
 from ep_cuda.graph.passes.columns import columns_of
-from ep_cuda.graph.passes.epilogues import MOST_EPILOGUE_OPERANDS, RESHAPES
+from ep_cuda.graph.passes.epilogues import RESHAPES
 from ep_cuda.graph.passes.linear import Linear, linear_of, with_tail
 from ep_cuda.graph.passes.linear_weights import Joiner
-from ep_cuda.graph.passes.regions import Region, region_of
+from ep_cuda.graph.passes.regions import MOST_EPILOGUE_OPERANDS, Region, region_of
 from ep_cuda.graph.passes.views import reshaped
 from ep_cuda.registry.epilogue import Finishing, with_epilogue
 from ep_cuda.registry.formula import FormulaBuilder, Functor

@@ -6,7 +6,7 @@ from ep_cuda.graph.editor import Editor
 from ep_cuda.graph.passes.attention import fuse_attention
 from ep_cuda.graph.passes.attention_casts import round_in_attention
 from ep_cuda.graph.passes.attention_layouts import lay_out_attention
-from ep_cuda.graph.passes.batch_normalization import fold_batch_normalization
+from ep_cuda.graph.passes.batch_normalization import respell_batch_normalization
 from ep_cuda.graph.passes.common_subexpressions import share_common_subexpressions
 from ep_cuda.graph.passes.concat_parts import place_concat_parts
 from ep_cuda.graph.passes.einsum_products import respell_einsums
@@ -31,7 +31,7 @@ _FUSING: tuple[Pass, ...] = (
     share_common_subexpressions,
     respell_einsums,
     canonicalise_views,
-    fold_batch_normalization,
+    respell_batch_normalization,
     fuse_log_sum_exp,
     fuse_gelus,
     fuse_attention,
