@@ -242,3 +242,34 @@ def test_the_cpu_provider_computes_in_the_models_types():
     model, feeds = between_products("q = Relu(p)")
     results = [ep_cuda.InferenceSession(model, "cpu", precision=p).run(None, feeds) for p in ("fp16", "fp32")]
     assert_same(*results)
+
+
+@pytest.mark.parametrize(
+    ("product", "x", "w", "by_channel"),
+    [
+        ("Conv(x, w, b)", (1, 16, 3), (8, 16, 2), (8, 1, 1)),
+        ("ConvTranspose<group=2>(x, w, b)", (1, 16, 3), (16, 4, 2), (4, 1)),
+        pytest.param("Gemm<transB=1>(x, w, b)", (3, 16), (8, 16), (8, 1), marks=pytest.mark.full),
+        pytest.param("Gemm(x, w, b)", (3, 16), (16, 8), (8,), marks=pytest.mark.full),
+        pytest.param("MatMul(x, w)", (3, 16), (16, 8), (8,), marks=pytest.mark.full),
+    ],
+    ids=str,
+)
+def test_a_channel_of_tiny_weights_keeps_its_digits(provider, without_compiling, product, x, w, by_channel):
+    sizes = np.resize(f32([1, 2e-7, 1e-8, 0]), by_channel)
+    constants = {"w": np.abs(random(w)) * sizes, "b": f32([1, 0, 1e-4, 2, 0, 1e-3, 0, 0])}
+    feeds = {"x": np.abs(random(x)) * 1000}
+    model = build(f"y = {product}", feeds, constants=constants)
+    assert any("__half" in kernel for kernel in launches(model, feeds, precision="fp16"))
+    for fuse in (True, False):
+        session = ep_cuda.InferenceSession(model, provider, precision="fp16", fuse=fuse)
+        assert_same(session.run(None, feeds), oracle(model, feeds), rtol=2e-3)
+
+
+def test_a_tiny_factor_of_one_channel_keeps_its_digits(provider, without_compiling):
+    feeds, factors = {"x": np.abs(X) * 1000}, np.resize(f32([1, 2e-7]), 16)
+    nodes = "p = MatMul(x, same) q = Mul(p, factors) y = MatMul(q, same)"
+    model = build(nodes, feeds, constants={"same": np.eye(16, dtype="float32"), "factors": factors})
+    assert sum("__half" in kernel for kernel in launches(model, feeds, precision="fp16")) == 3
+    (actual,) = ep_cuda.InferenceSession(model, provider, precision="fp16").run(None, feeds)
+    assert_same(actual, feeds["x"] * factors, rtol=2e-3, atol=2**-24)

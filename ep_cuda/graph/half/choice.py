@@ -111,6 +111,7 @@ class _Choice:
             and all(self._facts[value].dtype == FLOAT32 for value in flow.outputs)
             and all(map(self._ranges.fits, flow.outputs))
             and self._ranges.operands_fit(flow, operands)
+            and not self._ranges.has_tiny_factor(flow)
             and not (most_outputs and any(value.name for value in node.outputs[most_outputs:]))
             and self._has_kernel(task)
         )

@@ -4,8 +4,9 @@ A value keeps its type. A task that runs in float16 reads and writes twins of it
 whichever of the two is missing. Fusion later joins those Casts to their neighbours.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx
@@ -16,6 +17,7 @@ from ep_cuda.core.mapped import release_pages
 from ep_cuda.graph.editor import Examine
 from ep_cuda.graph.facts import Fact, Origin, Task, call_on
 from ep_cuda.graph.half.choice import choose_halves, narrowed_inputs
+from ep_cuda.graph.half.tiny_channels import raised_channels
 from ep_cuda.graph.model import Node
 from ep_cuda.registry.call import Call
 from ep_cuda.registry.compose import definition
@@ -24,7 +26,6 @@ from ep_cuda.registry.target import NO_DEVICE
 
 Claim = Callable[[Node, Call], Op | str]
 _HALF = ValueType(FLOAT16)
-_CAST = onnx.defs.get_schema("Cast")
 
 
 def convert_to_half(
@@ -43,7 +44,7 @@ def convert_to_half(
         return task in entries
 
     chosen = {task: entries[task] for task in choose_halves(tasks, returned, facts, has_kernel)}
-    return _Graph(chosen, facts, examine, {}).convert(tasks, returned)
+    return _Graph(chosen, facts, examine, {}, {}).convert(tasks, returned)
 
 
 def _in_half(task: Task, facts: dict[ir.Value, Fact]) -> Call:
@@ -63,16 +64,21 @@ class _Graph:
         facts: dict[ir.Value, Fact],
         examine: Examine,
         constants: dict[ir.Value, ir.Value],
+        raised_constants: dict[Hashable, Sequence[ir.Value]],
     ) -> None:
         self._chosen, self._facts, self._examine = chosen, facts, examine
         self._constants = constants  # their twins, which all graphs share
+        self._raised_constants = raised_constants
         self._twins: dict[ir.Value, ir.Value] = {}
         self._only_half: dict[ir.Value, Node] = {}  # with the node that computes the twin
         self._tasks: list[Task] = []
 
     def convert(self, tasks: Iterable[Task], returned: Iterable[ir.Value]) -> list[Task]:
         for task in tasks:
-            self._tasks.append(self._narrowed(task) if task in self._chosen else self._kept(task))
+            if task in self._chosen:
+                self._narrow(task)
+            else:
+                self._tasks.append(self._kept(task))
         self._widen(returned)
         return self._tasks
 
@@ -85,20 +91,26 @@ class _Graph:
             node = self._with_constant_example(node)
         self._widen(node.reads)
         bodies = {
-            name: _Graph(self._chosen, self._facts, self._examine, self._constants).convert(
-                body, node.bodies[name].outputs
-            )
+            name: _Graph(
+                self._chosen, self._facts, self._examine, self._constants, self._raised_constants
+            ).convert(body, node.bodies[name].outputs)
             for name, body in task.bodies.items()
         }
         return replace(task, node=node, bodies=bodies)
 
-    def _narrowed(self, task: Task) -> Task:
+    def _narrow(self, task: Task) -> None:
         node, (op, call), narrowed = task.node, self._chosen[task], narrowed_inputs(task, self._facts)
         if node.op_type == "CastLike":
             node = self._with_constant_example(node)
             narrowed = dict(enumerate(node.reads))
         self._widen(value for index, value in enumerate(node.inputs) if value and index not in narrowed)
-        inputs = [self._twin(narrowed[i], node) if i in narrowed else v for i, v in enumerate(node.inputs)]
+        raised = self._raised(node)
+        if raised:
+            inputs: list[ir.Value | None] = [self._twin(narrowed[0], node), *raised[:-1]]
+        else:
+            inputs = [
+                self._twin(narrowed[i], node) if i in narrowed else v for i, v in enumerate(node.inputs)
+            ]
         outputs = list(node.outputs)
         for index, (value, result) in enumerate(zip(node.outputs, op.result_types(call), strict=True)):
             if result != self._facts[value].type:
@@ -106,7 +118,22 @@ class _Graph:
                 outputs[index] = self._twins[value] = twin
                 self._only_half[value] = node
         node = replace(node, attributes=call.attributes, inputs=tuple(inputs), outputs=tuple(outputs))
-        return replace(task, node=node, op=op)
+        if raised:
+            sums = self._new(f"sums of {node.name}", replace(self._facts[outputs[0]]))
+            self._tasks.append(replace(task, node=replace(node, outputs=(sums,)), op=op))
+            self._add("Mul", (sums, raised[-1]), outputs[0], node)
+        else:
+            self._tasks.append(replace(task, node=node, op=op))
+
+    def _raised(self, node: Node) -> Sequence[ir.Value]:
+        """For a product with tiny channels: its constants, and then the factors that lower its result."""
+        key = node.op_type, node.attributes.get("transB"), node.attributes.get("group"), *node.reads[1:]
+        if key not in self._raised_constants and (found := raised_channels(node, self._facts)):
+            self._raised_constants[key] = [
+                self._new(f"constant of {node.name}", Fact(_HALF, Origin.CONSTANTS, array.shape, array))
+                for array in (*found.constants, found.factors)
+            ]
+        return self._raised_constants.get(key, ())
 
     def _with_constant_example(self, node: Node) -> Node:
         """CastLike reads only the type of its second input, which is not worth a Cast."""
@@ -132,13 +159,18 @@ class _Graph:
                 self._cast(self._twins[value], value, FLOAT32, producer)
 
     def _cast(self, source: ir.Value, result: ir.Value, dtype: DType, like: Node) -> None:
+        self._add("Cast", (source,), result, like, to=ONNX_CODES[dtype])
+
+    def _add(
+        self, op_type: str, inputs: tuple[ir.Value, ...], result: ir.Value, like: Node, **attributes: Any
+    ) -> None:
         node = replace(
             like,
             domain="",
-            op_type="Cast",
-            schema=_CAST,
-            attributes=definition("Cast")[1] | {"to": ONNX_CODES[dtype]},
-            inputs=(source,),
+            op_type=op_type,
+            schema=onnx.defs.get_schema(op_type),
+            attributes=definition(op_type)[1] | attributes,
+            inputs=inputs,
             outputs=(result,),
         )
         if task := self._examine(node, None):

@@ -49,6 +49,12 @@ class Ranges:
     def operands_fit(self, flow: Flow, operands: Sequence[ir.Value]) -> bool:
         return all(map(self.fits, operands)) and not self._is_scaled_out_of_range(flow)
 
+    def has_tiny_factor(self, flow: Flow) -> bool:
+        """Whether a Mul scales some channel by a number that float16 would hold as a subnormal."""
+        arrays = (self._array(value) for value in flow.inputs if flow.op_type == "Mul")
+        vectors = (np.abs(array) for array in arrays if array is not None and array.size in array.shape)
+        return any(((sizes > 0) & (sizes < _SMALLEST)).any() for sizes in vectors)
+
     def _visit(self, flow: Flow) -> bool:
         if flow.task:
             self._ranges |= dict.fromkeys(flow.outputs, self._result(flow) if flow.outputs else Range.WIDE)
