@@ -119,6 +119,11 @@ def held(dtype: DType) -> DType:
     return FLOAT32 if dtype in _HALF_HEADERS else dtype
 
 
+def holds(dtype: DType, other: DType) -> bool:
+    """Whether a Cast to this float type leaves every number of the other as it is."""
+    return dtype == other or dtype.itemsize > other.itemsize
+
+
 def _renumbered(term: Term, numbers: dict[int, int]) -> Term:
     """Sums and products are spelled in one order, so that x + bias and bias + x share their kernels."""
     arguments = [numbers[handle] for handle in term.arguments]

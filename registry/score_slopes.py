@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ep_cuda.core.dtypes import FLOATS
-from ep_cuda.registry.formula import Formula, Term
+from ep_cuda.registry.formula import Formula, Term, holds
 
 # By functor, the arguments in which it is monotonic while the others are fixed, rounding included.
 _MONOTONIC = {
@@ -41,7 +41,10 @@ def slope_of(formula: Formula) -> Slope | None:
         else:
             # Without operands nothing looks for what is added.
             may_shift = len(formula.operands) > 1 or term.functor.name == "Identity"
-            slopes[number] = Slope(factor, is_linear and may_shift and _is_among(_SHIFTING, term, places[0]))
+            # Nor does anything round a linear score, so no Cast may take digits that the sums' type has.
+            rounds = term.functor.name == "Identity" and not holds(term.dtype, formula.operands[0])
+            shifts = may_shift and not rounds and _is_among(_SHIFTING, term, places[0])
+            slopes[number] = Slope(factor, is_linear and shifts)
     return slopes.get(len(formula.dtypes) - 1)
 
 

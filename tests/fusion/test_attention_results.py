@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import helper
 
 from tests.harness import launches
 from tests.models import build, dtypes, f32, random
@@ -101,3 +102,44 @@ def test_several_operands_that_are_views(check):
     expected = softmax(np.where(long[:, 3:43], scores, LOWEST)) @ f32(v)
     check(model, feeds, [expected.astype("float16")], **CLOSE["float16"])
     assert attention_kernels(model, feeds)[0].startswith("attend_mma<")
+
+
+@pytest.mark.parametrize("through", [10, 16], ids=["float16", "bfloat16"])
+def test_a_round_trip_of_the_weights_rounds_them(check, through):
+    nodes = f"s = MatMul(q, k)  p = Softmax(s)  h = Cast <to = {through}> (p)  w = Cast <to = 1> (h)"
+    feeds = {"q": f32([[1]]), "k": f32([[20, 0]]), "v": f32([[0], [1e8]])}
+    weights = softmax(feeds["k"]).astype(helper.tensor_dtype_to_np_dtype(through))
+    check(build(f"{nodes}  y = MatMul(w, v)", feeds), feeds, [f32(weights) @ feeds["v"]], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("rounded", "dtype", "through"),
+    [
+        ("s", "float32", "float16"),
+        pytest.param("s", "float16", "bfloat16", marks=pytest.mark.full),
+        *(pytest.param(name, "float32", "bfloat16", marks=pytest.mark.full) for name in "qkv"),
+    ],
+)
+def test_a_round_trip_of_scores_or_inputs_rounds_them_on_the_tensor_cores(check, rounded, dtype, through):
+    """The numbers have so few digits that nothing else rounds them."""
+    q, k = (np.rint(random(shape) * 4) / 16 for shape in ((4, 128, 16), (4, 16, 128)))
+    q[..., 0], k[:, 0] = 16, 6 if dtype == "float16" else 256
+    feeds = {"q": q, "k": k, "v": np.rint(random((4, 128, 16)) * 16) / 16}
+    if rounded != "s":
+        feeds[rounded] = feeds[rounded] + np.float32(4 + 1 / 128)
+    feeds = {name: x.astype(dtype) for name, x in feeds.items()}
+
+    def seen(name, x):
+        return (x.astype(through) if name == rounded else x).astype(float)
+
+    def spelled(name):
+        to, back = (helper.np_dtype_to_tensor_dtype(np.dtype(each)) for each in (through, dtype))
+        trip = f"h = Cast <to = {to}> ({name})  {name}2 = Cast <to = {back}> (h) "
+        return trip if name == rounded else f"{name}2 = Identity({name}) "
+
+    nodes = "".join(map(spelled, "qkv")) + f"s = MatMul(q2, k2)  {spelled('s')}"
+    model = build(f"{nodes}  p = Softmax(s2)  y = MatMul(p, v2)", feeds)
+    q, k, v = (seen(name, x) for name, x in feeds.items())
+    expected = softmax(seen("s", q @ k)) @ v
+    check(model, feeds, [expected.astype(dtype)], atol=2e-3, precision="tf32")
+    assert any(name.startswith(("attend_mma", "attend_wgmma")) for name in launches(model, feeds))

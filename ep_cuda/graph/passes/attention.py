@@ -19,7 +19,7 @@ from ep_cuda.graph.facts import Task
 from ep_cuda.graph.passes.attention_inputs import unfolded_batch, unrepeated, unscaled, with_batch
 from ep_cuda.graph.passes.epilogues import RESHAPES
 from ep_cuda.graph.passes.regions import Region, finish, region_of
-from ep_cuda.registry.formula import Formula, FormulaBuilder, Functor, held
+from ep_cuda.registry.formula import Formula, FormulaBuilder, Functor, held, holds
 from ep_cuda.registry.fused_attention import fused_attention
 
 _MOST_SCORE_TASKS = 24
@@ -65,6 +65,10 @@ def _match(editor: Editor, first: Task) -> _Match | None:
     if min(map(len, shapes)) < 2 or not second.shapes or editor.dtype(first.node.outputs[0]) not in FLOATS:
         return None
     if provable(shapes[0][-1] > _WIDEST_HEAD) or provable(shapes[-1][-1] > _WIDEST_HEAD):
+        return None
+    # The kernels take the weights in V's type, or in more digits, and round them to no other.
+    casts = {editor.dtype(task.node.outputs[0]) for task in weighting if editor.is_op(task, "Cast")}
+    if not all(holds(dtype, editor.dtype(second.node.outputs[0])) for dtype in casts):
         return None
     is_linear_layer = editor.array(first.node.inputs[1]) is not None
     return None if is_linear_layer else _Match(first, scoring, weighting, second)

@@ -14,7 +14,7 @@ from ep_cuda.graph.passes.views import rearranged, reshaped, sources_of
 from ep_cuda.graph.rearrangement import Rearrangement
 
 # A factor beyond these might be all that keeps the sums in range.
-_FACTORS = (2.0**-16, 2.0**16)
+_FACTORS = (2.0**-8, 2.0**8)
 _HEADS = -3
 
 
