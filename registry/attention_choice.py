@@ -50,7 +50,7 @@ def attend(
     found = kernels.tilings(step.target, q.shape[3], v.shape[3])
     if found is None:
         return on_cuda_cores(step, kernels, attention)
-    if q.shape[2] == 1 or (q.dtype == FLOAT32 and not step.target.uses_tf32(attention.multiply_adds)):
+    if q.shape[2] == 1 or (q.dtype == FLOAT32 and not step.target.uses_tf32(attention.fewest_multiply_adds)):
         return on_cuda_cores(step, kernels, attention, team_rows=ONE_ROW)
     _on_tensor_cores(step, kernels, attention, found)
     return None

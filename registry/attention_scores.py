@@ -7,7 +7,7 @@ from enum import Enum, auto
 
 from ep_cuda.core.dtypes import DType
 from ep_cuda.core.sizes import Undecided
-from ep_cuda.core.stretch import Stretch, most
+from ep_cuda.core.stretch import Stretch, least, most
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import Argument, read
 from ep_cuda.registry.call import Call
@@ -88,6 +88,12 @@ class Attention:
     def multiply_adds(self) -> int:
         batch, heads, queries, size = self.q.shape
         return batch * heads * queries * self.most_keys * (size + self.v.shape[3])
+
+    @property
+    def fewest_multiply_adds(self) -> int:
+        """Those of the smaller product, in the program's shortest run."""
+        batch, heads, queries, size = self.q.shape
+        return batch * heads * queries * least(self.k.shape[2]) * min(size, self.v.shape[3])
 
     def row_blocks(self, block_rows: int) -> int:
         return self.k.shape[0] * self.k.shape[1] * ceil_div(self.rows, block_rows)

@@ -78,7 +78,8 @@ def launch_windows(step: Step, source: Windows, weights: Operand, store: Store) 
     )
     largest = _largest_tile(fits_tensor_cores)
     plain = Candidate("tiles", functools.partial(launch_tiled, source, weights, store, index, largest))
-    if not (fits_tensor_cores and (dtype != FLOAT32 or target.uses_tf32(work.multiply_adds))):
+    unpadded = work.multiply_adds * step.tensor(0).shape[1] // max(source.tensor.shape[1], 1)
+    if not (fits_tensor_cores and (dtype != FLOAT32 or target.uses_tf32(unpadded))):
         plain.launch(step)
         return
 

@@ -37,6 +37,8 @@ _MULTIPLY_ADDS_WORTH_A_COPY = 2**26
 # A shallower product only waits for memory, and may well turn positions into angles, which need every digit.
 _LEAST_TF32_DEPTH = 8
 _ALIGNED_COLUMNS = 2**20  # stands for a number that varies
+# A pass's note on a product that joins layers: the columns of the narrowest, and those of all.
+JOINED_COLUMNS = "joined columns"
 
 
 def multiply(
@@ -59,7 +61,13 @@ def multiply(
 
 
 def launch_product(step: Step, product: Product) -> None:
-    launch_best(step, _favourite(step.target, product), lambda: _contest(step.target, product))
+    target = _target_of(step)
+    launch_best(step, _favourite(target, product), lambda: _contest(target, product))
+
+
+def _target_of(call: Call) -> Target:
+    """Joined layers take TF32 only if each would alone."""
+    return call.target.counting(*call.attributes.get(JOINED_COLUMNS, (1, 1)))
 
 
 def depth_last(call: Call, b: int) -> dict[int, list[int]]:
@@ -162,7 +170,7 @@ def product_kernels(
 
     `dtype` is that of both factors, if they are converted first.
     """
-    target, dtypes = call.target, (dtype, dtype) if dtype else (call.dtype(0), call.dtype(b))
+    target, dtypes = _target_of(call), (dtype, dtype) if dtype else (call.dtype(0), call.dtype(b))
     factors, family = dtypes[0], family_of(dtypes[0], finishing)
     rows, _ = _known_sizes(call, 0, not is_a_transposed)
     columns, depth = _known_sizes(call, b, is_b_transposed)

@@ -1,6 +1,6 @@
 """What lowering knows of the device, and of the precision that the user asked for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ep_cuda.device.kernel import HOPPER
 
@@ -16,6 +16,7 @@ class Target:
     multiprocessors: int
     architecture: int  # compute capability, as 90 for sm_90
     permits_tf32: bool
+    fewest_for_tf32: float = _FEWEST_TF32_MULTIPLY_ADDS
 
     @property
     def shared_bytes(self) -> int:
@@ -30,7 +31,11 @@ class Target:
         return self.architecture == HOPPER
 
     def uses_tf32(self, multiply_adds: int) -> bool:
-        return self.has_tf32 and multiply_adds >= _FEWEST_TF32_MULTIPLY_ADDS
+        return self.has_tf32 and multiply_adds >= self.fewest_for_tf32
+
+    def counting(self, part: int, whole: int) -> "Target":
+        """For a kernel of whose multiply-adds only this share decides on TF32."""
+        return self if part == whole else replace(self, fewest_for_tf32=self.fewest_for_tf32 * whole / part)
 
 
 NO_DEVICE = Target(0, 0, False)

@@ -92,3 +92,13 @@ def test_half_precision_leaves_a_float32_cache_as_it_is(provider, graph, tokens)
     )
     assert_same(z, expected[0], atol=2e-3)
     assert_same([present.numpy()[:, :, :2000] for present in presents], [feeds[name] for name in PASTS])
+
+
+@pytest.mark.parametrize("graph", GRAPHS)
+def test_the_room_in_a_cache_does_not_count_towards_tf32(provider, graph):
+    feeds = step_feeds(3, 70) | caches(3)
+    session = ep_cuda.InferenceSession(model_of(graph), provider)
+    assert session.explain(feeds, donate=PASTS).to_dict()["cache_lengths"]
+    on_device = {name: session.to_device(feeds[name]) for name in PASTS}
+    y, *_ = session.run(None, feeds | on_device, donate=PASTS)
+    assert_same(y, ep_cuda.InferenceSession(model_of(graph), "cpu").run(None, feeds)[0], atol=1e-5)

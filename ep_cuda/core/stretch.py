@@ -27,6 +27,10 @@ def most(size: int) -> int:
     return size.largest if isinstance(size, Stretch) else size
 
 
+def least(size: int) -> int:
+    return int(size.values.min()) if isinstance(size, Stretch) else size
+
+
 def common_factor(size: int) -> int:
     return int(np.gcd.reduce(size.values)) if isinstance(size, Stretch) else size
 

@@ -168,6 +168,10 @@ class Editor:
         assert task is not None
         return task
 
+    def note(self, task: Task, notes: Mapping[str, object]) -> None:
+        """Give a task attributes that no schema admits, for its entry to read."""
+        task.node = replace(task.node, attributes={**task.node.attributes, **notes})
+
     def rewire(self, task: Task, inputs: Sequence[ir.Value | None]) -> None:
         """Give a task other inputs of the same types and shapes."""
         before, task.node = task.node.reads, replace(task.node, inputs=tuple(inputs))

@@ -147,3 +147,10 @@ def test_the_result_never_lies_over_the_image_that_it_convolves(check):
 def test_outputs_that_no_tap_reaches_pass_through_what_follows(check):
     nodes = "a = ConvTranspose <strides = [3]> (x, w, b)  y = Sigmoid(a)"
     agrees(check, *network(nodes, (2, 4, 5), w=(4, 3, 2), b=(3,)))
+
+
+def test_padded_channels_do_not_count_towards_tf32():
+    """Nine channels are padded to twelve. A row takes 2**14 multiply-adds and a little more."""
+    for rows, is_tf32 in (60, False), (64, True):
+        model, feeds = network("y = Conv(x, w)", (1, 9, rows + 2, 38), w=(16, 9, 3, 1))
+        assert any("mma<" in kernel for kernel in launches(model, feeds)) == is_tf32

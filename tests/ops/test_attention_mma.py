@@ -5,6 +5,7 @@ import pytest
 
 from ep_cuda.device.emulator import EmulatorDevice
 from ep_cuda.device.recording import RecordingDevice
+from ep_cuda.registry.target import Target
 from tests.harness import assert_same, launches, session_on
 from tests.models import Sample, build, dtypes, i64, random
 from tests.ops.sequence_models import by_reference
@@ -28,6 +29,11 @@ WAYS = {
 }
 EVERY_WAY = pytest.mark.parametrize("way", WAYS)
 QUICK_WAYS = pytest.mark.parametrize("way", dtypes(WAYS, ["short", "split", "usual"]))
+
+
+@pytest.fixture
+def tf32_at_any_size(monkeypatch):
+    monkeypatch.setattr(Target, "uses_tf32", lambda target, multiply_adds: target.has_tf32)
 
 
 def small_device(architecture=90):
@@ -54,7 +60,7 @@ def check_way(way, model, feeds, expected=None, architecture=None):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @EVERY_WAY
-def test_grouped_heads_with_a_bias(way, dtype):
+def test_grouped_heads_with_a_bias(way, dtype, tf32_at_any_size):
     feeds = operands_for(way, dtype)
     feeds["mask"] = random((*feeds["q"].shape[1:3], feeds["k"].shape[2]))
     feeds["mask"][0, 0] = np.finfo("float32").min
@@ -91,7 +97,7 @@ def test_an_external_cache_whose_padding_holds_nan(way, attributes):
 @pytest.mark.parametrize("dtype", CLOSE)
 @pytest.mark.parametrize("rows", [{"queries": 33}, {"queries": 3, "batch": 70}], ids=["few", "many"])
 @pytest.mark.parametrize("sizes", [(16, 16), (32, 32), (80, 80), (96, 48), (192, 128), (256, 256)], ids=str)
-def test_head_sizes(check, sizes, rows, dtype):
+def test_head_sizes(check, sizes, rows, dtype, tf32_at_any_size):
     heads = {"heads": 6, "key_heads": 1, "size": sizes[0], "value_size": sizes[1]}
     feeds = operands(dtype, keys=136 if rows["queries"] > 3 else 40, **heads, **rows)
     feeds["mask"] = random((feeds["k"].shape[2],), dtype)
@@ -156,7 +162,7 @@ def test_a_causal_mask_skips_whole_tiles():
 
 @pytest.mark.full
 @pytest.mark.parametrize("dtype", CLOSE)
-def test_tuning_rejects_no_tiling(dtype):
+def test_tuning_rejects_no_tiling(dtype, tf32_at_any_size):
     feeds = operands_for("usual", dtype) | {"mask": random((45, 150))}
     (summary,) = session_on(small_device(), attention(feeds)).tune(feeds)
     assert not summary["rejected"]

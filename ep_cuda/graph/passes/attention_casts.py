@@ -1,7 +1,5 @@
 """Attention in float32 rounds its result itself, if all that reads it is a Cast to float16."""
 
-from dataclasses import replace
-
 from ep_cuda.core.dtypes import FLOAT16, FLOAT32
 from ep_cuda.graph.editor import Editor
 from ep_cuda.registry.attention_scores import RESULT_DTYPE
@@ -14,5 +12,5 @@ def round_in_attention(editor: Editor) -> None:
         result, *others = task.node.outputs
         cast = editor.only_reader(result, "Cast") if editor.is_on_device(task) else None
         if cast and (editor.dtype(result), editor.dtype(cast.node.outputs[0])) == (FLOAT32, FLOAT16):
-            task.node = replace(task.node, attributes={**task.node.attributes, RESULT_DTYPE: FLOAT16})
+            editor.note(task, {RESULT_DTYPE: FLOAT16})
             editor.add_fused(task.op, *task.node.inputs, like=task, outputs=[*cast.node.outputs, *others])

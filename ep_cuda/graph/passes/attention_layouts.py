@@ -1,7 +1,5 @@
 """Has attention write its result in the order in which the Transposes that follow want it."""
 
-from dataclasses import replace
-
 from ep_cuda.graph.editor import Editor
 from ep_cuda.registry.attention_scores import RESULT_ORDER
 
@@ -19,4 +17,4 @@ def lay_out_attention(editor: Editor) -> None:
             order = [order[axis] for axis in reader.node.attributes.get("perm", range(rank)[::-1])]
             value = reader.node.outputs[0]
         if order[-1] == rank - 1:  # the kernels write contiguous rows
-            task.node = replace(task.node, attributes={**task.node.attributes, RESULT_ORDER: order})
+            editor.note(task, {RESULT_ORDER: order})

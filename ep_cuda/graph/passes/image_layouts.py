@@ -5,7 +5,6 @@ an image share one copy, so only the strongest wish on either side counts. A wro
 """
 
 from contextlib import suppress
-from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -51,12 +50,12 @@ def choose_image_layouts(editor: Editor) -> None:
             out = node.outputs[0]
             wish = _NEEDS if _is_one_pixel(editor, out) or _joins(editor, out, last) else wishes[out]
             writes_last = _writes_last(editor.call(task), path, reads_last, wish)
-            _note(task, {EXPECTS_CHANNELS_LAST: reads_last, WRITES_CHANNELS_LAST: writes_last})
+            editor.note(task, {EXPECTS_CHANNELS_LAST: reads_last, WRITES_CHANNELS_LAST: writes_last})
             with suppress(RuleError):
                 _prepare_weights(editor, task)
         else:
             if reads_last and editor.is_op(task, *_POOLS, *_GLOBAL_POOLS, *_REDUCTIONS):
-                _note(task, {EXPECTS_CHANNELS_LAST: True})
+                editor.note(task, {EXPECTS_CHANNELS_LAST: True})
             writes_last = _keeps_layout(editor, task) if reads_last else _moves_channels_first(editor, task)
         if writes_last:
             last.update(node.outputs)
@@ -99,10 +98,6 @@ def _writes_last(call: Call, path: Path, reads_last: bool, wish: int) -> bool:
     return can_write_channels_last(call) and (wish > 0 if path is Path.DIRECT else wish >= 0)
 
 
-def _note(task: Task, notes: dict[str, object]) -> None:
-    task.node = replace(task.node, attributes={**task.node.attributes, **notes})
-
-
 def _prepare_weights(editor: Editor, task: Task) -> None:
     inputs, index = list(task.node.inputs), WEIGHTS[task.node.op_type]
     weights = inputs[index]
@@ -111,7 +106,7 @@ def _prepare_weights(editor: Editor, task: Task) -> None:
     prepare = packed_weights if task.node.op_type == "ConvTranspose" else padded_weights
     prepared, notes = prepare(editor.call(task), array)
     if notes:
-        _note(task, notes)
+        editor.note(task, notes)
         inputs[index] = editor.constant(prepared, weights.name or "")
         editor.rewire(task, inputs)
 

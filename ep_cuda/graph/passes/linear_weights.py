@@ -11,6 +11,7 @@ from ep_cuda.graph.editor import Editor
 from ep_cuda.graph.facts import Task
 from ep_cuda.registry.block_products import BLOCK_PRODUCT
 from ep_cuda.registry.block_tables import Coding
+from ep_cuda.registry.product_choice import JOINED_COLUMNS
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,13 @@ class Joiner:
             name = f"weights of {like.node.name}"
             self._constants[key] = [editor.constant(table.T if is_plain else table, name) for table in tables]
         inputs = source, *self._constants[key]
-        if not is_plain:
-            return editor.add_fused(BLOCK_PRODUCT, *inputs, like=like, absorbs=absorbs)
-        task = editor.producer(editor.add("MatMul", *inputs, like=like, absorbs=absorbs)[0])
-        assert task is not None
+        if is_plain:
+            task = editor.producer(editor.add("MatMul", *inputs, like=like, absorbs=absorbs)[0])
+            assert task is not None
+        else:
+            task = editor.add_fused(BLOCK_PRODUCT, *inputs, like=like, absorbs=absorbs)
+        widths = [part.width for part in parts]
+        editor.note(task, {JOINED_COLUMNS: (min(widths), sum(widths))})
         return task
 
     def _joined(self, tables: Sequence[Array]) -> Array:

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from ep_cuda.core.dtypes import FLOAT32
 from ep_cuda.graph.editor import Editor
 from ep_cuda.graph.passes.epilogues import RESHAPES, product_behind
 from ep_cuda.graph.passes.linear import NEUTRAL, Linear, linear_of, with_tail
@@ -21,6 +22,8 @@ from ep_cuda.registry.pointwise import region_op
 # All results live as long as any does, and a decoder projects its encoder's output twice in every layer.
 _MOST_SIBLINGS = 4
 _LONGEST_CHAIN = 4
+# A layer that is too small for TF32 keeps its siblings from it. One this much narrower would do so for long.
+_MOST_WIDTH_RATIO = 16
 
 
 def merge_siblings(editor: Editor) -> None:
@@ -32,6 +35,9 @@ def merge_siblings(editor: Editor) -> None:
     for family in families.values():
         layers = [with_tail(editor, linear) for linear in family] if len(family) > 1 else []
         layers = [linear for linear in layers if _gains(editor, linear)]
+        if editor.target.has_tf32 and family[0].weights.dtype == FLOAT32:
+            widest = max((linear.width for linear in layers), default=0)
+            layers = [linear for linear in layers if linear.width * _MOST_WIDTH_RATIO >= widest]
         for first in range(0, len(layers) - 1, _MOST_SIBLINGS):
             _merge(editor, layers[first : first + _MOST_SIBLINGS], joiner)
 

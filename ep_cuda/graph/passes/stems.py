@@ -6,7 +6,6 @@ Either reads a float32 image as it is, in place of its Cast.
 
 import math
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -60,7 +59,7 @@ def _fuse(editor: Editor, task: Task, weights: Array) -> None:
             outputs=task.node.outputs,
         )
     elif stem:
-        task.node = replace(task.node, attributes={**task.node.attributes, STEM: True})
+        editor.note(task, {STEM: True})
         editor.add_fused(
             stem_op(stem), image, w, bias, stem.packed(weights), like=task, outputs=task.node.outputs
         )
