@@ -114,7 +114,12 @@ struct LogSumExp {
 
   DEVICE Total start() const { return {lowest<F>(), -1}; }
   template <class T> DEVICE Total lift(T x, i64) const { return {convert<F>(x), 0}; }
-  DEVICE F finish(Total total, i64) const { return total.peak + log1p(total.rest); }
+
+  // Where the two terms cancel, as for the logarithms of probabilities, the plain sum keeps more digits.
+  DEVICE F finish(Total total, i64) const {
+    const F result = total.peak + log1p(total.rest);
+    return total.peak < -1 && 2 * result > total.peak ? log((1 + total.rest) * exp(total.peak)) : result;
+  }
 
   DEVICE Total operator()(Total a, Total b) const {
     return a.joined(b, [](F low, F high) { return exp(low - high); });
