@@ -22,6 +22,8 @@ from ep_cuda.registry.target import Target
 
 # Records the facts of a node's outputs, and makes its task unless they are constants.
 Examine = Callable[[Node, Op | None], Task | None]
+# Rewiring takes time for each input, so a task with more is rewired once for each pass.
+_MOST_INPUTS_REWIRED_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class Editor:
         self._producers: dict[ir.Value, Task] = {}
         self._readers: dict[ir.Value, dict[Task, None]] = defaultdict(dict)
         self._fixed: set[ir.Value] = set()  # computed on the host, once for each program
+        self._computed: set[ir.Value] = set()  # by any task, though it may have gone since
+        self._postponed: dict[Task, dict[ir.Value | None, ir.Value]] = defaultdict(dict)
         for position, task in enumerate(tasks):
             self._insert(replace(task), position)
         self.tidy()
@@ -182,26 +186,35 @@ class Editor:
         self._release(task, set(before).difference(task.node.reads))
 
     def substitute(self, value: ir.Value, equal: ir.Value) -> None:
-        """Have the readers of a task's output read another value."""
-        for task in self.readers(value):
-            self.rewire(task, [equal if found is value else found for found in task.node.inputs])
-        if self._is_needed(value):  # by name: it is returned, or a subgraph reads it
+        """Have the readers of a task's output read another value, at the latest after the next `tidy`."""
+        readers = self.readers(value)
+        is_needed_by_name = value in self._returned or any(value in task.node.captured for task in readers)
+        for task in readers:
+            if len(task.node.inputs) > _MOST_INPUTS_REWIRED_AT_ONCE:
+                self._postponed[task][value] = equal
+            else:
+                self.rewire(task, [equal if found is value else found for found in task.node.inputs])
+        if is_needed_by_name:
             self.add("Identity", equal, like=self._producers[value], outputs=[value])
 
     def tidy(self) -> None:
         """Drop what nothing needs, and order the rest. The pipeline does this after each pass."""
+        while self._postponed:
+            task, equals = self._postponed.popitem()
+            if task in self._positions:
+                left = {a: b for a, b in equals.items() if b in self._producers or b not in self._computed}
+                self.rewire(task, [left.get(value, value) for value in task.node.inputs])
         for task in list(self._positions):
             self._drop_if_idle(task)
         order: dict[Task, None] = {}
         for root in sorted(self._positions, key=self._positions.__getitem__):
-            stack = [root]
+            stack = [(root, map(self._producers.get, root.node.reads))]
             while stack:
-                needs = (self._producers.get(value) for value in stack[-1].node.reads)
-                if waiting := next((task for task in needs if task and task not in order), None):
+                if waiting := next((task for task in stack[-1][1] if task and task not in order), None):
                     assert len(stack) <= len(self._positions), "a pass made a cycle"
-                    stack.append(waiting)
+                    stack.append((waiting, map(self._producers.get, waiting.node.reads)))
                 else:
-                    order[stack.pop()] = None
+                    order[stack.pop()[0]] = None
         self._order = list(order)
         self._positions = {task: position for position, task in enumerate(order)}
         self._last_positions = dict(self._positions)
@@ -248,6 +261,7 @@ class Editor:
         node = task.node
         self._positions[task] = position
         self._producers |= dict.fromkeys(node.outputs, task)
+        self._computed.update(node.outputs)
         for value in node.reads:
             self._readers[value][task] = None
         folds = task.op and task.op.fold and all(map(self._is_fixed, node.reads))

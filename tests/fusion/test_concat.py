@@ -72,3 +72,12 @@ def test_each_iteration_fills_a_concat_of_its_own(check):
 def test_a_wait_for_the_device_may_fall_between_the_parts(check):
     nodes = "p = Neg(a) found = NonZero(p) q = Abs(b) y = Concat<axis=1>(p, q)"
     check(build(nodes, FEEDS, "y found"), FEEDS, [np.concatenate([-A, abs(B)], 1), np.array(np.nonzero(A))])
+
+
+def test_a_concat_of_very_many_parts_reads_past_idle_and_repeated_nodes(check):
+    x = random((2, 4))
+    parts = [f"same{n} = Identity(x)  part{n} = Neg(same{n})" for n in range(50)]
+    names = ", ".join(f"same{n}, part{n}" for n in range(50))
+    model = build(f"{' '.join(parts)}  y = Concat <axis = 1> ({names})", {"x": x}, "y part7")
+    check(model, {"x": x}, [np.tile(np.concatenate([x, -x], 1), 50), -x])
+    assert sum("Neg" in kernel for kernel in launches(model, {"x": x})) == 1
