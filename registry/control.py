@@ -1,6 +1,5 @@
 """If, Loop, Scan and SequenceMap: which body runs next, and on what. The executor runs the bodies."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -96,27 +95,14 @@ def _advance_loop(
         pairs = zip(results[1 : 1 + count], lengths, strict=True)
         carried = [settle(step, v) if isinstance(v, TensorSequence) and v.length > n else v for v, n in pairs]
         condition = results[0]
-    if _goes_on(step, progress.iteration, condition):
+    has_trips_left = not step.has(0) or progress.iteration < _only_element(step, step.inputs[0], "M")
+    # The body's condition counts without a cond input too: that is how onnxscript writes `for ... break`.
+    if has_trips_left and _only_element(step, condition, "cond"):
         shape = [1] * len(_body(step).input_shapes[0])
         iteration = Tensor.constant("iteration", np.full(shape, progress.iteration, INT64))
         lengths = [value.length if isinstance(value, TensorSequence) else 0 for value in carried]
         return Visit("body", (iteration, condition, *carried), (progress, lengths))
     return [*carried, *(_stacked(step, log.items, i) for i, log in enumerate(progress.logs, 1 + count))]
-
-
-def _goes_on(step: Step, iteration: int, condition: Value) -> bool:
-    if step.has(0) and iteration >= _only_element(step, step.inputs[0], "M"):
-        return False
-    if _only_element(step, condition, "cond"):
-        return True
-    is_ignored = step.has(0) and not step.has(1)
-    if is_ignored:
-        warnings.warn(
-            f"The condition of {step.label} turned false, but ONNX ignores it where a Loop has a trip "
-            "count and no cond input. onnxruntime stops there. To stop too, give the node a true cond input.",
-            stacklevel=1,
-        )
-    return is_ignored
 
 
 def _scan_inputs(call: Call) -> tuple[Sequence[Any], Sequence[Any]]:

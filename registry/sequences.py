@@ -1,6 +1,5 @@
 """Sequences and optionals. They exist only on the host, as lists of views: only a concatenation copies."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import cast
@@ -102,16 +101,11 @@ def _split(step: Step) -> TensorSequence:
     tensor = step.tensor(0)
     axis = step.axis(step.attributes["axis"], len(tensor.shape))
     size = tensor.shape[axis]
-    if not step.has(1) and not step.attributes["keepdims"]:
+    lengths = step.data(1).tolist() if step.has(1) else 1
+    # PyTorch writes `unbind` with a split of 1, beside which ONNX would ignore keepdims.
+    if lengths == 1 and not step.attributes["keepdims"]:
         step.reserve_parts(size)
         return TensorSequence(tensor.dtype, tuple(tensor.selected(axis, index) for index in range(size)))
-    lengths = step.data(1).tolist() if step.has(1) else 1
-    if lengths == 1 and not step.attributes["keepdims"]:
-        warnings.warn(
-            f"ONNX ignores keepdims=0 at {step.label}, because it has a split input, so the axis stays. "
-            "onnxruntime drops it, which PyTorch's unbind relies on. To drop it too, remove the split input.",
-            stacklevel=1,
-        )
     complaint = f"size {size} cannot be split by {lengths}"
     if isinstance(lengths, int):
         step.require(lengths > 0, complaint)

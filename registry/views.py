@@ -15,6 +15,9 @@ from ep_cuda.registry.mapping import dense
 from ep_cuda.registry.op import Layout, Op, same_shape, same_type
 from ep_cuda.registry.step import Step
 
+# Exporters write these for a Slice without an end, in either direction.
+_OPEN_ENDS = (2**31 - 1, 2**63 - 1)
+
 
 def reshape(step: Step, tensor: Tensor, shape: Sequence[int]) -> Tensor:
     reshaped = tensor.reshaped(shape) or dense(step, tensor).reshaped(shape)
@@ -99,9 +102,9 @@ def _flatten_shape(call: Call) -> list[Shape]:
 
 def _squeeze_shape(call: Call) -> list[Shape]:
     shape, axes = call.shape(0), call.integers("axes", 1)
-    if axes is None:
+    if not axes:  # an empty list too, as in TensorFlow
         return [tuple(size for size in shape if size != 1)]
-    axes = call.axes(axes, len(shape))
+    axes = [call.axis(axis, len(shape)) for axis in axes]
     for axis in axes:
         call.require(shape[axis] == 1, f"axis {axis} of shape {shape} is not of size 1")
     return [tuple(size for axis, size in enumerate(shape) if axis not in axes)]
@@ -155,7 +158,8 @@ def slices_of(call: Call) -> dict[int, tuple[Size, Size, int]]:
             distance = clamp(end, size, 0, size) - start
         else:
             start = clamp(start, size, 0, size - 1)
-            distance = start - clamp(end, size, -1, size - 1)
+            is_open = isinstance(end, int) and end in _OPEN_ENDS
+            distance = start - (-1 if is_open else clamp(end, size, -1, size - 1))
         slices[axis] = start, maximum((distance + abs(step) - 1) // abs(step), 0), step
     return slices
 

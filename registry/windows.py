@@ -22,7 +22,7 @@ class Window(Generic[S]):
     stride: int
     dilation: int
     before: S
-    after: S  # in ceil mode, the last window may reach further
+    after: S  # a pool's last window may reach further
 
     @property
     def span(self) -> S:
@@ -47,7 +47,10 @@ def windows(call: Call, sizes: Sequence[Size], kernel: Sequence[Size]) -> list[W
             before, after = split_padding(maximum((output - 1) * stride + span - size, 0), mode)
         else:
             last_start = size + after - span
-            if call.attributes.get("ceil_mode") and mode == "NOTSET":
+            # A pool that is larger than its input rounds up as well, as in onnxruntime.
+            if call.attributes.get("ceil_mode") or (
+                _is_pool(call) and not call.assume(last_start >= -before)
+            ):
                 # A window may overhang the padding, but none starts past the input.
                 last_start = minimum(last_start + stride - 1, size - 1)
             output = (last_start + before) // stride + 1
@@ -70,12 +73,18 @@ def steps(call: Call, name: str, rank: int) -> list[int]:
 
 
 def pads(call: Call, rank: int) -> list[tuple[int, int]]:
-    """The attribute pads, as (before, after) for each axis."""
+    """The attribute pads, as (before, after) for each axis. On a pool, auto_pad overrides it."""
     values = list(call.attributes.get("pads") or [0] * 2 * rank)
     call.require(len(values) == 2 * rank, f"pads has {len(values)} entries for {rank} spatial axes")
     call.require(all(value >= 0 for value in values), "pads must not be negative")
-    call.require(auto_pad(call) == "NOTSET" or not any(values), "pads and auto_pad cannot both be given")
+    if auto_pad(call) != "NOTSET":
+        call.require(_is_pool(call) or not any(values), "pads and auto_pad cannot both be given")
+        return [(0, 0)] * rank
     return list(zip(values[:rank], values[rank:], strict=True))
+
+
+def _is_pool(call: Call) -> bool:
+    return call.op_type in ("AveragePool", "LpPool", "MaxPool")
 
 
 def auto_pad(call: Call) -> str:

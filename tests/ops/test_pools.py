@@ -227,7 +227,6 @@ def test_new_shapes_need_no_compile():
         ("MaxPool", {"storage_order": 2}, "storage_order is 2"),
         ("AveragePool", {"pads": [1, 1]}, "pads has 2 entries"),
         ("AveragePool", {"pads": [0, 0, 0, -1]}, "must not be negative"),
-        ("AveragePool", {"pads": [1] * 4, "auto_pad": "VALID"}, "cannot both be given"),
         ("AveragePool", {"auto_pad": "SAME"}, "auto_pad is 'SAME'"),
         ("LpPool", {"p": 0}, "p is 0"),
     ],

@@ -81,13 +81,6 @@ def test_split_to_sequence(check, split, keepdims, cuts):
     check(model, feeds, [np.split(feeds["x"], cuts, 1) if cuts else list(feeds["x"].T)])
 
 
-def test_a_split_of_one_keeps_the_axis_with_a_warning(provider):
-    feeds = {"x": random((3, 7))}
-    model = one_node("SplitToSequence", feeds, {"split": i64(1)}, axis=1, keepdims=0)
-    with pytest.warns(UserWarning, match="remove the split input"):
-        assert_same(ep_cuda.InferenceSession(model, provider).run(None, feeds), [np.split(feeds["x"], 7, 1)])
-
-
 @pytest.mark.parametrize("axis", [0, 1, -1])
 @pytest.mark.parametrize("new_axis", [0, 1])
 def test_concat_from_sequence(check, axis, new_axis):
