@@ -26,7 +26,7 @@ _TRANSFORMATIONS = (
 )
 _NEAREST_MODES = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
 _POLICIES = ("stretch", "not_larger", "not_smaller")
-# A scale such as 1.25 is meant as it stands. One with a longer fraction is likely a rounded ratio.
+# A scale such as 0.7 or 1/3 is meant as that fraction. A longer fraction is likely a ratio of lengths.
 _LARGEST_PLAIN_DENOMINATOR = 256
 
 
@@ -93,13 +93,18 @@ def _exact(call: Call, numbers: Collection[float], name: str) -> list[Fraction]:
 
 
 def _scaled(size: Size, scale: Fraction) -> tuple[Size, Fraction]:
-    if scale.denominator <= _LARGEST_PLAIN_DENOMINATOR:
-        return size * scale.numerator // scale.denominator, scale
+    """By the fraction that was rounded to `scale`: 10 by 0.7 is 7, and 1/3 samples at multiples of 3."""
+
+    def is_meant(fraction: Fraction) -> bool:
+        return float(np.float32(fraction)) == scale
+
+    plain = scale.limit_denominator(_LARGEST_PLAIN_DENOMINATOR)
+    if is_meant(plain):
+        return size * plain.numerator // plain.denominator, plain
     size = operator.index(size)
-    length = math.floor(size * scale)
-    # 18 shrunk by float32(1/3) should be sampled at multiples of 3, and not just before them.
-    is_ratio = size and float(np.float32(length / size)) == scale
-    return length, Fraction(length, size) if is_ratio else scale
+    ratio = Fraction(round(size * scale), size or 1)
+    meant = ratio if is_meant(ratio) else scale
+    return math.floor(size * meant), meant
 
 
 def _scales_index(call: Call) -> int:
@@ -194,13 +199,18 @@ def _origin_and_step(
 def changed_axes(call: Call) -> list[Axis]:
     """In ascending order. For concrete sizes, and an output that is not empty."""
     kind, regions, whole = transformation(call), _regions(call), (Fraction(0), Fraction(1))
-    axes = []
-    for index, (size, given_scale) in sorted(_targets(call).items()):
+    axes, targets = [], _targets(call)
+    # Where PyTorch and onnxruntime both ignore a scale that is too near 1 to change the length.
+    ignores_scale = kind != CROP and (
+        call.attributes.get("antialias")
+        or (mode(call) != "cubic" and all(size == call.shape(0)[i] for i, (size, _) in targets.items()))
+    )
+    for index, (size, given_scale) in sorted(targets.items()):
         source_length, length = operator.index(call.shape(0)[index]), operator.index(size)
         call.require(source_length > 0, f"axis {index} is empty, so it cannot be resized to {length}")
         scale, region = given_scale or Fraction(length, source_length), regions.get(index, whole)
         origin, step = _origin_and_step(kind, source_length, length, scale, region)
-        is_kept = source_length == 1 or (scale == 1 and region == whole)
+        is_kept = source_length == 1 or ignores_scale or (scale == 1 and region == whole)
         if length != source_length or not is_kept:
             axes.append(Axis(index, source_length, length, scale, origin, step))
     return axes
