@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any, cast
 
 import onnx_ir as ir
@@ -21,8 +20,8 @@ _TRIAL_BYTES = 64 << 20
 
 def compute_fallback(task: Task, arrays: Mapping[ir.Value, Any]) -> list[Any]:
     assert task.on_host is not None
-    # The CPU provider is the judge of whether the node is valid.
-    with suppress(InputError), blaming(task.node.label, InputError):
+    # The shape rule refuses what it would refuse on the device, some of which NumPy would let pass.
+    with blaming(task.node.label, InputError):
         Allowance().spend(foreseen_bytes(task.node, arrays), task.node.label)
     return task.on_host(arrays)
 

@@ -18,7 +18,7 @@ from ep_cuda.registry.table import entries, find_entry
 def foreseen_bytes(node: Node, arrays: Mapping[ir.Value, Any]) -> int:
     """For these inputs, or 0 if no rule can tell. Raises RuleError if the node is invalid for them."""
     values = [None if value is None else arrays[value] for value in node.inputs]
-    if not all(value is None or isinstance(value, np.ndarray) for value in values):
+    if not all(isinstance(arrays[value], np.ndarray) for value in node.inputs if value is not None):
         return 0
     facts = [None if a is None else Fact(ValueType(a.dtype), Origin.DATA, a.shape, a) for a in values]
     call = Call(node.op_type, node.version, node.attributes, facts, [v.name or "" for v in node.outputs])

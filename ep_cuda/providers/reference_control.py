@@ -50,10 +50,11 @@ class Loop(_Repeated):
     ) -> tuple[Any, ...]:
         visits, count = [], 1 + len(carried)
         proceed = np.array(True) if condition is None else condition
+        shape = [1] * len(body.input_types[0].tensor_type.shape.dim)
         for iteration in itertools.count() if limit is None else range(limit.item()):
-            if not proceed.item() and (condition is not None or limit is None):
+            if not proceed.item():
                 break
-            results = _visit(body, context, (np.array(iteration, np.int64), proceed, *carried))
+            results = _visit(body, context, (np.full(shape, iteration, np.int64), proceed, *carried))
             proceed, carried = results[0], tuple(results[1:count])
             visits.append(_collected(results, count))
         return *carried, *(_stacked(body, visits, output) for output in range(count, len(body.output_names)))
