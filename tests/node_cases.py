@@ -31,17 +31,21 @@ def as_value(example):
     return None if example is None else np.asarray(example)
 
 
+def compare(case, run):
+    for inputs, outputs in case.data_sets:
+        feeds = {port.name: as_value(x) for port, x in zip(case.model.graph.input, inputs, strict=False)}
+        for actual, expected in zip(run(feeds), as_value(list(outputs)), strict=True):
+            is_bfloat16 = getattr(expected, "dtype", None) == "bfloat16"
+            # ONNX's runner allows bfloat16 two units in the last place, whatever the case says.
+            assert_same(actual, expected, max(case.rtol, 2**-6 * is_bfloat16), case.atol)
+
+
 def run_case(case, device):
     """Returns the warning about nodes that ran on the CPU, if any did."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ep_cuda.FallbackWarning)
         prepared = ep_cuda.backend.prepare(case.model, device, precision="fp32")
-    for inputs, outputs in case.data_sets:
-        feeds = {port.name: as_value(x) for port, x in zip(case.model.graph.input, inputs, strict=False)}
-        for actual, expected in zip(prepared.run(feeds), as_value(list(outputs)), strict=True):
-            is_bfloat16 = getattr(expected, "dtype", None) == "bfloat16"
-            # ONNX's runner allows bfloat16 two units in the last place, whatever the case says.
-            assert_same(actual, expected, max(case.rtol, 2**-6 * is_bfloat16), case.atol)
+    compare(case, prepared.run)
     return next((str(w.message) for w in caught if w.category is ep_cuda.FallbackWarning), None)
 
 

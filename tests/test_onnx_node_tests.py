@@ -1,5 +1,6 @@
 """ONNX's own node tests, through ep_cuda.backend."""
 
+import re
 import secrets
 
 import ml_dtypes
@@ -8,7 +9,8 @@ import onnx
 import pytest
 from packaging.version import Version
 
-from tests.node_cases import every_case, run_case
+import ep_cuda
+from tests.node_cases import compare, every_case, run_case
 from tests.op_table import TEXT_AND_IMAGES
 
 NUMPYS_DRAWS = "it expects the very numbers of NumPy's generator, which the specification does not ask for"
@@ -68,3 +70,18 @@ def test_node(provider, name, monkeypatch):
     case = every_case()[name]
     fallback = run_case(case, "CUDA" if provider == "cuda" else "CPU")
     assert fallback is None or may_use_the_cpu(case), fallback
+
+
+def cpu_marks(name):
+    yield pytest.mark.full
+    if reason := EXPECTED_FAILURES.get(name):
+        yield pytest.mark.xfail(reason=reason, strict=reason != NUMPYS_DRAWS)  # those may pass by chance
+    if re.fullmatch(r"test_logsoftmax_small_log_probability_.*_expanded(_ver18)?", name):
+        yield pytest.mark.xfail(reason="node by node, the sum is rounded to 1 before Log sees it")
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=list(cpu_marks(name))) for name in every_case()])
+def test_node_on_the_cpu_provider(name):
+    case = every_case()[name]
+    session = ep_cuda.InferenceSession(case.model, "cpu")
+    compare(case, lambda feeds: session.run(None, feeds))

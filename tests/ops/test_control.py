@@ -168,12 +168,12 @@ def test_a_run_that_outgrows_the_cache_keeps_its_beginning(monkeypatch):
     assert device.calls["replay"] >= 8
 
 
-def test_without_a_cond_input_the_condition_is_ignored_with_a_warning(provider):
+def test_the_iteration_number_takes_the_shape_that_the_body_declares(provider):
     nodes = """y, counts = Loop(n, , x) <body = b (int64[1] i, bool c, float[1] u)
-                   => (bool d, float[1] v, int64[1] i) { d = Not(c)  v = Add(u, u) }>"""
+                   => (bool c, float[1] v, int64[1] i) { v = Add(u, u) }>"""
     feeds = {"n": i64(3), "x": f32([1])}
-    session = ep_cuda.InferenceSession(build(nodes, feeds, "y counts"), provider)
-    with pytest.warns(UserWarning, match=r"node 'y' \(Loop\) turned false"):
+    for where in (provider, "cpu"):
+        session = ep_cuda.InferenceSession(build(nodes, feeds, "y counts"), where)
         assert_same(session.run(None, feeds), [f32([8]), i64([[0], [1], [2]])])
 
 

@@ -70,6 +70,11 @@ def test_a_chain_of_overlaps_keeps_every_other_box(check):
     check(one_node("NonMaxSuppression", feeds), feeds, [i64([[0, 0, box] for box in range(0, 70, 2)])])
 
 
+def test_a_box_of_negative_size_overlaps_nothing(check):
+    feeds = {"b": f32([[[0, 0, 2, 2], [0, 0, -2, 2]]]), "s": f32([[[2, 1]]]), "n": i64(2)}
+    check(one_node("NonMaxSuppression", feeds, center_point_box=1), feeds, [i64([[0, 0, 0], [0, 0, 1]])])
+
+
 def test_a_nan_score_is_highest_but_passes_no_threshold(check):
     feeds = {"b": f32([[[0, 0, 1, 1]] * 2]), "s": f32([[[1, np.nan]]]), "n": i64(2), "t": f32(0)}
     nodes = (
