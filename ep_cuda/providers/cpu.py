@@ -1,4 +1,4 @@
-"""The CPU provider: onnx.reference, node by node."""
+"""The CPU provider: NumPy and onnx.reference, node by node."""
 
 import contextlib
 import functools

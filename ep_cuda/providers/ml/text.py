@@ -89,7 +89,8 @@ class TfIdfVectorizer(_TextOp):
             )
             found = np.array([self._grams[g] for some in grams for g in some if g in self._grams], INT64)
             numbers, repeats = np.unique(found, return_counts=True)
-            if mode == "IDF":
+            if mode == "IDF":  # of several n-grams in one column, the largest weight counts
+                numbers = numbers[np.argsort(weights[numbers])]
                 counts[columns[numbers]] = weights[numbers]
             else:
                 np.add.at(counts, columns[numbers], repeats * (weights[numbers] if mode == "TFIDF" else 1))
