@@ -382,7 +382,7 @@ def test_nothing_is_unpickled_from_a_file(tmp_path):
     assert sprung.exists()
 
 
-def test_only_a_pickled_sessions_own_ops_are_ever_unpickled():
+def test_no_file_is_unpickled_but_a_pickled_sessions_own_ops():
     """This covers the caches, whose entries no test can make the package misread."""
     package, readers = Path(ep_cuda.__file__).parent, []
     for path in {*package.rglob("*.py"), *Path(registry.__file__).parent.glob("*.py")}:
@@ -390,5 +390,7 @@ def test_only_a_pickled_sessions_own_ops_are_ever_unpickled():
             if re.search(
                 r"(pickle|marshal|joblib|torch)\.load|Unpickler|shelve|from pickle|allow_pickle=T", line
             ):
-                readers.append(path.name)
-    assert readers == ["custom.py"]
+                readers.append((path.name, re.findall(r"pickle\.load\((.*?)\)", line)))
+    # `run --check` and the process that it starts for onnxruntime read only each other's pipes.
+    pipes = [("judges.py", ["process.stdout"]), ("onnxruntime_process.py", ["sys.stdin.buffer"])]
+    assert sorted(readers) == [("custom.py", []), *pipes]

@@ -32,7 +32,7 @@ def foreseen_bytes(node: Node, arrays: Mapping[ir.Value, Any]) -> int:
         return 0
     try:
         check_host_inputs(op, call)
-        shapes, types = op.shape(call), op.result_types(call)
+        types, shapes = op.result_types(call), op.shape(call)
     except Undecided:
         return 0
     except RuleError:

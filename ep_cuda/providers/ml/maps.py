@@ -42,7 +42,7 @@ class DictVectorizer(MlOp):
         rows = [_checked(row, key_type) for row in (x if isinstance(x, list | tuple | np.ndarray) else [x])]
         values = [value for row in rows for value in row.values()]
         if not values:  # only the provider knows whether absent values are zeros or empty strings
-            return (np.ma.masked_all((len(rows), len(self._vocabulary))),)
+            return (np.ma.masked_equal(np.zeros((len(rows), len(self._vocabulary))), 0),)
         has_strings = key_type is Integral and any(isinstance(value, str) for value in values)
         absent = "" if has_strings else 0
         # The provider converts these to the type of the map's values, which a dict does not tell.
