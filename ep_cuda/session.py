@@ -49,7 +49,7 @@ class InferenceSession:
     """A model, loaded and compiled for one device. Threads may share it; their runs take turns.
 
     model: a path, the bytes of a model, or an onnx.ModelProto.
-    provider: "cuda" for a GPU, "emulator" for the same kernels on the CPU, "cpu" for onnx.reference.
+    provider: "cuda" for a GPU, "emulator" for the same kernels on the CPU, "cpu" for NumPy.
     precision: "tf32" permits TF32 in large float32 products; "fp32" forbids it; "fp16" runs the products
         of a float32 model, and what lies between them, in float16. Inputs and outputs keep their types.
         The provider "cpu" ignores this, and computes in the model's own types.

@@ -66,6 +66,7 @@ class Attention:
     mask_length: int  # the keys beyond it are masked
     unpadded_lengths: Tensor | None = None
     past_length: int = 0
+    used_keys: int | None = None  # if K is a buffer that they fill only in part
     # How far from its own position a query sees, or -1 for no limit.
     left: int = -1
     right: int = -1
@@ -93,7 +94,8 @@ class Attention:
     def fewest_multiply_adds(self) -> int:
         """Those of the smaller product, in the program's shortest run."""
         batch, heads, queries, size = self.q.shape
-        return batch * heads * queries * least(self.k.shape[2]) * min(size, self.v.shape[3])
+        keys = self.k.shape[2] if self.used_keys is None else self.used_keys
+        return batch * heads * queries * least(keys) * min(size, self.v.shape[3])
 
     def row_blocks(self, block_rows: int) -> int:
         return self.k.shape[0] * self.k.shape[1] * ceil_div(self.rows, block_rows)

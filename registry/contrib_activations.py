@@ -27,7 +27,15 @@ def _bias_split_gelu(draft: Draft) -> list[str]:
     return [draft.add("Mul", left, draft.add("Gelu", right))]
 
 
+def _thresholded_relu(draft: Draft) -> list[str]:
+    return [draft.add("ThresholdedRelu", draft.input(0), alpha=draft.attributes["alpha"])]
+
+
 DECLARATIONS = [
+    # Before opset 10, where ONNX adopted it.
+    Declaration(
+        name="ThresholdedRelu", domain="", inputs="X", attributes={"alpha": 1.0}, define=_thresholded_relu
+    ),
     Declaration(name="BiasAdd", inputs="X bias skip", define=_bias_add),
     Declaration(name="BiasSplitGelu", inputs="X bias", define=_bias_split_gelu),
     Declaration(name="Gelu", inputs="X", define=_gelu),

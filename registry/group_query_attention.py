@@ -242,6 +242,7 @@ def _lower(step: Step) -> list[Tensor | None]:
         operands=[score_operand(step, step.tensor(_BIAS), q.shape[:3])] if step.has(_BIAS) else [],
         mask_length=rows,
         unpadded_lengths=lengths,
+        used_keys=cast(int, _longest(step)),
         left=max(step.attributes["local_window_size"] - 1, -1),
         right=0,
     )

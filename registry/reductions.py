@@ -1,6 +1,7 @@
 """The Reduce ops, the global pools, ArgMax and ArgMin."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from ep_cuda.core.dtypes import (
     DType,
     ValueType,
 )
-from ep_cuda.core.sizes import Shape, maximum, minimum, provable
+from ep_cuda.core.sizes import Shape, Undecided, maximum, minimum, provable
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.registry.call import Call
@@ -63,6 +64,9 @@ def _entry(
 
     def row_formula(call: Call) -> RowFormula | None:
         reducer, dtype = choose(call), call.dtype(0)
+        with suppress(Undecided):
+            if not call.shape(0):
+                return None
         count = trailing_count(call, call.integers("axes", 1) or reduced_axes(call))
         if not count or reducer.accumulator == INT128:
             return None
@@ -100,7 +104,8 @@ def _listed_axes(call: Call) -> list[int]:
     rank, axes = len(call.shape(0)), call.integers("axes", 1)
     if not axes:
         return [] if call.attributes.get("noop_with_empty_axes") else list(range(rank))
-    return sorted({call.axis(axis, rank) for axis in axes})
+    found = sorted({call.axis(axis, max(rank, 1)) for axis in axes})  # PyTorch lets a scalar have an axis
+    return found if rank else []
 
 
 def _spatial_axes(call: Call) -> list[int]:

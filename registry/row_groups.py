@@ -120,6 +120,8 @@ def unsqueezing_op(count: int) -> Op:
 
 def _lower_as_one(step: Step, plan: RowPlan) -> list[Tensor] | None:
     program, shape, operands = plan.program, step.output_shapes[0], step.inputs
+    if len(shape) < plan.axes:
+        return None  # a scalar, which a reduction may take to have one axis
     order = None if plan.axes else leading_order(shape, operands)
     if order:
         operands = [coalescible_in_order(step, tensor, shape, order) for tensor in operands]

@@ -84,3 +84,16 @@ def test_only_the_interface_of_onnxruntime_takes_an_array_for_a_scalar():
     session = ep_cuda.InferenceSession(build("y = Neg(x)", {"x": f32(1)}), "cpu")
     with pytest.raises(ep_cuda.Error, match=r"must have shape \[\]"):
         session.run(None, {"x": np.ones(1, np.float32)})
+
+
+def test_a_cache_keeps_growing_in_place_when_it_is_as_long_as_its_new_rows(provider):
+    new = random((1, 1, 4))
+    shapes = dict.fromkeys(["past", "new"], (1, "sequence", 4))
+    model = build(
+        "present = Concat <axis = 1> (past, new)", {"past": new, "new": new}, "present", shapes=shapes
+    )
+    session = ep_cuda.InferenceSession(model, provider)
+    cache = session.to_device(new[:, :0])
+    for length in range(1, 5):
+        (cache,) = session.run(None, {"past": cache, "new": new}, donate=["past"])
+        assert_same(cache.numpy(), new.repeat(length, 1))

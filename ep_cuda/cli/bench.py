@@ -14,7 +14,7 @@ _TIMING = "Timing"
 _KERNELS_SHOWN = 12
 _CAVEATS = {
     o.Provider.emulator: "These are times of the emulator, on the CPU. They say nothing about a GPU.",
-    o.Provider.cpu: "These are times of onnx.reference, on the CPU. They say nothing about a GPU.",
+    o.Provider.cpu: "These are times of NumPy, on the CPU. They say nothing about a GPU.",
 }
 
 

@@ -79,6 +79,9 @@ class _Search:
         self._wrong = [self._model.outputs[name].value for name in names]
         self._nodes = _ancestors(self._model.nodes, self._wrong)
         self._judge, self._cpu = judge, cpu
+        self._fallbacks = {
+            task.node.name for task in session._executor.catalogue.route(None, feeds).fallbacks()
+        }
         self._given = {**self._model.constants, **dict.fromkeys(_optionals(self._model))}
         self._given |= {self._model.inputs[name].value: value for name, value in feeds.items()}
 
@@ -104,6 +107,9 @@ class _Search:
     def _cause(self, node: Node, values: Mapping[ir.Value, Any]) -> str:
         if _draws(node):
             return "random"
+        # The CPU provider is no second opinion on what it computed itself.
+        if self._session._executor.device_name == "cpu" or node.name in self._fallbacks:
+            return "kernel"
         # onnxruntime has faults too: without VNNI, its products of uint8 and int8 saturate.
         with contextlib.suppress(Error):
             if self._judge is not self._cpu and not self._judged(node, values, self._cpu):

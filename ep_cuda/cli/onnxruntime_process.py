@@ -28,6 +28,9 @@ def _run(model: str | bytes, names: list[str], feeds: dict[str, Any]) -> tuple[s
     # Its rewrites round weights, and MatMulNBits may otherwise quantise its activations.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("mlas.qnbit.force_fp32", "1")
+    options.add_session_config_entry(
+        "session.disable_prepacking", "1"
+    )  # or it does so in float16 all the same
     options.log_severity_level = 4
     session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     ports = [*session.get_inputs(), *session.get_overridable_initializers(), *session.get_outputs()]

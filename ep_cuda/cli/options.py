@@ -91,7 +91,7 @@ ProviderOption = Annotated[
     typer.Option(
         "--provider",
         "-p",
-        help="A GPU, the same kernels on the CPU, or onnx.reference.",
+        help="A GPU, the same kernels on the CPU, or NumPy.",
         rich_help_panel=_SESSION,
     ),
 ]

@@ -14,6 +14,7 @@ from ep_cuda.device.kernel import Kernel
 from ep_cuda.executor.caches import find_caches
 from ep_cuda.executor.examine import MOST_SYMBOLIC_ELEMENTS, Examiner
 from ep_cuda.executor.weights import Weights
+from ep_cuda.graph.definitions import declared_nodes
 from ep_cuda.graph.editor import Editor
 from ep_cuda.graph.facts import (
     Origin,
@@ -178,9 +179,12 @@ class Analysis:
                 if value and any(i == index and self._could_share(value, node.outputs[o]) for i, o in pairs)
             ]
 
+        # The launches of registered ops may share variables.
+        immovable = {node for node in task_of if any(d.registration for _, d in declared_nodes([node]))}
         order = readers_first(
             list(task_of),
             returned,
+            immovable,
             viewed_input=viewed_input,
             reads_elements=lambda node: task_of[node].reads_elements,
             could_overwrite=could_overwrite,
@@ -190,9 +194,8 @@ class Analysis:
             for task in tasks
             if (values := self.awaited(task)) or task.role is Role.FALLBACK or task.bodies
         }
-        # Sharing a wait keeps the operands of all that share it alive at once.
-        if len(awaited) > 1 and self.memory_limit is None:
-            order = waits_together(order, awaited)
+        if self.memory_limit is None:
+            order = waits_together(order, awaited, immovable)
         return [task_of[node] for node in order]
 
     def awaited(self, task: Task) -> list[ir.Value]:

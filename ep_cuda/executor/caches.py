@@ -37,6 +37,7 @@ class Caches(NamedTuple):
     followers: dict[int, tuple[int, ...]]
     # The port and axis of a size that says how long the caches are to be, or how full if they are longer.
     fullness: tuple[int, int] | None
+    left_out: frozenset[str]  # the inputs whose new rows are counted from a cache's length
 
 
 def find_caches(
@@ -92,7 +93,8 @@ def find_caches(
         )
         for port, shape in enumerate(shapes)
     }
-    return Caches(usable, sources, followers, places[wanted[0]] if wanted else None)
+    left_out = frozenset(ports[port].name for port in appends.keys() - {append.port for append in usable})
+    return Caches(usable, sources, followers, places[wanted[0]] if wanted else None, left_out)
 
 
 def _kind(append: Append) -> str:

@@ -16,6 +16,7 @@ from ep_cuda.device.arrays import DeviceArray
 from ep_cuda.executor import results
 from ep_cuda.executor.catalogue import Catalogue, Settings
 from ep_cuda.executor.context import Context
+from ep_cuda.executor.declared_shapes import Breach
 from ep_cuda.executor.device_feeds import arrays_in, spend
 from ep_cuda.executor.feeds import check_names
 from ep_cuda.executor.host_work import compute_fallback
@@ -225,7 +226,11 @@ def _request(
     donated = frozenset(donate)
     values, has_device_arrays = convert_feeds(route.analysis.ports, feeds, context)
     declared, disagreement, growth = catalogue.declared_shapes[route.analysis], "", None
-    if breach := declared.breach(values, catalogue.scalars_take_arrays):
+    breach = declared.breach(values, catalogue.scalars_take_arrays)
+    if declared.repeats_names and not donated.isdisjoint(route.analysis.caches.left_out):
+        # A cache and its new rows share a name for their lengths, which agree only by chance.
+        breach = (breach or Breach())._replace(names=True)
+    if breach:
         route, disagreement = catalogue.route(names, feeds, breach), declared.disagreement(values)
     if context and (has_device_arrays or (donated and stakes is not Stakes.REAL)):
         growth = receive(route.analysis, values, donated, context, stakes)

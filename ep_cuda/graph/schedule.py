@@ -3,6 +3,7 @@
 Each function takes and returns a topological order, and moves only a few nodes at a time forward.
 """
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
@@ -12,11 +13,14 @@ from ep_cuda.graph.model import Node
 
 # Bounds the search, and how much longer the moved nodes' outputs can live.
 _MOST_NODES_MOVED = 16
+# Each wait costs time for every value that is alive, and sharing one keeps its nodes' operands alive at once.
+_MOST_WAITS = 64
 
 
 def readers_first(
     nodes: Sequence[Node],
     returned: Collection[ir.Value],
+    immovable: Collection[Node],
     *,
     viewed_input: Callable[[Node], ir.Value | None],
     reads_elements: Callable[[Node], bool],
@@ -47,7 +51,7 @@ def readers_first(
         if len(pending[buffer]) > _MOST_NODES_MOVED or (last is not node and buffer in targets(last)):
             return None
         readers = (reader for reader in pending[buffer] if reader is not node)
-        return _still_to_run(readers, producer, order, (node,))
+        return _still_to_run(readers, producer, order, lambda other: other is node or other in immovable)
 
     for node in nodes:
         if node in order:
@@ -60,11 +64,15 @@ def readers_first(
     return list(order)
 
 
-def waits_together(nodes: Sequence[Node], awaited: Mapping[Node, Sequence[ir.Value]]) -> list[Node]:
-    """Before the host waits for a count or a condition, has the device find those of other such nodes too.
+def waits_together(
+    nodes: Sequence[Node], awaited: Mapping[Node, Sequence[ir.Value]], immovable: Collection[Node]
+) -> list[Node]:
+    """Where the host would wait very often, has the device find several counts or conditions for one wait.
 
     `awaited` has each node before which the host may wait, with the values whose elements it then reads.
     """
+    if len(awaited) <= _MOST_WAITS:
+        return list(nodes)
     position = {node: index for index, node in enumerate(nodes)}
     producer = {value: node for node in nodes for value in node.outputs}
     # Nodes with equally many waits on the longest path to them do not depend on each other.
@@ -76,16 +84,19 @@ def waits_together(nodes: Sequence[Node], awaited: Mapping[Node, Sequence[ir.Val
         if awaited.get(node):
             peers[waits[node], node.op_type].append(node)
     order: dict[Node, None] = {}
-    barred = set(awaited)
+    waiting = set(awaited)
+
+    def must_stay(node: Node) -> bool:
+        return node in waiting or node in immovable or bool(node.bodies)
+
     for node in nodes:
-        queue = peers[waits[node], node.op_type] if node in barred else None
-        while queue:
+        queue = peers[waits[node], node.op_type] if node in waiting else deque()
+        for _ in range(min(len(queue), math.ceil(len(awaited) / _MOST_WAITS))):
             sources = [producer[value] for value in awaited[queue[0]] if value in producer]
-            if (found := _still_to_run(sources, producer, order, barred)) is None:
+            if (found := _still_to_run(sources, producer, order, must_stay)) is None:
                 break
             order |= dict.fromkeys(sorted(found, key=position.__getitem__))
-            if not (peer := queue.popleft()).bodies:
-                barred.discard(peer)  # it will not wait, so a later wait may move it
+            waiting.discard(queue.popleft())
         order[node] = None
     return list(order)
 
@@ -94,14 +105,14 @@ def _still_to_run(
     targets: Iterable[Node],
     producer: Mapping[ir.Value, Node],
     done: Collection[Node],
-    barred: Collection[Node],
+    must_stay: Callable[[Node], bool],
 ) -> set[Node] | None:
-    """The targets and what they need, unless that is too much or includes a barred node."""
+    """The targets and what they need, unless that is too much or includes a node that must stay."""
     found, todo = set[Node](), list(targets)
     while todo:
         if (needed := todo.pop()) in done or needed in found:
             continue
-        if needed in barred or len(found) == _MOST_NODES_MOVED:
+        if must_stay(needed) or len(found) == _MOST_NODES_MOVED:
             return None
         found.add(needed)
         todo += [producer[value] for value in needed.reads if value in producer]

@@ -138,7 +138,7 @@ def _provider_for(listed: Mapping[str, Any]) -> str:
     if CPU not in listed:
         raise bad_argument(f"ep-cuda has none of the providers {list(listed)}. List {CUDA}.", ValueError)
     warnings.warn(
-        f"The providers {list(listed)} name no NVIDIA GPU, so the model runs on onnx.reference, which is "
+        f"The providers {list(listed)} name no NVIDIA GPU, so the model runs in NumPy, which is "
         f"very slow. List {CUDA}, or call ep_cuda.ort.install() to use the GPU whatever is listed.",
         FallbackWarning,
         stacklevel=4,

@@ -37,6 +37,12 @@ def _clip(use: Use, x: Array, low: Array | None = None, high: Array | None = Non
     return np.minimum(np.maximum(x, least), most)
 
 
+def _prelu(use: Use, x: Array, slope: Array) -> Any:
+    if use.opset < 7 and slope.ndim == 1 and x.ndim > 2:  # one for each channel
+        slope = slope.reshape(-1, *[1] * (x.ndim - 2))
+    return np.where(x < 0, x * slope, x)
+
+
 def _whole_power(base: int, exponent: float) -> int:
     if not (math.isfinite(exponent) and exponent == int(exponent)):
         return int(np.nan_to_num(np.float64(base) ** exponent))
@@ -80,11 +86,20 @@ def to_narrow_float(x: Array, dtype: DType, saturates: bool) -> Array:
     return np.asarray(x.astype(FLOAT32).clip(-largest, largest)).astype(dtype)
 
 
+def _text(number: float) -> str:
+    """As onnxruntime writes it, since converters look categories up by that text."""
+    if isinstance(number, int):
+        return str(int(number))
+    return "NaN" if math.isnan(number) else f"{number:.8g}".replace("inf", "INF")
+
+
 def _cast(use: Use, x: Array, like: Array | None = None) -> Any:
     dtype = helper.tensor_dtype_to_np_dtype(use.attributes["to"]) if like is None else like.dtype
     name, saturates = dtype.name, use.attributes.get("saturate", 1)
-    if x.dtype.kind in "OUS" or dtype.kind in "OUS":
+    if x.dtype.kind in "OUS":
         return original(use, x, *([] if like is None else [like]))
+    if dtype.kind in "OUS":
+        return np.array(list(map(_text, x.ravel().tolist())), object).reshape(x.shape)
     if name == "float8_e8m0fnu":
         exact = (x if x.itemsize >= 4 else x.astype(FLOAT32)).astype(np.longdouble)
         return _power_of_two(exact, use.attributes.get("round_mode", "up"), saturates).view(dtype)
@@ -108,7 +123,7 @@ OPS = replacements(
         "Gelu": widened(_gelu),
         "HardSwish": widened(lambda use, x: x * (x / 6 + 0.5).clip(0, 1)),
         "Mish": widened(lambda use, x: x * np.tanh(np.logaddexp(x, 0))),
-        "PRelu": lambda use, x, slope: np.where(x < 0, x * slope, x),
+        "PRelu": _prelu,
         "Pow": widened(_pow),
         "Shrink": widened(_shrink),
         "Softsign": widened(lambda use, x: np.where(np.isinf(x), np.sign(x), x / (1 + np.abs(x)))),

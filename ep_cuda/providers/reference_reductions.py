@@ -61,7 +61,7 @@ def _reduction(rule: _Rule) -> Function:
         named = use.attributes.get("axes", []) if given is None else given.ravel().tolist()
         if not named and not use.attributes.get("noop_with_empty_axes"):
             named = range(x.ndim)
-        axes = sorted({range(x.ndim)[axis] for axis in named})
+        axes = sorted({range(x.ndim)[axis] for axis in named}) if x.ndim else []
         kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
         moved = np.moveaxis(x, axes, range(len(kept), x.ndim))
         y = rule(moved.reshape(math.prod(kept), math.prod(moved.shape[len(kept) :]))).reshape(kept)

@@ -97,7 +97,9 @@ def _average_pool(use: Use, x: Array) -> Any:
     for index, axis in enumerate(axes, 2):
         starts = np.arange(axis.windows) * axis.stride - axis.before
         ends = (
-            (-axis.before, axis.size + axis.after) if use.attributes["count_include_pad"] else (0, axis.size)
+            (-axis.before, axis.size + axis.after)
+            if use.attributes.get("count_include_pad")
+            else (0, axis.size)
         )
         low, high = (np.clip(-((starts - end) // axis.dilation), 0, axis.taps) for end in ends)
         np.moveaxis(y, index, -1)[...] /= high - low

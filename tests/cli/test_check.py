@@ -99,6 +99,14 @@ def test_a_four_bit_decoder_agrees(tmp_path):
     assert (check["agrees"], check["judge"]) == (True, ONNXRUNTIME)
 
 
+def test_the_judge_does_not_quantise_float16_activations(tmp_path):
+    product, constants, _ = layer("y", "x", 64, 128, block=16, zeros=None, dtype="float16")
+    model = build(product, {"x": random((5, 64), "float16")}, constants=constants)
+    model.graph.node[0].attribute.append(helper.make_attribute("accuracy_level", 4))
+    check = checked(model, tmp_path, "--rtol", "2e-3", "--atol", "2e-4", status=0)
+    assert (check["agrees"], check["judge"]) == (True, ONNXRUNTIME)
+
+
 def test_a_wrong_kernel_of_a_four_bit_decoder_is_named(spoil, tmp_path):
     spoil("which == Q ? token : first + token", "which == Q ? token : count - 1 - token")
     found = checked(four_bit_attention(), tmp_path)["divergence"]
@@ -191,6 +199,13 @@ def test_a_fault_that_the_cpu_provider_shares_is_found(wrong_softsign, monkeypat
         ep_cuda.ort.uninstall()
     found = check["divergence"]
     assert (check["judge"], found["node"], found["cause"]) == (ONNXRUNTIME, "y", "disputed")
+
+
+def test_the_cpu_provider_does_not_vouch_for_itself(monkeypatch, tmp_path):
+    monkeypatch.setattr(
+        cpu, "_evaluate", lambda node, _, feeds, types: [np.full(feeds["x"].shape, "?", object)]
+    )
+    assert checked(build("y = Cast <to = 8> (x)", FEEDS), tmp_path)["divergence"]["cause"] == "kernel"
 
 
 @pytest.mark.parametrize(

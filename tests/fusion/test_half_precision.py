@@ -273,3 +273,14 @@ def test_a_tiny_factor_of_one_channel_keeps_its_digits(provider, without_compili
     assert sum("__half" in kernel for kernel in launches(model, feeds, precision="fp16")) == 3
     (actual,) = ep_cuda.InferenceSession(model, provider, precision="fp16").run(None, feeds)
     assert_same(actual, feeds["x"] * factors, rtol=2e-3, atol=2**-24)
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+def test_raising_a_tiny_channel_does_not_overflow_its_sums(provider, fuse):
+    x, w = np.full((2, 4096), 1500, np.float32), random((4096, 8)) * 1e-3
+    w[:, 2] = 1e-5
+    model = build(
+        "a = MatMul(x, w)  r = Relu(x)  b = MatMul(r, w)  y = Add(a, b)", {"x": x}, constants={"w": w}
+    )
+    (y,) = ep_cuda.InferenceSession(model, provider, precision="fp16", fuse=fuse).run(None, {"x": x})
+    np.testing.assert_allclose(y[:, 2], 2 * 4096 * 1500 * 1e-5, rtol=2e-3)

@@ -14,6 +14,7 @@ from ep_cuda.device.interface import chain
 from ep_cuda.executor import specialise
 from ep_cuda.executor.catalogue import Catalogue
 from ep_cuda.executor.context import Context
+from ep_cuda.graph import schedule
 from ep_cuda.memory import packing
 from tests.generated.verifier import Verifier
 from tests.harness import as_bytes, assert_same
@@ -81,6 +82,7 @@ def _verifying(case):
         if case.as_if_large:
             patches.enter_context(mock.patch.object(specialise, "_LONGEST_UNROLLING", 1))
             patches.enter_context(mock.patch.object(packing, "_neighbours", lambda blocks: None))
+            patches.enter_context(mock.patch.object(schedule, "_MOST_WAITS", 1))
         if case.unit_strides:
             patches.enter_context(scrambled(case.unit_strides))
         yield patches.enter_context(Verifier().watching())

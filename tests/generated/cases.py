@@ -58,7 +58,9 @@ class Case:
     tolerances: dict  # by output
     moves: frozenset
     fused_twin: bool  # whether inplace=False is tried with fusion or without
-    as_if_large: bool  # whether loops are cut and buffers packed as they are in very long programs
+    as_if_large: (
+        bool  # whether loops are cut, waits shared and buffers packed as they are in very long programs
+    )
     unit_strides: tuple  # if any, what the axes of length 1 of each node's inputs get in turn
 
     def __repr__(self):

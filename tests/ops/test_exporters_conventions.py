@@ -4,6 +4,7 @@ import functools
 import itertools
 
 import numpy as np
+import onnxruntime
 import pytest
 from onnx import AttributeProto, helper
 
@@ -157,3 +158,40 @@ def test_a_scale_that_changes_no_length_follows_onnxruntime(both):
     for (attributes, other), size in itertools.product(cases, (6, 12)):
         model, feeds = resize_model(random((1, 1, 4, size)), scales=[1, 1, other, 1.125], **attributes)
         both(model, feeds, on_onnxruntime(model, feeds), atol=2e-6)
+
+
+@pytest.mark.parametrize("op_type", ["ReduceMax", "ReduceL2"])
+@pytest.mark.parametrize("axis", [0, -1])
+def test_a_scalar_is_reduced_along_an_axis(both, op_type, axis):
+    """As in PyTorch's `x.squeeze().max(-1)`."""
+    feeds = {"x": f32([[-3]])}
+    nodes = f"s = Squeeze(x)  r = {op_type} <keepdims = 0> (s, axes)  y = Neg(r)"
+    for shape in ([1, 1], ["n", "m"]):
+        model = build(nodes, feeds, "y", {"axes": i64([axis])}, shapes={"x": shape})
+        both(model, feeds, [f32(3 if op_type == "ReduceMax" else -3)])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "int64", "uint8", "bool"])
+def test_numbers_become_onnxruntimes_text(dtype):
+    """Spark's VectorIndexer is a Cast and a LabelEncoder whose keys are "0", "2" and so on."""
+    numbers = [0, 2, 1.5, 100]
+    if dtype.startswith("float"):
+        numbers += [-0.0, 1 / 3, 1e-7, -60000, np.nan, np.inf, -np.inf]
+    feeds = {"x": np.array([numbers]).astype(dtype)}
+    model = build("y = Cast <to = 8> (x)", feeds, opset=21)
+    expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
+    assert_same(ep_cuda.InferenceSession(model, "cpu").run(None, feeds), expected)
+
+
+def test_thresholded_relu_before_onnx_adopted_it(both):
+    feeds = {"x": f32([-1, 0.5, 0.75])}
+    model = build("y = Relu(x)", feeds, opset=9)
+    model.graph.node[0].op_type = "ThresholdedRelu"
+    model.graph.node[0].attribute.append(helper.make_attribute("alpha", 0.5))
+    both(model, feeds, [f32([0, 0, 0.75])])
+
+
+def test_a_pool_and_a_slope_for_each_channel_in_opset_6():
+    feeds = {"x": f32([[[-1, -3], [-5, -7]]]), "slope": f32([2, 10])}
+    model = build("p = PRelu(x, slope)  y = AveragePool <kernel_shape = [2]> (p)", feeds, opset=6)
+    assert_same(ep_cuda.InferenceSession(model, "cpu").run(None, feeds), [f32([[[-4], [-60]]])])

@@ -229,3 +229,8 @@ SAMPLES = [
         sectors=1.05,
     )
 ]
+
+
+def test_the_unused_rows_of_a_buffer_do_not_count_towards_tf32(check):
+    feeds = operands([8], 4, 4096, rotated=0)
+    check(node(feeds), feeds, by_onnxruntime(node(feeds), feeds), precision="tf32", **CLOSE)

@@ -127,7 +127,7 @@ class _Graph:
 
     def _raised(self, node: Node) -> Sequence[ir.Value]:
         """For a product with tiny channels: its constants, and then the factors that lower its result."""
-        key = node.op_type, node.attributes.get("transB"), node.attributes.get("group"), *node.reads[1:]
+        key = node.op_type, *map(node.attributes.get, ("transB", "group", "alpha", "beta")), *node.reads[1:]
         if key not in self._raised_constants and (found := raised_channels(node, self._facts)):
             self._raised_constants[key] = [
                 self._new(f"constant of {node.name}", Fact(_HALF, Origin.CONSTANTS, array.shape, array))

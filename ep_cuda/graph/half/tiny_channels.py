@@ -40,10 +40,14 @@ def raised_channels(node: Node, facts: Facts) -> Raised | None:
     sizes = peaks.ravel()
     powers = np.minimum(_WEIGHT_EXPONENT - np.frexp(sizes)[1], _MOST_RAISED)
     for bias in map(np.atleast_2d, biases):
-        largest = np.abs(bias).max(0)
+        largest = np.abs(bias).max(0) * max(abs(node.attributes.get("beta", 1)), 1)
         powers = np.minimum(powers, np.where(largest, _MOST_BIAS_EXPONENT - np.frexp(largest)[1], powers))
-    gains = (sizes < _HALF.smallest_normal) & (powers > 0)
-    gains &= np.ldexp(sizes, powers) >= _HALF.smallest_subnormal
+    gains = (sizes > 0) & (sizes < _HALF.smallest_normal)
+    if gains.any():
+        # The raised sums may be stored as float16, so they must stay below half of the largest input.
+        norms = np.abs(view).sum(across).ravel() * abs(node.attributes.get("alpha", 1))
+        powers = np.minimum(powers, -1 - np.frexp(norms)[1])
+        gains &= (powers > 0) & (np.ldexp(sizes, powers) >= _HALF.smallest_subnormal)
     if not gains.any():
         return None
     factors = np.ldexp(np.ones((), FLOAT32), np.where(gains, powers, 0))

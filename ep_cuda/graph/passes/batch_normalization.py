@@ -34,9 +34,13 @@ def _respell(editor: Editor, task: Task) -> None:
     is_in_range = ((sizes >= limits.smallest_normal) & (sizes <= limits.max)).all()
     if not is_in_range or any(array is not None and array.itemsize > wide.itemsize for array in arrays):
         return
+    # In half types, float32 has the digits to spare for a shift that holds the mean. That saves an operand.
+    shifts = (bias - mean * factors).astype(wide)
+    numbers = (factors, shifts) if dtype != wide and np.isfinite(shifts).all() else (mean, factors, bias)
     builder = FormulaBuilder()
-    x, centre, factor, shift = (builder.operand(n, found) for n, found in enumerate([dtype, *[wide] * 3]))
-    deviation = builder.apply(Functor("Sub"), wide, x, centre)
-    formula = builder.build(builder.apply(Functor("MulAdd"), dtype, deviation, factor, shift))
-    operands = (array.astype(wide).reshape(-1, *[1] * (rank - 2)) for array in (mean, factors, bias))
+    x, *terms = (builder.operand(n, found) for n, found in enumerate([dtype, *[wide] * len(numbers)]))
+    if len(terms) == 3:
+        x = builder.apply(Functor("Sub"), wide, x, terms.pop(0))
+    formula = builder.build(builder.apply(Functor("MulAdd"), dtype, x, *terms))
+    operands = (array.astype(wide).reshape(-1, *[1] * (rank - 2)) for array in numbers)
     editor.add_fused(region_op(formula), source, *operands, like=task, outputs=node.outputs)

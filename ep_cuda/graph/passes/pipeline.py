@@ -40,7 +40,7 @@ _FUSING: tuple[Pass, ...] = (
     skip_expands,
     fuse_stems,
     choose_image_layouts,
-    fuse_regions,  # the passes above see single ops, and those below see regions
+    fuse_regions,  # the passes above see the model's elementwise ops, and those below see regions
     fuse_rotations,
     fuse_gates,
     merge_siblings,
