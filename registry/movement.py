@@ -8,7 +8,7 @@ import numpy as np
 from ep_cuda.core.dtypes import INDICES, STORABLE, Array
 from ep_cuda.core.sizes import Shape
 from ep_cuda.core.stretch import most
-from ep_cuda.core.tensor import COLLECTED, Tensor
+from ep_cuda.core.tensor import COLLECTED, Tensor, collapse
 from ep_cuda.device.launch import Argument, read, update
 from ep_cuda.registry.call import Call
 from ep_cuda.registry.launching import THREADS, ceil_div, divisor, index_type, instance, max_rank
@@ -61,7 +61,7 @@ def concatenate_into(step: Step, out: Tensor, parts: Sequence[Tensor], axis: int
     if out.buffer is not COLLECTED:
         step.recording.joined.add(out.buffer)
     for target, part in zip(split(out, axis, [part.shape[axis] for part in parts]), parts, strict=True):
-        if part == target:  # its producer wrote it there
+        if part.buffer is target.buffer and _is_same_view(part, target):  # its producer wrote it there
             continue
         if may_join and not part.is_stretched and (matrix := _as_rows(part, rows)):
             joint.append((matrix, target.offset - out.offset))
@@ -69,6 +69,12 @@ def concatenate_into(step: Step, out: Tensor, parts: Sequence[Tensor], axis: int
             copy_into(step, target, part)
     for first in range(0, len(joint), _MOST_PARTS):
         _join(step, out, rows, joint[first : first + _MOST_PARTS])
+
+
+def _is_same_view(a: Tensor, b: Tensor) -> bool:
+    return a.offset == b.offset and all(
+        ours == theirs for _, ours, theirs in collapse(a.shape, a.strides, b.strides)
+    )
 
 
 def _as_rows(part: Tensor, rows: int) -> Tensor | None:
