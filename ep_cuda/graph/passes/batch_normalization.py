@@ -1,7 +1,7 @@
 """An inference BatchNormalization with constant statistics becomes a region, and so may be an epilogue.
 
 Nothing is folded into the product before it. Scaled weights would be rounded again, and a float16 one may
-vanish. A shift that holds the mean would be rounded before it cancels.
+vanish. In the tensor's own type, a shift that holds the mean would be rounded before it cancels.
 """
 
 import numpy as np
