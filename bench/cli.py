@@ -31,7 +31,14 @@ from bench.harness.workers import Ended, Job, Limits, Link, run_jobs
 from ep_cuda.session import open_device
 
 UNFINISHED = 3  # the status when nothing of ours failed, but time ran out
-_GPU_GROUPS = ("model", "decode", "run", "gemm", "attention", "bandwidth")
+_GPU_GROUPS = {
+    "model": inference,
+    "decode": decode,
+    "run": inference,
+    "gemm": gemm,
+    "attention": attention,
+    "bandwidth": bandwidth,
+}
 _HOST_GROUPS: dict[str, Sequence[Callable[..., None]]] = {
     "host": (host.report, decode_host.report),
     "scale": (scale.report,),
@@ -48,10 +55,8 @@ _TURN_SECONDS = 45
 
 
 def every_row(*, rehearsal: bool) -> list[Row]:
-    rows = [
-        row for module in (inference, decode, gemm, attention, bandwidth) for row in module.rows(rehearsal)
-    ]
-    return sorted(rows, key=lambda row: (not row.is_headline, _GPU_GROUPS.index(row.group)))
+    rows = [row for module in dict.fromkeys(_GPU_GROUPS.values()) for row in module.rows(rehearsal)]
+    return sorted(rows, key=lambda row: (not row.is_headline, list(_GPU_GROUPS).index(row.group)))
 
 
 def _describe_gpu() -> tuple[str, int]:
@@ -85,7 +90,7 @@ def _run_on_device(groups: Sequence[str], options: argparse.Namespace) -> tuple[
         gpu, nbytes = _describe_gpu()
         processes = max(min(processes, nbytes // _GPU_BYTES_FOR_A_PROCESS), 1)
         if not options.kernels:
-            results = ResultsFile(results_path(options.out, gpu), gpu)
+            results = ResultsFile(results_path(options.out, gpu), gpu, _GPU_GROUPS)
             print(f"{gpu}; saving to {results.path}, with {len(results.records)} earlier rows", flush=True)
     turn_seconds = math.inf if options.rehearse else _TURN_SECONDS
     limits = Limits(options.jobs or processes, options.contender_seconds, turn_seconds, deadline)

@@ -3,11 +3,14 @@
 import contextlib
 import hashlib
 import json
+import modulefinder
 import os
 import re
 import subprocess
+from collections.abc import Iterable, Mapping
 from importlib import metadata
 from pathlib import Path
+from types import ModuleType
 
 from bench.harness.rows import LAUNCHES, TUNED, UNTUNED, Contender, Record, Role, Row, Timing
 
@@ -42,13 +45,26 @@ def _commit() -> str:
     )
 
 
-def _digest(*folders: str) -> str:
-    """Of their sources. It needs no .git, and sees edits that are not committed."""
+def _digest(paths: Iterable[Path]) -> str:
+    """Of the sources among them. It needs no .git, and sees edits that are not committed."""
     digest = hashlib.sha256()
-    for path in sorted(path for folder in folders for path in (ROOT / folder).rglob("*")):
+    for path in sorted(paths):
         if path.suffix in (".py", ".cu", ".cuh"):
             digest.update(f"{path.relative_to(ROOT)}\0".encode() + path.read_bytes())
     return digest.hexdigest()[:16]
+
+
+def _runtime_digest() -> str:
+    return _digest(path for name in ("ep_cuda", "kernels", "registry") for path in (ROOT / name).rglob("*"))
+
+
+def _benchmark_digest(module: ModuleType) -> str:
+    """Of the files in bench/ that a group's module and the schedule import."""
+    finder = modulefinder.ModuleFinder([str(ROOT)], excludes=["ep_cuda"])
+    for name in (module.__name__, "bench.harness.schedule"):
+        finder.import_hook(name)
+    files = (vars(found)["__file__"] for found in finder.modules.values())
+    return _digest(map(Path, filter(None, files)))
 
 
 def _packages() -> dict[str, str]:
@@ -122,19 +138,20 @@ class Results:
 class ResultsFile(Results):
     """It goes on from the times in the file, or else in bench/results, as far as they still hold.
 
-    Ours hold for the same runtime, and the peers' for the same packages. All need the same card, driver and
-    benchmark.
+    Ours hold for the same runtime, and the peers' for the same packages. All need the same card and
+    driver, and the same sources of their group.
     """
 
-    def __init__(self, path: Path, gpu: str) -> None:
+    def __init__(self, path: Path, gpu: str, modules: Mapping[str, ModuleType]) -> None:
+        """`modules` has the one that defines each group."""
         super().__init__()
         self.path = path
-        self._header = {
+        self._header: Record = {
             "gpu": gpu,
             "driver": _first_line("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"),
             "commit": _commit(),
-            "runtime": _digest("ep_cuda", "kernels", "registry"),
-            "benchmark": _digest("bench"),
+            "runtime": _runtime_digest(),
+            "benchmark": {group: _benchmark_digest(module) for group, module in modules.items()},
             "packages": _packages(),
         }
         for earlier in (path, results_path(None, gpu)):
@@ -156,9 +173,17 @@ class ResultsFile(Results):
 
     def _take_over(self, earlier: Record) -> None:
         changed = {key for key, value in self._header.items() if earlier[key] != value}
-        if changed & {"gpu", "driver", "benchmark"}:
+        if changed & {"gpu", "driver"}:
             return
-        records, runs = earlier["rows"] + earlier["rows_without_ours"], earlier["runs"]
+        same = {
+            group
+            for group, found in self._header["benchmark"].items()
+            if earlier["benchmark"].get(group) == found
+        }
+        records = [
+            record for record in earlier["rows"] + earlier["rows_without_ours"] if record["group"] in same
+        ]
+        runs = earlier["runs"]
         for record in records:
             for name in [*record["peers_ms"], *record["context_ms"]]:
                 if ("runtime" if name in (UNTUNED, TUNED) else "packages") in changed:

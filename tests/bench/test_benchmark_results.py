@@ -37,6 +37,7 @@ def row_of(*contenders, name="net"):
 @pytest.fixture
 def checkout(tmp_path, monkeypatch):
     """Without .git."""
+    shutil.copytree(record.ROOT / "bench", tmp_path / "checkout" / "bench", ignore=lambda *_: ["results"])
     for folder in ("bench/results", "kernels"):
         (tmp_path / "checkout" / folder).mkdir(parents=True)
     monkeypatch.setattr(record, "ROOT", tmp_path / "checkout")
@@ -138,8 +139,10 @@ def test_a_time_is_kept_only_while_what_it_measured_is_unchanged(bench, checkout
     assert times(3) == (3, 1)
     monkeypatch.setattr(record, "_packages", lambda: {"torch": "99"})
     assert times(4) == (3, 4)
-    (checkout / "bench" / "models.py").write_text("larger")
-    assert times(5) == (5, 5)
+    (checkout / "bench" / "groups" / "gemm.py").write_text("another_group = True")
+    assert times(5) == (3, 4)
+    (checkout / "bench" / "models" / "bert.py").write_text("larger = True")
+    assert times(6) == (6, 6)
 
 
 def test_the_headline_starts_first_with_ours_and_then_the_slow_peers():
