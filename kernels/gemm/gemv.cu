@@ -5,119 +5,15 @@
 // A subwarp of 8 lanes (threadIdx.x) reads 128 bytes of each of 4 columns at a step. The subwarps of a block take
 // neighbouring columns (threadIdx.y), whose reads of the rows coincide, and slices of K (threadIdx.z).
 #include "gemm/epilogue.cuh"
-#include "quantization/packed_codes.cuh"
+#include "quantization/packed_weights.cuh"
 
-constexpr int SUBWARP = 8, SUBWARP_COLUMNS = 4;
+constexpr int SUBWARP = 8;
 // The steps whose weights are on their way while the launch before still runs: at most 17 MB on an H100.
 constexpr int EARLY_STEPS = 2;
 // In a block. Several rows need up to 168 registers.
 template <int ROWS> constexpr int MOST_SUBWARPS = ROWS == 1 ? 64 : 48;
 
-// Legal before the wait even if the weights are another launch's results, since the L2 cache is coherent.
-DEVICE void prefetch_before_wait(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
-
-// A kind of weights gives a `Column`, which fetches a `Chunk` of CHUNK_K elements without waiting for it.
-template <class T>
-struct PlainWeights {
-  using Element = T;
-  static constexpr int CHUNK_K = vector_length<T>;
-  static constexpr bool IS_PACKED = false;
-
-  Pointer<const T> data;
-  Size stride;
-
-  struct Chunk {
-    Vector<T, CHUNK_K> elements;
-
-    DEVICE float at(int k) const { return widen(elements.at[k]); }
-    DEVICE float scale() const { return 1; }
-  };
-
-  struct Column {
-    const T* first;
-
-    DEVICE Chunk fetch(i32 k) const { return {load_aligned<CHUNK_K>(first + k)}; }
-    DEVICE void prefetch(i32 k) const { prefetch_before_wait(first + k); }
-  };
-
-  DEVICE Column column(i32 n) const { return {data() + n * stride()}; }
-};
-
-// A chunk lies within one block. There are fewer than 2^31 blocks.
-template <class T, int BITS, int CHUNK_K_, ZeroPoint ZERO>
-struct PackedWeights {
-  using Element = T;
-  using Zero = Choose<ZERO == FLOAT_ZERO, T, u8>;
-  static constexpr int CHUNK_K = CHUNK_K_, IN_WORD = 32 / BITS, IN_BYTE = 8 / BITS;
-  static constexpr bool IS_PACKED = true;
-
-  Pointer<const u32> codes;
-  Pointer<const T> scales;
-  Pointer<const Zero> zeros;
-  Size blocks, block_shift;  // in a column, and the logarithm of their length
-
-  struct Chunk {
-    Vector<u32, CHUNK_K / IN_WORD> words;
-    T factor;
-    Zero zeros;
-    u32 block;
-
-    DEVICE float at(int k) const { return code_minus<BITS, ZERO != FLOAT_ZERO>(words.at[k / IN_WORD], k % IN_WORD, zero()); }
-    DEVICE float scale() const { return widen(factor); }
-
-    template <int COUNT>
-    DEVICE void drop() {
-      constexpr int WORDS = CHUNK_K / IN_WORD, WHOLE = COUNT / IN_WORD;
-      const auto word = [&](int n) { return words.at[min(n + WHOLE, WORDS - 1)]; };
-#pragma unroll
-      for (int n = 0; n < WORDS; ++n) words.at[n] = WHOLE ? word(n) : __funnelshift_r(word(n), word(n + 1), COUNT * BITS);
-    }
-
-    DEVICE float zero() const {
-      if constexpr (ZERO == FLOAT_ZERO) return widen(zeros);
-      else return ZERO == CODED_ZERO ? code_in<BITS>(zeros, block) : 1 << (BITS - 1);
-    }
-  };
-
-  struct Column {
-    const u32* codes;
-    const T* scales;
-    const Zero* zeros;
-    u32 blocks, block_shift, n;
-
-    DEVICE const u32* codes_at(u32 k) const { return codes + (u64(n) * ((blocks << block_shift) / IN_WORD) + k / IN_WORD); }
-    DEVICE const T* scale_of(u32 block) const { return scales + (n * blocks + block); }
-
-    DEVICE const Zero* zero_of(u32 block) const {
-      constexpr u32 TOGETHER = ZERO == CODED_ZERO ? IN_BYTE : 1;
-      return zeros + (n * ((blocks + TOGETHER - 1) / TOGETHER) + block / TOGETHER);
-    }
-
-    DEVICE Chunk fetch(u32 k) const {
-      const u32 block = k >> block_shift;
-      Chunk chunk{load_aligned<CHUNK_K / IN_WORD>(codes_at(k)), *scale_of(block), {}, block};
-      if constexpr (ZERO != IMPLIED_ZERO) chunk.zeros = *zero_of(block);
-      return chunk;
-    }
-
-    DEVICE void prefetch(u32 k) const {
-      prefetch_before_wait(codes_at(k));
-      prefetch_before_wait(scale_of(k >> block_shift));
-      if constexpr (ZERO != IMPLIED_ZERO) prefetch_before_wait(zero_of(k >> block_shift));
-    }
-  };
-
-  DEVICE Column column(u32 n) const { return {codes(), scales(), zeros(), u32(blocks()), u32(block_shift()), n}; }
-};
-
 DEVICE uint4 load_if(bool is_inside, const void* p) { return is_inside ? load_word(static_cast<const uint4*>(p)) : uint4{}; }
-
-template <class T>
-DEVICE float element_of(uint4 word, int k) {
-  Vector<T, vector_length<T>> elements;
-  memcpy(&elements, &word, sizeof(word));
-  return widen(elements.at[k]);
-}
 
 // Adds one chunk of each column, times the row from `x` on, of which `k_left` elements are left.
 template <class Weights, class T>
@@ -126,13 +22,7 @@ DEVICE void add_to_row(float (&sums)[SUBWARP_COLUMNS], const typename Weights::C
   uint4 row[Weights::CHUNK_K / N];
 #pragma unroll
   for (int k = 0; k < Weights::CHUNK_K; k += N) row[k / N] = load_if(k == 0 || k < k_left, x + k);
-  float unscaled[SUBWARP_COLUMNS] = {};
-#pragma unroll
-  for (int k = 0; k < Weights::CHUNK_K; ++k)
-#pragma unroll
-    for (int n = 0; n < SUBWARP_COLUMNS; ++n) unscaled[n] += element_of<T>(row[k / N], k % N) * chunks[n].at(k);
-#pragma unroll
-  for (int n = 0; n < SUBWARP_COLUMNS; ++n) sums[n] += unscaled[n] * chunks[n].scale();
+  Weights::dot(sums, chunks, row);
 }
 
 // The same for several rows. The registers hold only one vector of each, so packed chunks are used up piecemeal.
