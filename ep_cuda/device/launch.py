@@ -181,6 +181,7 @@ class Launch:
         "kernel",
         "multiply_adds",
         "nbytes",
+        "note",
         "shared_bytes",
     )
 
@@ -198,6 +199,7 @@ class Launch:
         launch reads and writes if that is only a small part of its operands.
         """
         self.multiply_adds, self.nbytes = multiply_adds, nbytes
+        self.note: object = None  # what it computes, for those that fuse launches
         self.kernel, self.grid, self.block, self.shared_bytes = kernel, grid, block, shared_bytes
         self._arguments = _Arguments(arguments)
         self.buffers = [pointer.tensor.buffer for pointer in self._arguments.pointers]  # one for each pointer
@@ -229,9 +231,30 @@ class Launch:
         twin = Launch.__new__(Launch)
         twin.kernel, twin.grid, twin.block = self.kernel, self.grid, self.block
         twin.shared_bytes, twin._arguments = self.shared_bytes, self._arguments
-        twin.multiply_adds, twin.nbytes = self.multiply_adds, self.nbytes
+        twin.multiply_adds, twin.nbytes, twin.note = self.multiply_adds, self.nbytes, self.note
         twin.buffers = list(map(buffers.get, self.buffers, self.buffers))
         return twin
+
+    def own(self, tensor: Tensor) -> Tensor:
+        """A tensor of its note, which may be that of the launch that this one was moved from."""
+        for pointer, buffer in zip(self._arguments.pointers, self.buffers, strict=True):
+            if pointer.tensor.buffer is tensor.buffer:
+                return tensor.on(buffer)
+        return tensor
+
+    def ending_with(self, kernel: Kernel, argument: Argument, shared_bytes: int) -> "Launch":
+        """With another kernel, and another last argument."""
+        *kept, last = self._arguments._given
+        costs = self.multiply_adds, self.nbytes
+        other = Launch(kernel, self.grid, self.block, (*kept, argument), shared_bytes, *costs)
+        count = len(self.buffers) - len(pointers_in(last))
+        other.buffers[:count] = self.buffers[:count]
+        return other
+
+    def accesses(self) -> list[tuple[Buffer, bool]]:
+        """For each pointer, its buffer and whether the launch may write there."""
+        pairs = zip(self._arguments.pointers, self.buffers, strict=True)
+        return [(buffer, pointer.access is not Access.READ) for pointer, buffer in pairs]
 
     def pointers(self) -> list[Pointer]:
         pairs = zip(self._arguments.pointers, self.buffers, strict=True)
@@ -240,6 +263,10 @@ class Launch:
     def views_of(self, buffer: Buffer) -> list[Tensor]:
         pointers = self._arguments.pointers
         return [pointers[n].tensor.on(buffer) for n, found in enumerate(self.buffers) if found is buffer]
+
+
+def pointers_in(argument: Argument) -> list[Pointer]:
+    return _Arguments((argument,)).pointers
 
 
 def bind(

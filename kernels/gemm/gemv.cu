@@ -1,128 +1,175 @@
-// GEMV: a few rows times K-major weights, plain or quantised. It is bound by reading the weights or, if they are few,
-// by the time of one trip to memory. So they go straight into registers, once, and a thread asks for all that a step
-// needs before it uses any of it.
+// GEMV: a few rows times K-major weights. It is bound by reading the weights or, if they are few, by the time of one
+// trip to memory. So they go straight into registers, once, and those of the first step are on their way while the
+// launch before still runs.
 //
-// A subwarp of 8 lanes (threadIdx.x) reads 128 bytes of each of 4 columns at a step. The subwarps of a block take
-// neighbouring columns (threadIdx.y), whose reads of the rows coincide, and slices of K (threadIdx.z).
+// A warp takes 8 columns, and each quad of its lanes reads 64 bytes of one at a time. The warps of a block take
+// neighbouring columns (threadIdx.y) and slices of K (threadIdx.z). There is a block for each multiprocessor, which
+// takes tiles of columns in turn, so a prologue runs only once there.
+#include "arch/mma.cuh"
 #include "gemm/epilogue.cuh"
-#include "quantization/packed_weights.cuh"
+#include "gemm/input_rows.cuh"
 
-constexpr int SUBWARP = 8;
-// The steps whose weights are on their way while the launch before still runs: at most 17 MB on an H100.
-constexpr int EARLY_STEPS = 2;
-// In a block. Several rows need up to 168 registers.
-template <int ROWS> constexpr int MOST_SUBWARPS = ROWS == 1 ? 64 : 48;
+constexpr int QUAD = 4, WARP_COLUMNS = 8, MOST_WARPS = 16;
+// The steps after the first whose weights are prefetched into L2 before the wait. Each is up to 8 MB on an H100.
+constexpr int EARLY_STEPS = 1;
 
-DEVICE uint4 load_if(bool is_inside, const void* p) { return is_inside ? load_word(static_cast<const uint4*>(p)) : uint4{}; }
+// A warp's sums on the tensor cores, with the weights as the right operand. A dot product may take K in any order, so
+// each lane's 16 bytes of a column and of a row are its fragments of two instructions.
+template <class T_, int ROWS_>
+struct MmaSums {
+  using T = T_;
+  static constexpr int ROWS = ROWS_, LANE_ROWS = ROWS / 8;
+  static constexpr int DEPTH = 8;  // the vectors of weights that a lane has in flight
 
-// Adds one chunk of each column, times the row from `x` on, of which `k_left` elements are left.
-template <class Weights, class T>
-DEVICE void add_to_row(float (&sums)[SUBWARP_COLUMNS], const typename Weights::Chunk (&chunks)[SUBWARP_COLUMNS], const T* x, i32 k_left) {
-  constexpr int N = vector_length<T>;
-  uint4 row[Weights::CHUNK_K / N];
+  Vector<float, 4> sums[4] = {};  // apart, so that few instructions wait for one another
+
+  static DEVICE int first_row() { return threadIdx.x / QUAD; }
+
+  DEVICE void add(int d, uint4 weights, const uint4 (&x)[LANE_ROWS]) {
+    const uint4 upper = x[0], lower = LANE_ROWS > 1 ? x[LANE_ROWS - 1] : uint4{};
+    mma_sync<T>(sums[d % 2 * 2], {upper.x, lower.x, upper.y, lower.y}, weights.x, weights.y);
+    mma_sync<T>(sums[d % 2 * 2 + 1], {upper.z, lower.z, upper.w, lower.w}, weights.z, weights.w);
+  }
+
+  template <class At>
+  DEVICE void store(At at) const {
+    const auto total = [&](int j) { return (sums[0].at[j] + sums[1].at[j]) + (sums[2].at[j] + sums[3].at[j]); };
 #pragma unroll
-  for (int k = 0; k < Weights::CHUNK_K; k += N) row[k / N] = load_if(k == 0 || k < k_left, x + k);
-  Weights::dot(sums, chunks, row);
-}
+    for (int n = 0; n < LANE_ROWS; ++n)
+      store_aligned<SHARED>(at(first_row() + 8 * n, threadIdx.x % QUAD * 2), Vector<float, 2>{total(2 * n), total(2 * n + 1)});
+  }
+};
 
-// The same for several rows. The registers hold only one vector of each, so packed chunks are used up piecemeal.
-template <class Weights, int ROWS, class T>
-DEVICE void add_to_rows(float (&sums)[ROWS][SUBWARP_COLUMNS], typename Weights::Chunk (&chunks)[SUBWARP_COLUMNS], const T* x, i32 k_left,
-                        i32 rows, i64 stride) {
-  constexpr int N = vector_length<T>;
-  const T* end = x + (Weights::IS_PACKED ? min(k_left, Weights::CHUNK_K) : N);
-#pragma unroll 1
-  do {
-    uint4 vectors[ROWS];
-    const T* next = x;
+// The same on the CUDA cores, where a lane multiplies its own weights by every row.
+template <class T_, int ROWS_>
+struct SimtSums {
+  using T = T_;
+  static constexpr int ROWS = ROWS_, LANE_ROWS = ROWS, DEPTH = ROWS == 1 ? 8 : 4, N = vector_length<T>;
+
+  float sums[ROWS] = {};
+
+  static DEVICE int first_row() { return 0; }
+
+  DEVICE void add(int, uint4 weights, const uint4 (&x)[ROWS]) {
+    Vector<T, N> column, rows[ROWS];
+    memcpy(&column, &weights, sizeof(column));
+    memcpy(rows, x, sizeof(rows));
 #pragma unroll
-    for (int row = 0; row < ROWS; ++row, next += stride) {
-      asm volatile("" : "+l"(next));  // or else each row's offset is kept in registers
-      vectors[row] = load_if(row < rows, next);
+    for (int n = 0; n < ROWS; ++n) {
+      float sum = widen(rows[n].at[0]) * widen(column.at[0]);
+#pragma unroll
+      for (int j = 1; j < N; ++j) sum += widen(rows[n].at[j]) * widen(column.at[j]);
+      sums[n] += sum;
     }
-    float weights[SUBWARP_COLUMNS][N];
-#pragma unroll
-    for (int n = 0; n < SUBWARP_COLUMNS; ++n) {
-#pragma unroll
-      for (int k = 0; k < N; ++k) weights[n][k] = chunks[n].at(k) * chunks[n].scale();
-      if constexpr (Weights::IS_PACKED) chunks[n].template drop<N>();
-    }
-#pragma unroll
-    for (int row = 0; row < ROWS; ++row) {
-      if (row && row % 2 == 0 && row >= rows) break;
-#pragma unroll
-      for (int k = 0; k < N; ++k)
-#pragma unroll
-        for (int n = 0; n < SUBWARP_COLUMNS; ++n) sums[row][n] += element_of<T>(vectors[row], k) * weights[n][k];
-    }
-    x += N;
-  } while (Weights::IS_PACKED && x < end);
-}
+  }
 
-// The subwarp's total of column threadIdx.x / 2. At each exchange a lane gives away the columns that it will not keep.
-DEVICE float subwarp_total(const float (&sums)[SUBWARP_COLUMNS]) {
-  const auto exchange = [](float low, float high, int bit) {
-    const bool is_high = threadIdx.x & bit;
-    return (is_high ? high : low) + __shfl_xor_sync(~0u, is_high ? low : high, bit);
+  template <class At>
+  DEVICE void store(At at) const {
+#pragma unroll
+    for (int n = 0; n < ROWS; ++n) {
+      const float total = warp_reduce(sums[n], QUAD, Add());
+      if (threadIdx.x % QUAD == 0) *at(n, threadIdx.x / QUAD) = total;
+    }
+  }
+};
+
+// Rows and columns are whole, aligned vectors. A block's tiles start `tile_pitch` columns apart.
+template <class Sums, class Index, class Epilogue, class Rows>
+__global__ void __launch_bounds__(32 * MOST_WARPS, 1)
+    matvec(Size all_rows, Size all_columns, Size all_k, Size tile_pitch, Pointer<const typename Sums::T> b, Size b_stride, Size is_constant,
+           const __grid_constant__ Epilogue epilogue, const __grid_constant__ Rows source) {
+  using T = typename Sums::T;
+  constexpr int N = vector_length<T>, APART = QUAD * N, DEPTH = Sums::DEPTH, SUMS = Epilogue::SUMS_PER_RESULT;
+  constexpr int TOGETHER = 16 / Sums::LANE_ROWS < DEPTH ? 16 / Sums::LANE_ROWS : DEPTH;  // vectors of each row in registers
+  // The padding spares the banks. Tiles use the two halves in turn, so that each needs only one barrier.
+  constexpr int PITCH = (MOST_WARPS + 1) * WARP_COLUMNS, HALF = Sums::ROWS * PITCH;
+  __shared__ __align__(16) float all_totals[2 * HALF];
+
+  const i32 rows = all_rows(), columns = all_columns(), k_size = all_k(), pitch = tile_pitch(), slices = blockDim.z;
+  const i32 slice = __shfl_sync(~0u, threadIdx.z, 0);  // shows the compiler that warps do not diverge
+  const i32 start = slice * DEPTH * APART, step = slices * DEPTH * APART, own_k = threadIdx.x % QUAD * N;
+  float* const totals = pinned<SHARED>(all_totals + threadIdx.y * slices * WARP_COLUMNS);
+  // The results that this thread will store are in one column, from this row on.
+  const i32 first_row = slice * (32 / WARP_COLUMNS) + threadIdx.x / WARP_COLUMNS;
+  const i32 warp_column = threadIdx.y * WARP_COLUMNS, own_column = threadIdx.x % WARP_COLUMNS;
+  const auto has_results = [&](i32 tile) { return first_row < rows && tile + warp_column + own_column < columns && own_column % SUMS == 0; };
+
+  const T* column;
+  uint4 weights[DEPTH];
+  const auto fetch = [&](i32 k) {
+    const uint4* first = pinned<GLOBAL>(reinterpret_cast<const uint4*>(column + k));
+    const i32 left = k_size - own_k - k;
+#pragma unroll
+    for (int d = 0; d < DEPTH; ++d) weights[d] = d * APART < left ? load_word(first + d * QUAD) : uint4{};
   };
-  const float even = exchange(sums[0], sums[2], 4), odd = exchange(sums[1], sums[3], 4), half = exchange(even, odd, 2);
-  return half + __shfl_xor_sync(~0u, half, 1);
-}
+  const auto begin = [&](i32 tile) {
+    column = b() + (min(tile + warp_column + i32(threadIdx.x / QUAD), columns - 1) * b_stride() + own_k);
+    fetch(start);
+  };
 
-// Rows are whole, aligned vectors. A block takes ROWS of them, and has a slice for every two.
-template <class Weights, int ROWS, class Index, class Epilogue>
-__global__ void __launch_bounds__(SUBWARP * MOST_SUBWARPS<ROWS>, ROWS == 1 && !Weights::IS_PACKED ? 2 : 1)
-    matvec(Pointer<const typename Weights::Element> a, Size a_stride, Size all_rows, Size all_columns, Size all_k,
-           Divisor row_groups, const __grid_constant__ Weights weights, const __grid_constant__ Epilogue epilogue) {
-  constexpr int SUMS = Epilogue::SUMS_PER_RESULT;
-  __shared__ float totals[ROWS][(MOST_SUBWARPS<ROWS> + 1) * SUBWARP_COLUMNS];
-
-  i32 block = blockIdx.x;
-  const i32 first_row = ROWS == 1 ? 0 : row_groups.split(block) * ROWS, rows = min(i32(all_rows()) - first_row, ROWS);
-  const i32 first_column = (block * blockDim.y + threadIdx.y) * SUBWARP_COLUMNS, columns = all_columns(), k_size = all_k();
-
-  // The result that this thread will store. Its operands travel along with the first weights.
-  const i32 own_row = threadIdx.z * 2 + threadIdx.x / SUBWARP_COLUMNS, own_column = threadIdx.x % SUBWARP_COLUMNS;
-  const bool has_result = own_row < rows && first_column + own_column < columns && own_column % SUMS == 0;
-
-  typename Weights::Column sources[SUBWARP_COLUMNS];
-#pragma unroll
-  for (int n = 0; n < SUBWARP_COLUMNS; ++n) sources[n] = weights.column(min(first_column + n, columns - 1));
-  const i64 stride = a_stride();
-  const auto* x = a() + first_row * stride;
-  const i32 start = (threadIdx.z * SUBWARP + threadIdx.x) * Weights::CHUNK_K, step = blockDim.z * SUBWARP * Weights::CHUNK_K;
+  i32 tile = blockIdx.x * blockDim.y * WARP_COLUMNS;
+  if (!is_constant()) wait_for_predecessors();
+  begin(tile);
 #if __CUDA_ARCH__ >= 900
-#pragma unroll 1
-  for (i32 k = start, left = EARLY_STEPS; k < k_size && left; k += step, --left)
 #pragma unroll
-    for (int n = 0; n < SUBWARP_COLUMNS; ++n) sources[n].prefetch(k);
-  if (has_result) epilogue.prefetch(Index(first_row + own_row), Index(first_column + own_column), true);
+  for (int n = 0; n < EARLY_STEPS * DEPTH; ++n)
+    if (const i32 k = start + (1 + n / DEPTH) * step + n % DEPTH * APART; k < k_size - own_k) prefetch_to_l2(column + k);
+  if (has_results(tile)) {
+    const Index at = tile + warp_column + own_column;
+    epilogue.prefetch(Index(first_row), at, true);
+    prefetch_to_l2(epilogue.planes[0].template at<typename Epilogue::Result>(Index(first_row), at / SUMS));
+  }
 #endif
-  wait_for_predecessors();
+  const auto own_x = source.view().from(Sums::first_row(), own_k);
+  source.open();
 
   typename Epilogue::template Regular<SUMS> operands;
-  if (has_result) operands = epilogue.template fetch_regular<SUMS>(Index(first_row + own_row), Index(first_column + own_column));
-  float sums[ROWS][SUBWARP_COLUMNS] = {};
+  const auto fetch_operands = [&](i32 row, i32 tile) {
+    operands = epilogue.template fetch_regular<SUMS>(Index(row), Index(tile + warp_column + own_column));
+  };
+  if (has_results(tile)) fetch_operands(first_row, tile);
 #pragma unroll 1
-  for (i32 k = start; k < k_size; k += step) {
-    typename Weights::Chunk chunks[SUBWARP_COLUMNS];
+  for (i32 half = 0;; half ^= HALF) {
+    Sums sums;
+#pragma unroll 1
+    for (i32 k = start; k < k_size;) {
+      const auto x = own_x.from(0, k);
 #pragma unroll
-    for (int n = 0; n < SUBWARP_COLUMNS; ++n) chunks[n] = sources[n].fetch(k);
-    if constexpr (ROWS == 1) add_to_row<Weights>(sums[0], chunks, x + k, k_size - k);
-    else add_to_rows<Weights>(sums, chunks, x + k, k_size - k, rows, stride);
-  }
+      for (int first = 0; first < DEPTH; first += TOGETHER) {
+        uint4 vectors[TOGETHER][Sums::LANE_ROWS];
+#pragma unroll
+        for (int n = 0; n < TOGETHER * Sums::LANE_ROWS; ++n) {
+          const int d = first + n % TOGETHER, row = n / TOGETHER * (Sums::ROWS / Sums::LANE_ROWS);
+          const bool is_inside = d * APART < (Sums::ROWS == 1 || Sums::first_row() + row < rows ? k_size - own_k - k : 0);
+          vectors[n % TOGETHER][n / TOGETHER] = is_inside ? x.vector(row, d * APART) : uint4{};
+        }
+#pragma unroll
+        for (int d = 0; d < TOGETHER; ++d) sums.add(first + d, weights[first + d], vectors[d]);
+      }
+      if ((k += step) < k_size) fetch(k);
+    }
+    const bool is_last = columns - tile <= pitch;
+    if (!is_last) begin(tile + pitch);
 
+    sums.store([&](int row, int n) { return totals + (half + row * PITCH + slice * WARP_COLUMNS + n); });
+    __syncthreads();
+#pragma unroll 1
+    for (i32 row = first_row; has_results(tile);) {
+      const float* partials = pinned<SHARED>(totals + (half + row * PITCH + own_column));
+      Vector<float, SUMS> parts[MOST_WARPS] = {};
 #pragma unroll
-  for (int row = 0; row < ROWS; ++row) {
-    const float total = subwarp_total(sums[row]);
-    if (threadIdx.x % 2 == 0) totals[row][(threadIdx.z * blockDim.y + threadIdx.y) * SUBWARP_COLUMNS + threadIdx.x / 2] = total;
+      for (int n = 0; n < MOST_WARPS; ++n)
+        if (n < slices) parts[n] = load_aligned<SUMS, SHARED>(partials + n * WARP_COLUMNS);
+#pragma unroll
+      for (int n = (MOST_WARPS - 1) * SUMS - 1; n >= 0; --n) {
+        const int from = n / SUMS + 1;
+        parts[from & (from - 1)].at[n % SUMS] += parts[from].at[n % SUMS];  // a binomial tree
+      }
+      epilogue.store_regular(Index(row), Index(tile + warp_column + own_column), parts[0], operands);
+      if ((row += slices * (32 / WARP_COLUMNS)) >= rows) break;
+      fetch_operands(row, tile);
+    }
+    if (is_last) return;
+    if (has_results(tile += pitch)) fetch_operands(first_row, tile);
   }
-  __syncthreads();
-  if (!has_result) return;
-  Vector<float, SUMS> result = {};
-#pragma unroll 4
-  for (u32 slice = 0; slice < blockDim.z; ++slice)
-#pragma unroll
-    for (int n = 0; n < SUMS; ++n) result.at[n] += totals[own_row][(slice * blockDim.y + threadIdx.y) * SUBWARP_COLUMNS + own_column + n];
-  epilogue.store_regular(Index(first_row + own_row), Index(first_column + own_column), result, operands);
 }

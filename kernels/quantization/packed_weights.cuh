@@ -1,6 +1,6 @@
 // Weights that are quantised in blocks along K, as the GEMV reads them.
 #pragma once
-#include "gemm/gemv_weights.cuh"
+#include "quantization/gemv_weights.cuh"
 #include "quantization/packed_codes.cuh"
 
 // A chunk lies within one block. There are fewer than 2^31 blocks.

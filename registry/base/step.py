@@ -155,6 +155,10 @@ class Step(Call):
             launch = Launch(kernel, (blocks, 1, 1), block, arguments, shared_bytes, multiply_adds, nbytes)
             self.recording.launches.append(launch)
 
+    def note_launch(self, note: object) -> None:
+        """Say what the last launch computes. See vertical_fusion.py."""
+        self.recording.launches[-1].note = note
+
     def launch_threads(self, kernel: Kernel, threads: int, *arguments: Argument, **costs: int) -> None:
         """Launch at least this many threads, in blocks of THREADS. `costs` are keywords of `launch`."""
         self.launch(kernel, ceil_div(threads, THREADS), THREADS, *arguments, **costs)

@@ -12,7 +12,7 @@ from ep_cuda.registry.base.target import Target
 from ep_cuda.registry.elementwise.launches import copy_into
 from ep_cuda.registry.gemm.cublaslt import library_alternatives
 from ep_cuda.registry.gemm.epilogue import Epilogue, is_plane
-from ep_cuda.registry.gemm.gemv import fits_gemv, launch_plain_gemv
+from ep_cuda.registry.gemm.gemv import fits_gemv, launch_gemv
 from ep_cuda.registry.gemm.mma import KernelConfig, fits_mma, launch_mma
 from ep_cuda.registry.gemm.operands import Gemm, Operand, as_operands, swapped
 from ep_cuda.registry.gemm.plans import GemmKind, TensorCoreCandidates
@@ -70,7 +70,7 @@ def launch_gemm(step: Step, gemm: Gemm) -> None:
 
 def _heuristic(target: Target, gemm: Gemm) -> Candidate:
     a, b, shape = gemm[:3]
-    if fits_gemv(gemm):
+    if fits_gemv(target, gemm):
         return _as_gemv(gemm)
     if min(shape.m, shape.n) > THIN_MN and _may_use_mma(target, gemm):
         is_large = shape.multiply_adds >= _MULTIPLY_ADDS_WORTH_A_COPY
@@ -86,7 +86,7 @@ def _tuning_problem(target: Target, gemm: Gemm) -> TuningProblem:
     return TuningProblem(
         f"MatMul {shape}, {_describe(a)}, {_describe(b)}, {epilogue.op.formula.functor.name}",
         _on_cuda_cores(target, gemm),
-        alternatives + [_as_gemv(gemm)] * fits_gemv(gemm),
+        alternatives + [_as_gemv(gemm)] * fits_gemv(target, gemm),
         out,
         shape.k,
         tf32=tf32,
@@ -112,7 +112,7 @@ def _may_use_mma(target: Target, gemm: Gemm) -> bool:
 
 
 def _as_gemv(gemm: Gemm) -> Candidate:
-    return Candidate("matvec", partial(launch_plain_gemv, gemm))
+    return Candidate("matvec", partial(launch_gemv, gemm))
 
 
 def _on_cuda_cores(target: Target, gemm: Gemm) -> Candidate:

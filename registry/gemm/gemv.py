@@ -3,81 +3,79 @@
 import functools
 from typing import NamedTuple
 
-from ep_cuda.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from ep_cuda.core.tensor import Tensor
-from ep_cuda.device.interface import Dim3
-from ep_cuda.device.launch import Argument, read
-from ep_cuda.registry.base.launching import ceil_div, cuda_type, divisor, index_for, instance, vector_length
+from ep_cuda.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from ep_cuda.device.launch import read
+from ep_cuda.registry.base.launching import ceil_div, cuda_type, index_for, instance, vector_length
 from ep_cuda.registry.base.step import Step
-from ep_cuda.registry.gemm.epilogue import Epilogue, epilogue_parameter
+from ep_cuda.registry.base.target import Target
+from ep_cuda.registry.gemm.epilogue import epilogue_parameter
+from ep_cuda.registry.gemm.input_rows import launch_on_rows
 from ep_cuda.registry.gemm.operands import Gemm
+from ep_cuda.registry.gemm.tiles import has_mma
 
 GEMV_DTYPES = frozenset({FLOAT16, BFLOAT16, FLOAT32})
-ROWS_IN_BLOCK = 8
-_SUBWARP, _SUBWARP_COLUMNS = 8, 4
-_SUBWARPS_IN_WARP, _SUBWARPS_IN_SMALL_BLOCK = 4, 16
-# As in the launch bounds. Each keeps 512 bytes in flight, and an H100's multiprocessor needs about 20 KiB.
-_MOST_SUBWARPS_FOR_ONE_ROW, _MOST_SUBWARPS_FOR_SEVERAL = 64, 48
+_WARP, _QUAD, _WARP_COLUMNS, _MOST_WARPS = 32, 4, 8, 16
+_LEAST_K_VECTORS = 8
 # Blocks do not share a column, so a large K with a small N would leave most multiprocessors idle.
 _LEAST_N, _MOST_K_FOR_A_COLUMN = 32, 64
 
 
-class WeightKind(NamedTuple):
-    name: str  # of the struct
-    chunk: int  # how much of K a thread takes at a step
-    resident_blocks: int = 1  # of the largest size, for one row
+class _Sums(NamedTuple):
+    """One of the kernel's structs."""
+
+    name: str
+    rows: int
+    depth: int
 
 
-def fits_gemv(gemm: Gemm) -> bool:
+_ON_TENSOR_CORES = _Sums("MmaSums", 8, 8), _Sums("MmaSums", 16, 8)
+_ON_CUDA_CORES = _Sums("SimtSums", 1, 8), _Sums("SimtSums", 8, 4)
+
+
+def _sums_for(target: Target, dtype: DType, rows: int) -> _Sums | None:
+    choices = _ON_TENSOR_CORES if dtype != FLOAT32 and has_mma(target, dtype) else _ON_CUDA_CORES
+    return next((sums for sums in choices if rows <= sums.rows), None)
+
+
+def fits_gemv(target: Target, gemm: Gemm) -> bool:
     a, b, (batch, m, n, k, *_) = gemm[:3]
     dtype = a.matrices.dtype
-    if batch > 1 or m > ROWS_IN_BLOCK or n < _LEAST_N or dtype not in GEMV_DTYPES:
+    if batch > 1 or n < _LEAST_N or dtype not in GEMV_DTYPES or not _sums_for(target, dtype, m):
         return False
-    fits = _SUBWARP * vector_length(dtype) <= k <= n * _MOST_K_FOR_A_COLUMN and index_for(max(n, k)) == "i32"
-    return fits and a.k_major and b.k_major and a.is_in_chunks and b.is_in_chunks
+    fits = _LEAST_K_VECTORS * vector_length(dtype) <= k <= n * _MOST_K_FOR_A_COLUMN
+    is_k_major = a.k_major and b.k_major and a.is_in_chunks and b.is_in_chunks
+    return fits and is_k_major and index_for(max(n, k)) == "i32"
 
 
-def launch_plain_gemv(gemm: Gemm, step: Step) -> None:
-    b = gemm.b.matrices
-    kind = WeightKind(f"PlainWeights<{cuda_type(b.dtype)}>", vector_length(b.dtype), 2)
-    launch_gemv(step, gemm.a.matrices, kind, (read(b), b.strides[-2]), gemm.epilogue, gemm.out)
-
-
-def launch_gemv(
-    step: Step, a: Tensor, kind: WeightKind, weights: Argument, epilogue: Epilogue, out: Tensor
-) -> None:
-    """`a` is one matrix whose rows are whole, aligned vectors, and `out` is a plane."""
-    m, k = a.shape[-2:]
-    n, rows = out.size // m * epilogue.op.sums, 1 if m == 1 else ROWS_IN_BLOCK
-    parameters = kind.name, rows, epilogue.index_type(out), epilogue_parameter(epilogue.op)
-    step.launch(
-        instance("gemm/gemv.cu", "matvec", *parameters),
-        *_geometry(step.target.multiprocessors, kind, m, n, k),
-        read(a),
-        a.strides[-2],
+def launch_gemv(gemm: Gemm, step: Step) -> None:
+    a, b, (_, m, n, k, *_), epilogue = gemm.a.matrices, gemm.b.matrices, gemm.shape, gemm.epilogue
+    sums = _sums_for(step.target, a.dtype, m)
+    assert sums is not None
+    steps = ceil_div(k, sums.depth * _QUAD * vector_length(a.dtype))
+    blocks, across, slices = _geometry(step.target.multiprocessors, ceil_div(n, _WARP_COLUMNS), steps)
+    name = f"{sums.name}<{cuda_type(a.dtype)}, {sums.rows}>"
+    parameters = name, epilogue.index_type(gemm.out), epilogue_parameter(epilogue.op)
+    launch_on_rows(
+        step,
+        a,
+        functools.partial(instance, "gemm/gemv.cu", "matvec", *parameters),
+        blocks,
+        (_WARP, across, slices),
         m,
         n,
         k,
-        divisor(ceil_div(m, ROWS_IN_BLOCK)),
-        weights,
-        epilogue.argument(step, out),
+        blocks * across * _WARP_COLUMNS,
+        read(b),
+        b.strides[-2],
+        int(b.buffer.is_weight),
+        epilogue.argument(step, gemm.out),
         multiply_adds=m * n * k,
     )
 
 
-@functools.lru_cache(maxsize=1024)
-def _geometry(multiprocessors: int, kind: WeightKind, m: int, n: int, k: int) -> tuple[int, Dim3]:
-    """The grid and the block. K is sliced until each thread takes one step, or else the GPU is full."""
-    row_groups, column_groups = ceil_div(m, ROWS_IN_BLOCK), ceil_div(n, _SUBWARP_COLUMNS)
-    groups, steps = row_groups * column_groups, ceil_div(k, _SUBWARP * kind.chunk)
-    most_subwarps = _MOST_SUBWARPS_FOR_ONE_ROW if m == 1 else _MOST_SUBWARPS_FOR_SEVERAL
-    resident = kind.resident_blocks if m == 1 else 1
-    most_slices = min(max(multiprocessors * resident * most_subwarps // groups, 1), most_subwarps)
-    slices = max(ceil_div(steps, ceil_div(steps, most_slices)), ceil_div(min(m, ROWS_IN_BLOCK), 2))
-    across = 1
-    while 2 * across * multiprocessors <= groups and 2 * across * slices <= most_subwarps:
-        if across >= _SUBWARPS_IN_WARP and across * slices >= _SUBWARPS_IN_SMALL_BLOCK:
-            break
-        across *= 2
-    slices += -slices % ceil_div(_SUBWARPS_IN_WARP, across)
-    return row_groups * ceil_div(column_groups, across), (_SUBWARP, across, slices)
+def _geometry(multiprocessors: int, groups: int, steps: int) -> tuple[int, int, int]:
+    """The blocks, and their warps across the groups of columns and along the steps of K."""
+    turns = ceil_div(groups, multiprocessors * _MOST_WARPS)
+    across = ceil_div(groups, multiprocessors * turns)
+    slices = ceil_div(steps, ceil_div(steps, _MOST_WARPS // across))
+    return ceil_div(groups, across * turns), across, slices

@@ -16,9 +16,10 @@ from ep_cuda.registry.base.traits import MULTIPLIES
 from ep_cuda.registry.elementwise.launches import copy_into, dense
 from ep_cuda.registry.gemm.choice import multiply, write_output
 from ep_cuda.registry.gemm.epilogue import Epilogue
-from ep_cuda.registry.gemm.gemv import GEMV_DTYPES, ROWS_IN_BLOCK, WeightKind, launch_gemv
+from ep_cuda.registry.gemm.gemv import GEMV_DTYPES
 from ep_cuda.registry.gemm.operands import Operand, swapped
 from ep_cuda.registry.quantization.block_tables import BlockTable, Coding
+from ep_cuda.registry.quantization.packed_rows import ROWS_IN_BLOCK, WeightKind, launch_gemv
 
 A, CODES, SCALES, ZEROS, _, BIAS = range(6)
 # Each group of rows takes about 13 instructions a weight. In the time of 43, an H100 can expand a weight

@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from ep_cuda.core.runtime_sizes import common_factor, most
 from ep_cuda.core.tensor import Tensor, collapse, dense_strides
@@ -56,6 +56,12 @@ class RowPlan:
     has_fixed_length: bool
 
 
+class RowsNote(NamedTuple):
+    program: RowProgram
+    length: int
+    tensors: Sequence[Tensor]  # the operands, and then the outputs
+
+
 class LaunchConfig(NamedTuple):
     kernel: Kernel
     blocks: int
@@ -70,6 +76,8 @@ class LaunchConfig(NamedTuple):
         pointers = [*map(read, operands), *map(write, outputs)]
         tensors: list[Argument] = [(p, *strides) for p, strides in zip(pointers, self.strides, strict=True)]
         step.launch(self.kernel, self.blocks, self.threads, program.formula.members, (*self.common, *tensors))
+        if program.reductions:
+            step.note_launch(RowsNote(program, cast(int, self.common[1]), (*operands, *outputs)))
 
 
 def fits_in_registers(program: RowProgram, length: int) -> bool:

@@ -1,9 +1,10 @@
 """Collects the launches of one segment, and has their memory planned."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from ep_cuda.core.tensor import Buffer, Tensor, Value, tensors_in
+from ep_cuda.device.launch import Launch
 from ep_cuda.executor.program.segments import Segment
 from ep_cuda.executor.program.subgraph import Subgraph
 from ep_cuda.graph.ir.facts import Task
@@ -12,15 +13,16 @@ from ep_cuda.memory.overlap import Overlap
 from ep_cuda.memory.places import Place
 from ep_cuda.memory.planner import plan_memory
 from ep_cuda.registry.base.step import InplaceCandidate, SegmentRecording
+from ep_cuda.registry.base.vertical_fusion import in_place_after, vertical_fusions
 from ep_cuda.registry.elementwise.horizontal_fusion import mergeable_runs, merged_launch
 
 
 class Assembler:
     def __init__(
-        self, inherited: Mapping[Buffer, Place], collected_bytes: int, *, merges_maps: bool, may_grow: bool
+        self, inherited: Mapping[Buffer, Place], collected_bytes: int, *, fuses: bool, may_grow: bool
     ) -> None:
         """`may_grow` lets the planner spend memory so that independent launches can overlap."""
-        self._merges_maps, self._may_grow = merges_maps, may_grow
+        self._fuses, self._may_grow = fuses, may_grow
         self.recording = SegmentRecording(collected_bytes, collected_bytes)
         self._inherited, self._collected_before = inherited, collected_bytes
         self._owners: list[tuple[tuple[str, ...], str]] = []  # for each launch, its nodes' names and a label
@@ -53,7 +55,8 @@ class Assembler:
     ) -> Segment:
         """`kept` says why a buffer must outlive the launches. The segment has no pause yet."""
         recording = self.recording
-        if self._merges_maps:
+        if self._fuses:
+            self._absorb_producers(kept)
             self._merge_maps()
         launches = recording.launches
         overlap = Overlap(launches, recording.plain_copies, self._may_grow)
@@ -103,17 +106,33 @@ class Assembler:
             folded=tuple(self.folded),
         )
 
+    def _absorb_producers(self, kept: Collection[Buffer]) -> None:
+        recording = self.recording
+        if not (fusions := vertical_fusions(recording, kept)):
+            return
+        pairs = zip(in_place_after(recording, fusions), self._candidate_nodes, strict=True)
+        left = [(candidate, node) for candidate, node in pairs if candidate]
+        recording.inplace_candidates = [candidate for candidate, _ in left]
+        self._candidate_nodes = [node for _, node in left]
+        self._replace([(times[-1], times, launch) for times, launch in fusions])
+
     def _merge_maps(self) -> None:
+        jobs, runs = self.recording.elementwise, mergeable_runs(self.recording)
+        self._replace([(run[0], run, merged_launch([jobs[time] for time in run])) for run in runs])
+
+    def _replace(self, groups: Sequence[tuple[int, Sequence[int], Launch]]) -> None:
+        """Each launch takes a position, and does the work of those listed."""
         recording, owners = self.recording, self._owners
-        launches, gone = recording.launches, set[int]()
-        for run in mergeable_runs(recording):
-            launches[run.start] = merged_launch([recording.elementwise[time] for time in run])
-            names = dict.fromkeys(name for time in run for name in owners[time][0])
-            owners[run.start] = tuple(names), owners[run[-1]][1]
-            recording.plain_copies.pop(run.start, None)
-            gone.update(run[1:])
+        launches, copies, jobs = recording.launches, recording.plain_copies, recording.elementwise
+        gone = set[int]()
+        for position, times, launch in groups:
+            names = dict.fromkeys(name for time in times for name in owners[time][0])
+            launches[position], owners[position] = launch, (tuple(names), owners[times[-1]][1])
+            copies.pop(position, None)
+            jobs.pop(position, None)
+            gone.update(time for time in times if time != position)
         if gone:
             left = [time for time in range(len(launches)) if time not in gone]
-            copies = recording.plain_copies
             recording.plain_copies = {new: copies[old] for new, old in enumerate(left) if old in copies}
+            recording.elementwise = {new: jobs[old] for new, old in enumerate(left) if old in jobs}
             recording.launches, self._owners = [launches[t] for t in left], [owners[t] for t in left]

@@ -80,7 +80,7 @@ class _Specialiser:
         self._assembler = Assembler(
             start.places,
             start.collected_bytes,
-            merges_maps=self._analysis.fuses,
+            fuses=self._analysis.fuses,
             may_grow=self._analysis.memory_limit is None,
         )
         self._recording = self._assembler.recording

@@ -61,8 +61,8 @@ def test_the_weights_are_read_once(k, columns):
     device = EmulatorDevice(profile=True)
     session_on(device, build("y = MatMul(x, w)", {"x": x}, constants={"w": w})).run(None, {"x": x})
     (profile,) = device.profiles
-    # The row comes from the cache, once for every four columns.
-    assert profile.bytes_read == w.nbytes + x.nbytes * columns // 4
+    # The row comes from the cache, once for every eight columns.
+    assert profile.bytes_read == w.nbytes + x.nbytes * columns // 8
 
 
 SAMPLES = [
