@@ -147,17 +147,31 @@ __global__ void __launch_bounds__(THREADS, RESIDENT)
     if (is_in_key) queries[i].load(scoring.q(row.batch, row.head + i, 0) + lane * N);
 
   RowSoftmax<UNDEFINED, N> rows[ROWS];
+  if (scoring.sinks && split == 0 && threadIdx.x < LANES) {
+#pragma unroll
+    for (int i = 0; i < ROWS; ++i) rows[i].row_max = widen(*scoring.sinks(row.head + i)), rows[i].total = 1;
+  }
 #pragma unroll 1
   for (int first_key = begin + warp * WARP_KEYS; first_key < end; first_key += PASS) {
     Packed<T> keys[KEYS_IN_FLIGHT], values[KEYS_IN_FLIGHT];
+    const T *key_rows[KEYS_IN_FLIGHT], *value_rows[KEYS_IN_FLIGHT];
+    bool exists[KEYS_IN_FLIGHT];
+#pragma unroll
+    for (int n = 0; n < KEYS_IN_FLIGHT; ++n) {
+      const int key = first_key + n * SUBWARPS + subwarp;
+      exists[n] = key < end;
+      bool has_value = exists[n];
+      key_rows[n] = Rule::IS_PAGED ? block.key_row(scoring.k, key, exists[n]) + lane * N : own_k + key * k_pitch;
+      value_rows[n] = Rule::IS_PAGED ? block.key_row(v, key, has_value) + lane * N : own_v + key * v_pitch;
+    }
 #pragma unroll
     for (int n = 0; n < KEYS_IN_FLIGHT; ++n)
-      if (const int key = first_key + n * SUBWARPS + subwarp; key < end && is_in_key) keys[n].load(own_k + key * k_pitch);
+      if (exists[n] && is_in_key) keys[n].load(key_rows[n]);
     const int own_key = first_key + lane % KEYS_IN_FLIGHT * SUBWARPS + subwarp;
     operands.load(scoring.rule, own_key);
 #pragma unroll
     for (int n = 0; n < KEYS_IN_FLIGHT; ++n)
-      if (const int key = first_key + n * SUBWARPS + subwarp; key < end && is_in_value) values[n].load(own_v + key * v_pitch);
+      if (exists[n] && is_in_value) values[n].load(value_rows[n]);
 
     // Key by key, so that only one at a time is held as floats.
     float products[ROWS][KEYS_IN_FLIGHT] = {}, weights[ROWS];

@@ -46,7 +46,10 @@ __global__ void __launch_bounds__(THREADS, HAS_CP_ASYNC ? RESIDENT : 2)
   const auto fill_with = [&](auto tile, char* target, const StridedRows<T, 3>& source, int columns, int first_key) {
     tile.fill(target, columns, [&](u32 own, u32 common) -> typename decltype(tile)::Source {
       const int key = first_key + key_of_column<RUN>(own), further = key_of_column<RUN>(common);
-      return {source(block.batch, block.key_head, key) + further * source.strides[2](), key + further < seen.end};
+      bool exists = key + further < seen.end;
+      const T* row = Rule::IS_PAGED ? block.key_row(source, key + further, exists)
+                                    : block.key_row(source, key, exists) + further * source.strides[2]();
+      return {row, exists};
     });
   };
   const auto fill_stage = [&](int stage, int first_key) {
@@ -69,6 +72,11 @@ __global__ void __launch_bounds__(THREADS, HAS_CP_ASYNC ? RESIDENT : 2)
   Operands operands[Warp::ROWS];
 #pragma unroll
   for (int i = 0; i < Warp::ROWS; ++i) operands[i].set_row(scoring.rule, row_at(i));
+  if (scoring.sinks && split == 0 && warp_key == 0) {
+#pragma unroll
+    for (int i = 0; i < Warp::ROWS; ++i)
+      warp.row_maxima.at[i] = widen(*scoring.sinks(row_at(i).head)), warp.totals.at[i] = warp.lane % 4 == 0;
+  }
   // All rows of the block see the keys between these.
   const int first_shown = block.first_visible(block.row(BLOCK_ROWS - 1)), last_shown = block.last_visible(block.row(0));
 

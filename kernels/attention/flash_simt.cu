@@ -22,6 +22,10 @@ __global__ void __launch_bounds__(LANES * LANES, 2)
 
   Vector<F, ROWS> row_maxima = splat<ROWS>(lowest<F>()), totals = splat<ROWS>(F(0));
   Vector<F, N> sums[SQUARES][ROWS] = {};
+  if (scoring.sinks && split == 0) {
+#pragma unroll
+    for (int i = 0; i < ROWS; ++i) row_maxima.at[i] = widen(*scoring.sinks(tile.row(i).head)), totals.at[i] = tile.lane == 0;
+  }
 #pragma unroll 1
   for (int first_key = begin; first_key < end; first_key += SIDE) {
     tile.multiply(first_key, end);
@@ -114,8 +118,8 @@ __global__ void __launch_bounds__(THREADS)
   store_rounded(y(batch, head, query) + column, valid, normalised<UNDEFINED>(sums, total));
 }
 
-// The values of qk_matmul_output_mode.
-enum Stage { PRODUCTS, CAPPED, MASKED, PROBABILITIES };
+// The values of qk_matmul_output_mode. GroupQueryAttention has zeros where MASKED has a hidden key's -inf.
+enum Stage { PRODUCTS, CAPPED, MASKED, PROBABILITIES, ZERO_IF_HIDDEN };
 
 // Computes the scores again for a node that asks for them, a tile in each block. The rule ends at `stage`.
 template <class T, class Rule, class F, int ROWS>
@@ -129,7 +133,7 @@ __global__ void __launch_bounds__(LANES * LANES)
   wait_for_predecessors();
   Tile tile(scoring, shared, block);
   tile.multiply(first_key, keys);
-  tile.score(first_key, stage >= MASKED);
+  tile.score(first_key, stage >= MASKED, stage == ZERO_IF_HIDDEN ? F(0) : lowest<F>());
 
 #pragma unroll
   for (int i = 0; i < ROWS; ++i) {

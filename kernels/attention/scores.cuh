@@ -113,6 +113,7 @@ enum class Undefined {
 template <class Op, Undefined UNDEFINED_ROW, class... Operands>
 struct ScoreRule {
   static constexpr Undefined UNDEFINED = UNDEFINED_ROW;
+  static constexpr bool IS_PAGED = false;
   static constexpr int OPERAND_BYTES = (Operands::BYTES + ... + 0);
 
   ScorePlane planes[sizeof...(Operands) ? sizeof...(Operands) : 1];
@@ -144,6 +145,19 @@ struct ScoreRule {
   using LoadedBy = Loaded<Loader<KEYS, Operands>...>;
 };
 
+// For K and V that are indexed as [page, head, row].
+template <class Rule>
+struct Paged : Rule {
+  static constexpr bool IS_PAGED = true;
+};
+
+struct Pages {
+  StridedRows<i32, 1> sequences;  // for each index of the batch, its row of the table
+  StridedRows<i32, 1> table;
+  Size count;
+  Divisor rows;  // of a page
+};
+
 // Unlike Mul, it may fuse with the addition of a mask.
 struct Scale {
   template <class F> DEVICE F operator()(F a, F b) const { return a * b; }
@@ -165,6 +179,8 @@ struct Scoring {
   Size left, right;  // how far from its own position a query sees
   Divisor group, key_heads, row_tiles;
   ErrorWord bad_length;
+  StridedRows<T, 1> sinks;  // optional: by head, the score of one more key, whose value is zero
+  Pages pages;
   Rule rule;
 };
 
@@ -176,6 +192,7 @@ struct RowBlock {
   int batch, key_head, first_row, rows;
   int offset;    // the position of query 0 among the keys
   int last_key;  // the last that is not padding
+  const i32* page_numbers;
 
   DEVICE RowBlock(const Scoring<T, Rule>& scoring, int block) : scoring(scoring) {
     // Under a causal mask the last rows have the most work, so they start first.
@@ -183,6 +200,7 @@ struct RowBlock {
     key_head = scoring.key_heads.split(block);
     batch = block;
     rows = min(int(scoring.queries() * scoring.group.size()) - first_row, ROWS);
+    if constexpr (Rule::IS_PAGED) page_numbers = scoring.pages.table(*scoring.pages.sequences(batch));
     i64 length = scoring.unpadded_lengths ? *scoring.unpadded_lengths(batch) : scoring.keys();
     if (u64(length) > u64(scoring.keys())) {
       scoring.bad_length.raise();
@@ -201,6 +219,18 @@ struct RowBlock {
 
   DEVICE int first_visible(const QueryRow& row) const { return max(offset + row.query - int(scoring.left()), 0); }
   DEVICE int last_visible(const QueryRow& row) const { return min(offset + row.query + int(scoring.right()), last_key); }
+
+  // A key's row of K or V. `exists` is cleared if it has no page, as may happen before a window.
+  template <class U>
+  DEVICE const U* key_row(const StridedRows<U, 3>& source, int key, bool& exists) const {
+    if constexpr (Rule::IS_PAGED) {
+      const int row = scoring.pages.rows.split(key), page = exists ? page_numbers[key] : 0;
+      exists &= u32(page) < u32(scoring.pages.count());
+      return source(page, key_head, row);
+    } else {
+      return source(batch, key_head, key);
+    }
+  }
 
   struct Keys {
     int begin, end;

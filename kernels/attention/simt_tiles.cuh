@@ -45,7 +45,9 @@ struct ScoreTile {
 #pragma unroll
     for (int j = 0; j < N; ++j) {
       const int position = first_key + half_warp + j * LANES;
-      loaded[j] = load_or_zero<N>(source(block.batch, block.key_head, position) + column, position < end ? columns - column : 0);
+      bool exists = position < end;
+      const U* row = block.key_row(source, position, exists);
+      loaded[j] = load_or_zero<N>(row + column, exists ? columns - column : 0);
     }
     __syncthreads();
 #pragma unroll
@@ -87,8 +89,8 @@ struct ScoreTile {
     }
   }
 
-  // Turns the sums into scores. If `hides`, those of the keys that a row does not see become -inf.
-  DEVICE void score(int first_key, bool hides) {
+  // Turns the sums into scores. If `hides`, those of the keys that a row does not see become `hidden`.
+  DEVICE void score(int first_key, bool hides, F hidden = lowest<F>()) {
 #pragma unroll
     for (int i = 0; i < ROWS; ++i) {
       const QueryRow r = row(i);
@@ -97,7 +99,7 @@ struct ScoreTile {
       for (int j = 0; j < N; ++j) {
         const int position = key(first_key, j);
         const bool is_hidden = !r.exists || (hides && (position < first || position > last));
-        scores[i][j] = is_hidden ? lowest<F>() : scoring.rule.score(scores[i][j], r, position);
+        scores[i][j] = is_hidden ? hidden : scoring.rule.score(scores[i][j], r, position);
       }
     }
   }

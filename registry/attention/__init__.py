@@ -1,1 +1,1 @@
-"""Flash attention, its masks, the append to the KV cache, and rotary embeddings (RoPE)."""
+"""Flash attention, its masks, and rotary embeddings (RoPE)."""

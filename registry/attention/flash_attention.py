@@ -50,7 +50,8 @@ def _has_aligned_rows(tensor: Tensor) -> bool:
 
 def _launch_on_tensor_cores(step: Step, attention: Attention, tiles: MmaTiles) -> None:
     q, k, v, y, rule = attention.q, attention.k, attention.v, attention.y, attention.rule
-    hopper = wgmma_tile(step.target, tiles.usual, rule.mask_dtypes) if suits_tma(attention) else None
+    suits_hopper = not (attention.sinks or attention.pages) and suits_tma(attention)
+    hopper = wgmma_tile(step.target, tiles.usual, rule.mask_dtypes) if suits_hopper else None
     # On Hopper, wgmma takes the place of the tall tile.
     best_mma = (tiles._replace(tall=None) if hopper else tiles).choose(attention, step.target.multiprocessors)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ep_cuda.core.dtypes import FLOAT32, FLOAT64, DType
 from ep_cuda.core.runtime_sizes import NeedsFixedLength, RuntimeSize, least, most
@@ -13,7 +14,14 @@ from ep_cuda.registry.base.step import Step
 from ep_cuda.registry.base.strided_rows import split_heads, strided_rows
 from ep_cuda.registry.elementwise.launches import dense
 
-_NO_PLANE = (0,) * 5
+_NO_PLANE, _NO_PAGES = (0,) * 5, (0,) * 7
+
+
+class Pages(NamedTuple):
+    """With these, K and V are [page, head, row, element]."""
+
+    sequences: Tensor  # for each index of the batch, its row of the table
+    table: Tensor  # [sequence, page]
 
 
 @dataclass(slots=True, kw_only=True)
@@ -34,6 +42,8 @@ class Attention:
     left: int = -1
     right: int = -1
     statistics: Tensor | None = None  # receives each row's largest score and total weight
+    sinks: Tensor | None = None  # by head, the score of one more key, whose value is zero
+    pages: Pages | None = None
 
     def __post_init__(self) -> None:
         if RuntimeSize in map(type, (*self.y.shape, self.q.shape[3])):  # only the keys may grow
@@ -49,9 +59,13 @@ class Attention:
         return self.q.shape[1] // self.k.shape[1] * self.q.shape[2]
 
     @property
+    def keys(self) -> int:
+        return self.k.shape[2] * (self.pages.table.shape[1] if self.pages else 1)
+
+    @property
     def most_keys(self) -> int:
         """In any run of the program."""
-        return most(self.k.shape[2])
+        return most(self.keys)
 
     @property
     def multiply_adds(self) -> int:
@@ -62,18 +76,18 @@ class Attention:
     def fewest_multiply_adds(self) -> int:
         """Those of the smaller GEMM, in the program's shortest run."""
         batch, heads, queries, size = self.q.shape
-        keys = self.k.shape[2] if self.used_keys is None else self.used_keys
+        keys = self.keys if self.used_keys is None else self.used_keys
         return batch * heads * queries * least(keys) * min(size, self.v.shape[3])
 
     def row_tiles(self, block_rows: int) -> int:
         return ceil_div(self.rows, block_rows)
 
     def row_blocks(self, block_rows: int) -> int:
-        return self.k.shape[0] * self.k.shape[1] * self.row_tiles(block_rows)
+        return self.q.shape[0] * self.k.shape[1] * self.row_tiles(block_rows)
 
     def scoring(self, step: Step, row_tiles: int, reads_qk: bool = True) -> Argument:
         """A Scoring. Unless `reads_qk`, the kernel does not read Q and K through it."""
-        (_, heads, queries, size), (_, key_heads, keys, _) = self.q.shape, self.k.shape
+        (_, heads, queries, size), (count, key_heads, rows, _), keys = self.q.shape, self.k.shape, self.keys
         farthest, lengths = queries + self.most_keys, self.unpadded_lengths
         masks = self.masks[: len(self.rule.mask_dtypes)]
         planes: list[Argument] = [(read(mask), *mask.strides[:3], mask.shape[3] - 1) for mask in masks]
@@ -92,6 +106,10 @@ class Attention:
             divisor(key_heads),
             divisor(row_tiles),
             step.error_word(f"nonpad_kv_seqlen is out of range for {keys} keys") if lengths else (0, 0),
+            strided_rows(read, self.sinks, 1),
+            (*(strided_rows(read, x, 1) for x in self.pages), count, divisor(rows))
+            if self.pages
+            else _NO_PAGES,
             (*(planes or [_NO_PLANE]), self.rule.formula.members),
         )
 

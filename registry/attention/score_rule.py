@@ -45,6 +45,7 @@ class Slope(NamedTuple):
 class ScoreRule:
     formula: Formula  # of the sum of Q times K, and then of the masks and biases
     undefined: Undefined
+    is_paged: bool = False  # for an attention with pages
 
     @property
     def mask_dtypes(self) -> tuple[DType, ...]:
@@ -56,7 +57,8 @@ class ScoreRule:
         op = self.formula.functor.name
         assert isinstance(op, Generated)
         masks = (f", ScoreOperand<{n}, {cuda_type(dtype)}>" for n, dtype in enumerate(self.mask_dtypes))
-        return Generated(f"ScoreRule<{op.name}, {self.undefined}{''.join(masks)}>", op.definition)
+        name = f"ScoreRule<{op.name}, {self.undefined}{''.join(masks)}>"
+        return Generated(f"Paged<{name}>" if self.is_paged else name, op.definition)
 
     @functools.cached_property
     def slope(self) -> Slope:
@@ -64,7 +66,9 @@ class ScoreRule:
 
 
 @functools.lru_cache(maxsize=256)
-def standard_rule(dtype: DType, scale: float, softcap: float, mask: DType | None) -> ScoreRule:
+def standard_rule(
+    dtype: DType, scale: float, softcap: float, mask: DType | None, is_paged: bool = False
+) -> ScoreRule:
     builder = FormulaBuilder()
 
     def number(value: float) -> int:
@@ -80,7 +84,7 @@ def standard_rule(dtype: DType, scale: float, softcap: float, mask: DType | None
         score = term("Where", builder.operand("mask", mask), score, number(-math.inf))
     elif mask is not None:
         score = term("AddBias", score, builder.apply(CONVERSION, dtype, builder.operand("mask", mask)))
-    return ScoreRule(builder.build(score), Undefined.ZERO_IF_MASKED)
+    return ScoreRule(builder.build(score), Undefined.ZERO_IF_MASKED, is_paged)
 
 
 def _slope_of(formula: Formula) -> Slope | None:

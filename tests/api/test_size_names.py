@@ -7,7 +7,7 @@ import ep_cuda
 from ep_cuda.device.recording import RecordingDevice
 from tests.harness import assert_same, launches, session_on
 from tests.models import build, f32, random
-from tests.ops.attention import test_group_query_attention as gqa
+from tests.ops.kv_cache import test_group_query_attention as gqa
 from tests.ops.sequence_models import by_onnxruntime
 
 ROWS = {name: ["batch", "sequence"] for name in "ab"}

@@ -11,8 +11,8 @@ from tests.generated.sabotage import replaced
 from tests.generated.verifier import Verifier
 from tests.harness import assert_same, session_on
 from tests.models import build, f32
-from tests.ops.attention.test_group_query_attention import operands
 from tests.ops.contrib.test_contrib_attention import CLOSE
+from tests.ops.kv_cache.test_group_query_attention import operands
 from tests.ops.sequence_models import by_onnxruntime
 
 

@@ -11,7 +11,7 @@ from ep_cuda.device.launch import PARAMETER_BLOCK
 from ep_cuda.executor.runtime.array_pool import ArrayPool
 from tests.harness import as_bytes, assert_same, session_on
 from tests.models import build, dtypes, f32, random
-from tests.ops.attention import test_group_query_attention as gqa
+from tests.ops.kv_cache import test_group_query_attention as gqa
 from tests.samples import EVERY_SAMPLE
 
 

@@ -11,10 +11,10 @@ from ep_cuda.registry.attention.flash_mma import MmaTiles
 from ep_cuda.registry.base.candidates import HopperKernel
 from tests.harness import assert_same, launched_kernels, launches, session_on
 from tests.models import Sample, build, dtypes, f32, i64, random
-from tests.ops.attention import test_group_query_attention as grouped
 from tests.ops.attention.test_attention import attention, operands
 from tests.ops.attention.test_attention_mma import CLOSE
 from tests.ops.gemm.cases import templates
+from tests.ops.kv_cache import test_group_query_attention as grouped
 from tests.ops.sequence_models import by_onnxruntime, by_reference
 
 FULL = pytest.mark.full

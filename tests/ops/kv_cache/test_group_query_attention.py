@@ -7,11 +7,13 @@ import ep_cuda
 from ep_cuda.device.emulator import EmulatorDevice
 from ep_cuda.device.recording import RecordingDevice
 from tests.harness import assert_same, check_with_the_cpu, session_on
-from tests.models import Sample, build, i64, random
+from tests.models import FLOATS, Sample, build, i64, random
 from tests.ops.contrib.test_contrib_attention import CLOSE, arrays, i32, microsoft_node
 from tests.ops.sequence_models import assert_refused, by_onnxruntime
 
-ORDER = "q k v past_key past_value last total cos sin positions bias sink"
+ORDER = (
+    "q k v past_key past_value last total cos sin positions bias sink k_scale v_scale q_norm k_norm counts"
+)
 PASTS = ["past_key", "past_value"]
 
 
@@ -72,11 +74,101 @@ def test_positions_a_bias_a_window_and_a_cap(check, step):
     check_step(check, feeds, local_window_size=3, softcap=1.5)
 
 
+def floats_as(dtype, feeds):
+    return {name: x.astype(dtype) if x.dtype.name in FLOATS else x for name, x in feeds.items()}
+
+
+@pytest.mark.parametrize("step", ["prompt", "chunk", "token", "token into a long buffer"])
+def test_sinks_and_smooth_softmax(check, step):
+    feeds = operands(*STEPS[step])
+    check_step(check, feeds | {"sink": np.float32([2, -1, 200, -200])}, smooth_softmax=1)
+    check_step(check, feeds, smooth_softmax=1)
+
+
+def rms_normalised(x, weight, epsilon):
+    rows = x.astype(float).reshape(-1, len(weight))
+    return (
+        (rows / np.sqrt((rows**2).mean(1, keepdims=True) + epsilon) * weight).reshape(x.shape).astype(x.dtype)
+    )
+
+
+@pytest.mark.parametrize("step", ["prompt", "token"])
+@pytest.mark.parametrize(("rotated", "interleaved"), [(0, 0), (32, 0), (16, 1)])
+def test_norms_of_queries_and_keys(check, step, rotated, interleaved):
+    """onnxruntime has them only on GPUs."""
+    feeds, weights = operands(*STEPS[step], rotated=rotated), arrays(q_norm=(32,), k_norm=(32,))
+    normalised = feeds | {
+        x: rms_normalised(feeds[x], weights[f"{x}_norm"], e) for x, e in (("q", 0.5), ("k", 2))
+    }
+    expected = by_onnxruntime(node(feeds, rotary_interleaved=interleaved), normalised)
+    model = node(feeds | weights, rotary_interleaved=interleaved, qk_norm_epsilon=0.5, k_norm_epsilon=2.0)
+    check_with_the_cpu(check, model, feeds | weights, expected, **CLOSE)
+
+
+@pytest.mark.parametrize("step", ["prompt", "chunk into a buffer"])
+def test_without_causality(check, step):
+    check_step(check, operands(*STEPS[step]), causal=0)
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+@pytest.mark.parametrize("step", ["chunk into a buffer", "token"])
+def test_the_scores(check, step, stage):
+    feeds = operands(*STEPS[step]) | arrays(sink=(4,))
+    feeds["bias"] = random((1, 4, STEPS[step][1], feeds["total"]))
+    check_step(
+        check, feeds, outputs="y keys values scores", qk_output=stage, local_window_size=4, softcap=2.0
+    )
+
+
+@pytest.mark.parametrize("step", [([5, 3], 1, 5), ([5], 3, 7), ([5, 3], 5, 5)], ids=str)
+def test_the_cache_of_another_layer(check, step):
+    feeds = operands(*step)
+    feeds |= {x: feeds[x][:, :0] for x in "kv"} | arrays(**dict.fromkeys(PASTS, feeds["past_key"].shape))
+    check_step(check, feeds)
+
+
+def padded_chunks(lengths, counts, tokens, rows):
+    """The rows that hold no token are NaN."""
+    feeds = operands(lengths, tokens, rows) | {"counts": i32(counts)}
+    is_used = np.arange(rows)[:, None] < np.reshape(np.subtract(lengths, counts), (-1, 1, 1, 1))
+    return feeds | {
+        name: np.where(is_used, random(feeds[name].shape, seed=n), np.nan) for n, name in enumerate(PASTS)
+    }
+
+
+def assert_same_where_specified(provider, feeds, resident, **attributes):
+    model = node(feeds, **attributes)
+    expected = by_onnxruntime(model, feeds | {name: np.nan_to_num(feeds[name]) for name in PASTS})
+    for session in (ep_cuda.InferenceSession(model, name, precision="fp32") for name in (provider, "cpu")):
+        y, *presents = session.run(None, feeds)
+        counts = feeds.get("counts", [y.shape[1]] * len(y))
+        for n, (count, rows) in enumerate(zip(counts, resident, strict=True)):
+            assert_same(y[n, :count], expected[0][n, :count], **CLOSE)
+            for present, wanted in zip(presents, expected[1:], strict=True):
+                assert_same(present[n, :, :rows], wanted[n, :, :rows], **CLOSE)
+
+
+@pytest.mark.parametrize(("counts", "tokens"), [([3, 2, 0], 3), ([1, 1, 0], 1)], ids=str)
+def test_padded_chunks(provider, counts, tokens):
+    feeds = padded_chunks([7, 2, 4], counts, tokens, 8)
+    assert_same_where_specified(provider, feeds, [7, 2, 4], local_window_size=3)
+    positions = 5 * np.arange(3 * tokens).reshape(3, tokens)
+    assert_same_where_specified(provider, feeds | {"positions": positions}, [7, 2, 4])
+
+
+@pytest.mark.parametrize("step", [([20, 20], 20, 24), ([600], 3, 600), ([500, 3], 1, 499)], ids=str)
+def test_halves_with_sinks(check, step):
+    feeds = floats_as("float16", operands(*step) | {"sink": np.float32([5, -1, 30, 0])})
+    wide = floats_as("float32", feeds)
+    expected = [y.astype("float16") for y in by_onnxruntime(node(wide), wide)]
+    check_with_the_cpu(check, node(feeds), feeds, expected, rtol=4e-3, atol=4e-3)
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("step", [([70, 33], 70, 80), ([500, 3], 1, 499)], ids=str)
 def test_halves(check, step):
-    feeds = {n: x.astype("float16") if x.dtype.kind == "f" else x for n, x in operands(*step).items()}
-    wide = {n: x.astype("float32") if x.dtype.kind == "f" else x for n, x in feeds.items()}
+    feeds = floats_as("float16", operands(*step))
+    wide = floats_as("float32", feeds)
     expected = [y.astype("float16") for y in by_onnxruntime(node(wide), wide)]
     check_with_the_cpu(check, node(feeds), feeds, expected, rtol=4e-3, atol=4e-3)
 
@@ -204,10 +296,19 @@ def test_a_fed_total_length_still_fills_a_donated_buffer_in_place():
         ({"positions": i64([[0], [600]])}, {}, "position is out of range"),
         (arrays(bias=(1, 1, 1, 6)), {}, "attention_bias is shorter"),
         (arrays(past_value=(2, 2, 5, 32)), {}, "past_value has shape"),
-        (arrays(sink=(4,)), {}, "head_sink"),
+        (arrays(sink=(3,)), {}, "head_sink has shape"),
+        (arrays(q_norm=(32,)), {}, "must come together"),
+        (arrays(q_norm=(32,), k_norm=(16,)), {}, "k_norm_weight has shape"),
+        (arrays(q_norm=(32,), k_norm=(32,)), {"k_norm_epsilon": 0.0}, "epsilon must be positive"),
+        (arrays(k=(2, 2, 64), v=(2, 2, 64)), {}, "key has 2 tokens and query 1"),
+        ({"counts": i32([1, 2])}, {}, "query_seqlens"),
+        ({"counts": i32([-1, 1])}, {}, "query_seqlens"),
+        ({"counts": i32([0, 1])}, {}, "query_seqlens"),
         ({}, {"kv_num_heads": 3}, "cannot share"),
-        ({}, {"smooth_softmax": 1}, "smooth_softmax"),
-        ({}, {"causal": 0}, "causal"),
+        ({}, {"causal": 0, "local_window_size": 2}, "needs causal=1"),
+        ({}, {"sliding_window_cache": 1}, "needs a local_window_size"),
+        ({}, {"sliding_window_cache": 1, "local_window_size": 7}, "needs 7 rows or more, not 6"),
+        ({}, {"k_quant_type": "PER_TENSOR"}, "a quantised past must come together"),
         ({}, {"kv_cache_bit_width": 8}, "kv_cache_bit_width"),
     ],
 )
