@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ep_cuda.custom import register_op
     from ep_cuda.device.arrays import DeviceArray
     from ep_cuda.executor.report.report import Report
+    from ep_cuda.generation.api import Generation, generate
     from ep_cuda.registry.custom.launches import Launch
     from ep_cuda.session import InferenceSession, ValueInfo
 
@@ -22,21 +23,25 @@ __all__ = [
     "Error",
     "FallbackWarning",
     "FatalDeviceError",
+    "Generation",
     "InferenceSession",
     "Launch",
     "OutOfMemoryError",
     "Report",
     "TuningWarning",
     "ValueInfo",
+    "generate",
     "register_op",
 ]
 # Imported on first use, so that the command starts at once, and its doctor starts whatever is broken.
 _HOMES = {
     "DeviceArray": "device.arrays",
+    "Generation": "generation.api",
     "InferenceSession": "session",
     "Launch": "registry.custom.launches",
     "Report": "executor.report.report",
     "ValueInfo": "session",
+    "generate": "generation.api",
     "register_op": "custom",
 }
 

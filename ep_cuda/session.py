@@ -84,6 +84,10 @@ class InferenceSession:
             "device_id": device_id,
             "memory_limit": memory_limit,
         }
+        # Where `generate` looks for the model's settings. An unpickled session brings it along.
+        self._folder: str | None = vars(self).get("_folder")
+        if isinstance(model, str | os.PathLike):
+            self._folder = os.path.dirname(os.path.abspath(model))
         device = self._open_device(provider, int(device_id))
         loaded = load_model(model, memory_limit)
         settings = Settings(

@@ -2,7 +2,7 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple
@@ -81,8 +81,8 @@ class BoundLaunch:
     regions: tuple[Region, ...]
     # (start, nbytes) of buffers whose lifetime begins at this launch: their bytes count as unwritten.
     undefined: tuple[tuple[int, int], ...] = ()
-    # Where pointers or sizes change between runs: the regions of the run under way.
-    more_regions: Callable[[], Sequence[Region]] | None = None
+    # Where pointers or sizes change between runs: the regions of the run that is being queued.
+    more_regions: Callable[[], Iterable[Region]] | None = None
 
     def current_regions(self) -> tuple[Region, ...]:
         return (*self.regions, *self.more_regions()) if self.more_regions else self.regions
@@ -118,6 +118,14 @@ class Graph:
     """Captured work, with every address and argument baked in. It keeps no memory alive."""
 
     replay: Callable[[], None]  # enqueues the work on the stream that captured it
+
+
+@dataclass(frozen=True, eq=False)
+class Event:
+    """A point in the work of the stream that made it."""
+
+    record: Callable[[], None]  # moves the point behind all that is queued
+    wait: Callable[[], None]  # as Stream.synchronize, for the work before the point
 
 
 class Stream(ABC):
@@ -169,6 +177,9 @@ class Stream(ABC):
     @abstractmethod
     def synchronize(self) -> None:
         """Wait for this stream alone, and raise what its work ran into."""
+
+    @abstractmethod
+    def create_event(self) -> Event: ...
 
     @abstractmethod
     def elapsed_ms(self, enqueue: Callable[[], None]) -> float:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ep_cuda.device.compiler import compile_kernels
-from ep_cuda.device.interface import BoundLaunch, Bytes, Device, Function, Graph, Memory, Order, Stream
+from ep_cuda.device.interface import BoundLaunch, Bytes, Device, Event, Function, Graph, Memory, Order, Stream
 from ep_cuda.device.kernel import CompiledKernel, Kernel, read_signature
 from ep_cuda.device.tensor_map import TENSOR_MAP_BYTES, TmaLayout
 
@@ -60,6 +60,12 @@ class RecordingStream(Stream):
 
     def synchronize(self) -> None:
         self._calls["synchronize"] += 1
+
+    def create_event(self) -> Event:
+        return Event(functools.partial(self._count, "record"), functools.partial(self._count, "wait"))
+
+    def _count(self, call: str) -> None:
+        self._calls[call] += 1
 
     def elapsed_ms(self, enqueue: Callable[[], None]) -> float:
         enqueue()

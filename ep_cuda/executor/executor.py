@@ -23,7 +23,7 @@ from ep_cuda.executor.io.device_feeds import arrays_in, invalidate
 from ep_cuda.executor.io.feeds import check_names
 from ep_cuda.executor.io.input_binding import DonationMode, bind_device_feeds, convert_feeds
 from ep_cuda.executor.io.request import Request
-from ep_cuda.executor.program.run import Watcher
+from ep_cuda.executor.program.run import Run, Watcher
 from ep_cuda.executor.program.segments import Segment, SegmentCache
 from ep_cuda.executor.report.report import Report
 from ep_cuda.executor.runtime import results
@@ -71,6 +71,10 @@ class Executor:
             del context, programs  # the traceback would keep the stream
             self._lock.close()
             raise
+
+    @property
+    def lock(self) -> SessionLock:
+        return self._lock
 
     @property
     def programs(self) -> ProgramCache:
@@ -179,6 +183,18 @@ def _run(
         lost = {id(request.run.values[index]) for index in request.run.overwritten}
         invalidate(array for array in _donated(call) if id(array) in lost)
         raise
+
+
+def start_run(
+    programs: ProgramCache,
+    context: Context | None,
+    names: Sequence[str],
+    feeds: Mapping[str, Any],
+    donate: Collection[str],
+) -> tuple[list[Any], Run]:
+    """For a RunQueue. The outputs stay on the device, and the donated arrays valid: the run needs them."""
+    request = _request(programs, context, _Call(feeds, names, donate, True))
+    return _walk(programs, context, request), request.run
 
 
 def _path(programs: ProgramCache, context: Context | None, call: _Call) -> list[Segment]:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from ep_cuda.core.errors import ClosedError, Error, FatalDeviceError, InputError, OutOfMemoryError
 from ep_cuda.executor.compile.program_cache import ProgramCache
+from ep_cuda.executor.runtime.backlog import Backlog
 from ep_cuda.executor.runtime.context import Context
 from ep_cuda.executor.runtime.storage import MemoryLimitError
 
@@ -40,9 +41,10 @@ class SessionLock:
             raise ClosedError(_CLOSED)
         return programs
 
-    def take(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
+    def take(self, work: Callable[..., _Result], *arguments: Any, backlog: Backlog | None = None) -> _Result:
         """Calls `work(programs, context, *arguments)`, a second time if memory was short.
 
+        With a `backlog`, runs join it and are not waited for.
         It is no context manager, since Ctrl-C could strike between taking the lock and entering the block.
         """
         with self._lock:
@@ -50,17 +52,26 @@ class SessionLock:
                 raise self._refusal()
             try:
                 self._is_taken = True
-                return self._retry_after_eviction(work, arguments)
+                return self._retry_after_eviction(work, arguments, backlog)
             except (Error, KeyboardInterrupt) as error:
-                _drop_locals(error)
+                drop_locals(error)
                 raise
             except MemoryError as error:
-                _drop_locals(error)
+                drop_locals(error)
                 raise OutOfMemoryError(f"The host is out of memory. Use smaller inputs. {error}") from error
             finally:
                 self._is_taken = False
                 if self._is_closed:
                     self._release()
+
+    def if_idle(self, work: Callable[[Context], object]) -> None:
+        """Calls `work(context)` unless that would take waiting for another call."""
+        if self._lock.acquire(blocking=False):
+            try:
+                if self._context and not (self._is_taken or self._was_forked):
+                    work(self._context)
+            finally:
+                self._lock.release()
 
     def close(self) -> None:
         """The call that holds the lock finishes. Those that wait for it are refused."""
@@ -76,11 +87,13 @@ class SessionLock:
             return FatalDeviceError(_FORKED)
         return InputError("This thread is already inside a call of this session. Let that call return first.")
 
-    def _retry_after_eviction(self, work: Callable[..., _Result], arguments: tuple[Any, ...]) -> _Result:
+    def _retry_after_eviction(
+        self, work: Callable[..., _Result], arguments: tuple[Any, ...], backlog: Backlog | None
+    ) -> _Result:
         if (context := self._context) is None:
             return work(self._programs, None, *arguments)
         try:
-            return context.serve(work, self._programs, context, *arguments)
+            return context.serve(backlog, work, self._programs, context, *arguments)
         except OutOfMemoryError as error:
             if not context.can_start_over:
                 raise
@@ -88,16 +101,7 @@ class SessionLock:
         context.evict()
         if is_device_full:
             _evict_neighbours(context)
-        return context.serve(work, self._programs, context, *arguments)
-
-    def _evict_if_idle(self, memory_space: object) -> None:
-        if self._lock.acquire(blocking=False):
-            try:
-                context = self._context
-                if context and not self._is_taken and context.device.memory_space is memory_space:
-                    context.evict()
-            finally:
-                self._lock.release()
+        return context.serve(backlog, work, self._programs, context, *arguments)
 
     def _release(self) -> None:
         context, self._context, self._programs = self._context, None, None
@@ -121,9 +125,13 @@ def _live_locks() -> list[SessionLock]:
 
 
 def _evict_neighbours(context: Context) -> None:
+    def evict(other: Context) -> None:
+        if other.device.memory_space is context.device.memory_space:
+            other.evict()
+
     gc.collect()  # sessions and arrays that only cycles keep alive
     for lock in _live_locks():
-        lock._evict_if_idle(context.device.memory_space)
+        lock.if_idle(evict)
 
 
 def _after_fork() -> None:
@@ -135,7 +143,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def _drop_locals(error: BaseException | None) -> None:
+def drop_locals(error: BaseException | None) -> None:
     """A future, a log or a notebook keeps an exception, whose frames would keep the run's device memory."""
     while error is not None:
         traceback.clear_frames(error.__traceback__)

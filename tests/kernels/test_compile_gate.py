@@ -7,6 +7,7 @@ import pytest
 
 from ep_cuda.device.compiler import compile_kernel
 from ep_cuda.device.kernel import HOPPER, KERNEL_DIRECTORY, Kernel, Source, uses_pdl
+from tests.generation.toys import SAMPLING_TEMPLATES
 from tests.harness import ARCHITECTURES, assert_runs_as_written, launched_kernels
 from tests.models import build, needs_newest_onnx
 from tests.ops.gemm.cases import use_mma_tile
@@ -57,7 +58,8 @@ def test_every_template_has_a_sample():
         for sample, dtype in (case.values for case in EVERY_SAMPLE)
         for kernel in launched_kernels(*sample.build(dtype), cubins=True, precision=sample.precision)
     }
-    assert set(templates) == sampled
+    # No op launches those of `generate`, which tests/generation/test_sampling.py holds to the same rules.
+    assert set(templates) == sampled | set(SAMPLING_TEMPLATES)
 
 
 def test_the_gate_sees_local_memory():

@@ -332,9 +332,10 @@ class MockCuda(MockGraphs):
             packed = packed.ljust(parameter.offset, b"\0") + ctypes.string_at(address, parameter.nbytes)
 
         def regions():
+            """A generator, so that it lists what exists when the kernel runs."""
             reached = [*self._all("memory").values(), *list(self._mapped.values())]
             self._thread.reached = reached
-            return [Region("memory", m.address, m.nbytes, Access.UPDATE, None, True) for m in reached]
+            yield from (Region("memory", m.address, m.nbytes, Access.UPDATE, None, True) for m in reached)
 
         launch = BoundLaunch(
             function, dimensions[:3], dimensions[3:6], dimensions[6], packed, (), (), regions
@@ -380,11 +381,13 @@ class MockCuda(MockGraphs):
 
     def eventRecord(self, event, handle):
         stream = self.default_stream if handle == RUNTIME.streamLegacy else self._get("stream", handle)
-        self._get("event", event)[:] = stream, len(stream.queue)
+        self._get("event", event)[:] = stream, stream.position
 
     def eventSynchronize(self, event):
         self._refuse_in_capture()
-        self._get("event", event)[0].synchronize()
+        stream, position = self._get("event", event)
+        stream.run_until(position)
+        self._thread.reached = None
 
     def eventElapsedTime(self, start, end):
         """A millisecond for each piece of work."""

@@ -102,8 +102,9 @@ class EmulatorDevice(Device):
 
     def _prepare(self, launch: BoundLaunch) -> Work:
         if launch.more_regions:
+            more = launch.more_regions()  # a later run may be queued before this one is done
             return lambda: self._prepare(
-                replace(launch, regions=launch.current_regions(), more_regions=None)
+                replace(launch, regions=(*launch.regions, *more), more_regions=None)
             )()
         return PreparedLaunch(launch, self._heap, self._settings, load_runtime(self._toolchain)).run
 

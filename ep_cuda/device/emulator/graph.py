@@ -13,11 +13,10 @@ from ep_cuda.device.interface import Access, Order, Region
 
 @dataclass
 class Node:
-    work: Callable[[], None]
+    # Gives the work of one replay. Told that it runs out of order, it marks no new buffer as unwritten.
+    prepare: Callable[[bool], Callable[[], None]]
     name: str
     regions: Callable[[], Sequence[Region]]  # the device memory that it may touch
-    # For a launch at which buffers begin life: the same work without marking them as unwritten.
-    out_of_order: Callable[[], None] | None = None
 
 
 def shuffled(after: Order, random: Random) -> Iterator[int]:

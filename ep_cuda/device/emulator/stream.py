@@ -13,7 +13,7 @@ from ep_cuda.device.emulator.faults import FaultKind, KernelFault
 from ep_cuda.device.emulator.graph import Node, check_for_races, shuffled
 from ep_cuda.device.emulator.heap import DEFINED, Allocation, Heap
 from ep_cuda.device.emulator.pinned import weak_pinned
-from ep_cuda.device.interface import Access, BoundLaunch, Bytes, Graph, Order, Region, Stream, chain
+from ep_cuda.device.interface import Access, BoundLaunch, Bytes, Event, Graph, Order, Region, Stream, chain
 
 Work = Callable[[], None]
 
@@ -33,6 +33,7 @@ def refuse_during_capture(action: str) -> None:
 class EmulatedStream(Stream):
     def __init__(self, heap: Heap, prepare: Callable[[BoundLaunch], Work], checks: bool, seed: int) -> None:
         self.queue: list[Work] = []
+        self._started = 0  # all work that has left the queue
         self._checks, self._seed = checks, seed
         self._heap = heap
         self._prepare = prepare
@@ -46,7 +47,7 @@ class EmulatedStream(Stream):
             return
         sides = ("its source", source, Access.READ), ("its target", target, Access.WRITE)
         regions = [Region(name, at, nbytes, access, None) for name, at, access in sides if at is not None]
-        self._captured.append(Node(work, "a copy", lambda: regions))
+        self._captured.append(Node(lambda _: work, "a copy", lambda: regions))
 
     def upload(self, address: int, host: Bytes) -> None:
         if not (nbytes := host.nbytes):
@@ -91,10 +92,15 @@ class EmulatedStream(Stream):
         if self._captured is None:
             self.queue.append(prepare(launch))
             return
-        node = Node(prepare(launch), launch.function.name, launch.current_regions)
-        if launch.undefined:
-            node.out_of_order = lambda: prepare(replace(launch, undefined=()))()
-        self._captured.append(node)
+        steady = None if launch.more_regions else prepare(launch)
+
+        def for_replay(is_out_of_order: bool) -> Work:
+            if is_out_of_order and launch.undefined:
+                unmarked = replace(launch, undefined=())
+                return (lambda: prepare(unmarked)()) if steady else prepare(unmarked)
+            return steady or prepare(launch)
+
+        self._captured.append(Node(for_replay, launch.function.name, launch.current_regions))
 
     def capture(self, enqueue: Callable[[], None], after: Order | None = None) -> Graph:
         if self._captured is not None:
@@ -126,16 +132,33 @@ class EmulatedStream(Stream):
             for index in shuffled(after, random):
                 node, latest = nodes[index], max(latest, index)
                 # A later launch may have written another part of the new buffer already.
-                self.queue.append(node.out_of_order if node.out_of_order and index < latest else node.work)
+                self.queue.append(node.prepare(index < latest))
 
         return Graph(replay)
 
+    @property
+    def position(self) -> int:
+        """How much work has ever been queued."""
+        return self._started + len(self.queue)
+
     def synchronize(self) -> None:
+        self.run_until(self.position)
+
+    def run_until(self, position: int) -> None:
         """After a fault the rest of the queue is dropped, and the stream stays usable."""
         refuse_during_capture("synchronise")
-        queue, self.queue = self.queue, []
-        for work in queue:
-            work()
+        count = max(position - self._started, 0)
+        due, self.queue, self._started = self.queue[:count], self.queue[count:], self._started + count
+        try:
+            for work in due:
+                work()
+        except BaseException:
+            self.queue, self._started = [], self.position
+            raise
+
+    def create_event(self) -> Event:
+        point = [0]
+        return Event(lambda: point.__setitem__(0, self.position), lambda: self.run_until(point[0]))
 
     def elapsed_ms(self, enqueue: Callable[[], None]) -> float:
         self.synchronize()

@@ -11,7 +11,7 @@ from ep_cuda.device.gpu.calls import Calls, checked
 from ep_cuda.device.gpu.cublaslt import CublasLtFunction
 from ep_cuda.device.gpu.function import GpuFunction
 from ep_cuda.device.gpu.graphs import Copy, Executable
-from ep_cuda.device.interface import BoundLaunch, Bytes, Graph, Order, Stream, chain
+from ep_cuda.device.interface import BoundLaunch, Bytes, Event, Graph, Order, Stream, chain
 
 _LONGEST_PITCH = 2**31 - 1
 
@@ -122,6 +122,23 @@ class GpuStream(Stream):
     def synchronize(self) -> None:
         with self._to("finish its work"):
             self._runtime.streamSynchronize(self.handle)
+
+    def create_event(self) -> Event:
+        runtime = self._runtime
+
+        def record() -> None:
+            with self._to("record an event"):
+                runtime.eventRecord(handle, self.handle)
+
+        def wait() -> None:
+            with self._to("finish its work"):
+                runtime.eventSynchronize(handle)
+
+        event = Event(record, wait)
+        with self._to("create an event"):
+            handle = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
+            self._calls.release_with(event, runtime.eventDestroy, handle)
+        return event
 
     def elapsed_ms(self, enqueue: Callable[[], None]) -> float:
         runtime, release = self._runtime, self._calls.release

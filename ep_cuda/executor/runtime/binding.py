@@ -16,6 +16,7 @@ from ep_cuda.device.launch import PARAMETER_BLOCK, Launch, bind, launch_all, reg
 from ep_cuda.executor.program.parameter_block import ParameterBlock, address_in
 from ep_cuda.executor.program.run import Run
 from ep_cuda.executor.program.segments import Segment
+from ep_cuda.executor.runtime.backlog import QUEUE_DEPTH
 from ep_cuda.executor.runtime.results import readers
 from ep_cuda.memory.ordering import last_of
 from ep_cuda.memory.packing import aligned
@@ -29,7 +30,12 @@ _DOWNLOAD_SHIFT = 64
 def staging_bytes(segment: Segment, params: ParameterBlock) -> int:
     sizes = [buffer.nbytes for buffer in (PARAMETER_BLOCK, *segment.uploads)]
     sizes += [params.nbytes, _DOWNLOAD_SHIFT, *(tensor.nbytes for tensor in segment.downloads)]
-    return sum(map(aligned, sizes))
+    return sum(map(aligned, sizes)) + QUEUE_DEPTH * aligned(params.nbytes) * can_follow_itself(segment)
+
+
+def can_follow_itself(segment: Segment) -> bool:
+    """Whether a run may be staged while earlier ones are unfinished. A graph bakes its feeds' staging in."""
+    return not (segment.uploads or segment.draws_numbers)
 
 
 def params_offset(segment: Segment) -> int:
@@ -70,6 +76,9 @@ class Binding:
 
         self._lay_out_uploads(segment, values, address_of, params_address)
         self._lay_out_downloads(segment, address_of)
+        # Where the parameters of queued runs are staged in turn, since a copy reads them only when it runs.
+        turns = QUEUE_DEPTH if params.nbytes and can_follow_itself(segment) else 0
+        self._turns, self._params_address = [self._take(params.nbytes) for _ in range(turns)], params_address
         if params.nbytes:
             params.tabulate(address_of)
         self._launches = [
@@ -135,24 +144,30 @@ class Binding:
                 self._downloads.append((part, address_of(tensor.buffer) + tensor.extent[0]))
         self.readers = readers(segment, staged)
 
-    def stage(self, run: Run) -> None:
+    def stage(self, run: Run, turn: int | None = None) -> None:
         for staged, index in self._feeds:
             array = run.values[index]
             (staged[: array.size].reshape(array.shape) if self._shapes_vary else staged)[...] = array
-        if self._params.nbytes:
+        if turn is not None and self._turns:
+            self._params.write(self._turns[turn].view(np.int64), run)
+        elif self._params.nbytes:
             self._params.write(self._staged_words, run)
 
-    def execute(self, segment: Segment, run: Run, replays: bool, is_repeat: bool) -> None:
+    def execute(self, segment: Segment, run: Run, replays: bool, is_repeat: bool, turn: int | None) -> None:
         """Launch one by one the first time. Once the shapes recur, transfers and launches are one graph.
 
-        `is_repeat` says that the device's memory is as this binding's last run left it.
+        `is_repeat` says that the device's memory is as this binding's last run left it. With a `turn`,
+        the run is only queued.
         """
         self._params.run = run
         try:
             replays = replays and run.watcher is None
             if self._graph is None and replays and self._plain_runs >= self._capture_after:
                 self._try_to_capture(segment)
-            if self._parameters:
+            if turn is not None and self._turns:
+                self._parameters_on_device = []
+                self._stream.upload(self._params_address, self._turns[turn])
+            elif self._parameters:
                 self._refresh_parameters(is_repeat)
             if self._graph is None or not replays:
                 self._enqueue(run.watcher and functools.partial(run.watcher, segment))
@@ -161,7 +176,8 @@ class Binding:
                 self._graph.replay()
             for staged, place, offset in self._later_downloads:
                 self._stream.download(staged, address_in(run, place) + offset)
-            self._stream.synchronize()
+            if turn is None:
+                self._stream.synchronize()
         finally:
             self._params.run = _NO_RUN
 

@@ -7,14 +7,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ep_cuda.core.errors import DeviceError, Error, InputError, OutOfMemoryError
-from ep_cuda.device.interface import Bytes, Memory
+from ep_cuda.core.errors import DeviceError, Error, InputError, OutOfMemoryError, StoppedError
+from ep_cuda.device.interface import Bytes, Event, Memory
 from ep_cuda.device.launch import PARAMETER_BLOCK, RUN_COUNTER_WORD
 from ep_cuda.executor.program.parameter_block import ParameterBlock
 from ep_cuda.executor.program.run import Run
 from ep_cuda.executor.program.segments import Segment
 from ep_cuda.executor.runtime.array_pool import ArrayPool
-from ep_cuda.executor.runtime.binding import Binding, params_offset, staging_bytes
+from ep_cuda.executor.runtime.backlog import QUEUE_DEPTH, Backlog
+from ep_cuda.executor.runtime.binding import Binding, can_follow_itself, params_offset, staging_bytes
 from ep_cuda.executor.runtime.error_words import ErrorWords
 from ep_cuda.executor.runtime.storage import Allocator, Constants
 from ep_cuda.memory.places import Slot
@@ -36,16 +37,20 @@ class Context:
         self.caller_stream: int | None = None
         self.can_start_over = True  # whether the call under way has left the caller's arrays as they were
         self._has_executed = self._may_have_work = False
+        self._backlog: Backlog | None = None  # of the call under way, or else of the last
+        self._events: list[Event] = []  # by turn: where a queued run ends and the next begins
         self.arrays = ArrayPool(allocator)
         # Each with the constants that only its program has.
         self._bindings = weakref.WeakKeyDictionary[Segment, tuple[Binding, Constants]]()
 
-    def serve(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
+    def serve(self, backlog: Backlog | None, work: Callable[..., _Result], *arguments: Any) -> _Result:
         """One call of the session. Work that a failure leaves queued must not meet the next one's feeds."""
         self.device.require_usable()
         self.can_start_over, self._has_executed = True, False
-        if self._may_have_work and not self._settle():
+        is_busy = self._may_have_work or (backlog is not self._backlog and self._has_backlog)
+        if is_busy and not self._settle():
             self.stream.synchronize()
+        self._backlog = backlog
         try:
             self._may_have_work = True
             if self.caller_stream is not None:
@@ -61,9 +66,10 @@ class Context:
 
     def evict(self, kept: Collection[Slot] = ()) -> None:
         """Free all that a later run can make again: graphs, programs' constants, slots and staging."""
-        if self._may_have_work:
+        if self._may_have_work or self._has_backlog:
             self._settle()
         self._bindings.clear()
+        self._events = []
         self.arrays.clear()
         self._slots = {slot: memory for slot, memory in self._slots.items() if slot in kept}
         self._staging, self._error_words = np.empty(0, np.uint8), ErrorWords()
@@ -72,17 +78,72 @@ class Context:
         """Frees the memory even if a traceback still refers to this object."""
         self.evict()
         self.weights.clear()
+        self._backlog = None
+
+    @property
+    def _has_backlog(self) -> bool:
+        return bool(self._backlog and self._backlog.kept)
+
+    def abandon(self, backlog: Backlog) -> None:
+        if backlog is self._backlog and self._has_backlog:
+            self._may_have_work = not self._settle()
 
     def _settle(self) -> bool:
         """Whether the queued work has ended well."""
+        backlog = self._backlog
         try:
             self.stream.synchronize()
-        except Error:
+        except Error as error:
+            if backlog:
+                backlog.fail(error)
             return False
+        except KeyboardInterrupt:
+            if backlog and not self.device.is_card:  # the emulator drops the rest of its work
+                backlog.fail(StoppedError("Ctrl-C interrupted the session while these runs were queued."))
+            raise
+        if backlog:
+            if backlog.segment and (fault := self._fault(backlog.segment)):
+                backlog.fail(InputError(fault))
+            backlog.segment = None
+            backlog.kept.clear()
         return True
 
+    def _fault(self, segment: Segment) -> str:
+        number = self._error_words.first_raised() if segment.faults else 0
+        return f"At {segment.faults[number - 1]}." if number else ""
+
+    def wait(self, ticket: int) -> None:
+        """For the queued run of this number, and for the work between it and the next."""
+        backlog = self._backlog
+        assert backlog is not None
+        backlog.check()
+        if not backlog.kept or backlog.kept[0][0] > ticket:
+            return
+        if ticket < backlog.queued:
+            self._events[ticket % QUEUE_DEPTH].wait()
+            while backlog.kept and backlog.kept[0][0] <= ticket:
+                backlog.kept.popleft()
+        if ticket >= backlog.queued or (backlog.segment and self._fault(backlog.segment)):
+            self._settle()
+            backlog.check()
+
+    def _make_way(self, backlog: Backlog, segment: Segment) -> int | None:
+        """Waits as far as the next run must. Returns its turn, or None if the host needs its results."""
+        can_follow = segment is backlog.segment and can_follow_itself(segment)
+        self.wait(backlog.queued + 1 - QUEUE_DEPTH if can_follow else backlog.queued)
+        if backlog.kept:
+            self._events = self._events or [self.stream.create_event() for _ in range(QUEUE_DEPTH)]
+            self._events[backlog.queued % QUEUE_DEPTH].record()
+        return None if segment.pause or segment.downloads else (backlog.queued + 1) % QUEUE_DEPTH
+
     def execute(self, segment: Segment, run: Run) -> list[Any]:
-        binding = self._staged_in_mid_run(segment, run) if self._has_executed else self._staged(segment, run)
+        return [read(run) for read in self.start(segment, run).readers]
+
+    def start(self, segment: Segment, run: Run) -> Binding:
+        """Runs the segment, or only queues it if the call has a backlog."""
+        backlog = self._backlog
+        turn = self._make_way(backlog, segment) if backlog else None
+        binding = (self._staged_in_mid_run if self._has_executed else self._staged)(segment, run, turn)
         self._has_executed = True
         if segment.draws_numbers:
             words = self._staging[: PARAMETER_BLOCK.nbytes].view(np.uint64)
@@ -90,34 +151,37 @@ class Context:
         if segment.memory.overwritten:
             self.can_start_over = False
             run.overwritten.update(segment.memory.overwritten)
-        if faults := segment.faults:
+        if segment.faults and not (backlog and backlog.segment):
             self._error_words.clear()
         last, self._last = self._last, None
-        binding.execute(segment, run, self.replays, is_repeat=last is not None and last() is binding)
+        binding.execute(segment, run, self.replays, last is not None and last() is binding, turn)
         self._last = weakref.ref(binding)
-        if faults and (number := self._error_words.first_raised()):
-            raise InputError(f"At {faults[number - 1]}.")
-        return [read(run) for read in binding.readers]
+        if backlog and turn is not None:
+            backlog.queued, backlog.segment = backlog.queued + 1, segment
+            backlog.keep(run)
+        elif fault := self._fault(segment):
+            raise InputError(fault)
+        return binding
 
     def time_launches(self, segment: Segment, run: Run, repeats: int, count: int | None) -> list[float]:
         self._last = None
         return self._staged(segment, run).time_launches(segment, run, repeats, count)
 
-    def _staged(self, segment: Segment, run: Run) -> Binding:
+    def _staged(self, segment: Segment, run: Run, turn: int | None = None) -> Binding:
         binding, _ = self._bindings.get(segment) or self._bind(segment, run)
-        if segment.memory.results:
+        if segment.memory.results and not run.results:
             run.results = [self.arrays.take(nbytes, self.stream) for nbytes in segment.memory.results]
-        binding.stage(run)
+        binding.stage(run, turn)
         return binding
 
-    def _staged_in_mid_run(self, segment: Segment, run: Run) -> Binding:
+    def _staged_in_mid_run(self, segment: Segment, run: Run, turn: int | None) -> Binding:
         """Starting over would not help where the run's own earlier segments are in the way."""
         try:
-            return self._staged(segment, run)
+            return self._staged(segment, run, turn)
         except OutOfMemoryError:
             self.stream.synchronize()  # before the memory of unfinished uploads goes
         self.evict({slot for slot, _, _ in segment.memory.preserved})
-        return self._staged(segment, run)
+        return self._staged(segment, run, turn)
 
     def _bind(self, segment: Segment, run: Run) -> tuple[Binding, Constants]:
         params = ParameterBlock(segment)

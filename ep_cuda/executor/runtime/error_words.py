@@ -9,7 +9,7 @@ _WORD_BYTES = 4
 
 
 class ErrorWords:
-    """Used only while the stream is idle."""
+    """Changed only while the stream is idle."""
 
     def __init__(self) -> None:
         self.count = self.address = 0

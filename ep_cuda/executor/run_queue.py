@@ -1,0 +1,118 @@
+"""Runs that return before the device has done them, so that the host can stay ahead of it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from ep_cuda.device.arrays import DeviceArray
+from ep_cuda.device.interface import BoundLaunch
+from ep_cuda.device.launch import launch_all
+from ep_cuda.executor.compile.program_cache import ProgramCache
+from ep_cuda.executor.executor import Executor, start_run
+from ep_cuda.executor.program.run import Run
+from ep_cuda.executor.program.segments import Segment
+from ep_cuda.executor.runtime.backlog import Backlog
+from ep_cuda.executor.runtime.context import Context
+from ep_cuda.executor.runtime.results import readers
+
+_Result = TypeVar("_Result")
+
+
+class RunQueue:
+    """One thread's runs, in order. Until `wait`, only later work of this queue may use their outputs.
+
+    The session is free between these calls. Any other use of it first waits for the queued runs.
+    """
+
+    def __init__(self, executor: Executor) -> None:
+        self._lock, self._backlog = executor.lock, Backlog()
+        self._segment: Segment | None = None
+        self._run = Run()
+        # For each state that is not updated in place: its places among the values and among the results.
+        self._swaps: list[tuple[int, int]] | None = None
+
+    @property
+    def ticket(self) -> int:
+        """For `wait`: stands for the last run, and for what is launched behind it."""
+        return self._backlog.queued
+
+    def run(self, names: Sequence[str], feeds: Mapping[str, Any], carried: Sequence[str]) -> list[Any]:
+        """The outputs stay on the device. The last ones succeed the `carried` inputs, which are donated."""
+
+        def work(programs: ProgramCache, context: Context | None) -> tuple[list[Any], Run, Segment | None]:
+            return *start_run(programs, context, names, feeds, carried), self._backlog.segment
+
+        outputs, run, segment = self._lock.take(work, backlog=self._backlog)
+        # Two runs in a row show that the feeds change as the program expects them to.
+        is_steady = segment is self._segment and run.position == self._run.position + 1
+        self._segment, self._run, self._swaps = segment, run, None
+        if is_steady and segment and segment.lengths and not segment.uploads:
+            self._swaps = _swaps(run, [feeds[name] for name in carried], outputs)
+        return outputs
+
+    def repeat(self) -> bool:
+        """Queues the last run again with its KV caches a row longer, if its program serves that length.
+
+        This skips all that a run does for each feed. The carried outputs become the inputs. The other feeds
+        and outputs stay in the same memory, where a feed that grows with the KV caches must have room.
+        """
+        segment, last = self._segment, self._run
+        if self._swaps is None or not segment or last.position + 1 >= len(segment.lengths or ()):
+            return False
+        run = replace(last, position=last.position + 1)
+        if self._swaps:
+            run.values, run.results = list(last.values), list(last.results)
+        for value, result in self._swaps:
+            fed = last.values[value]
+            run.values[value] = DeviceArray(last.results[result], fed._layout, fed._shape)
+            run.results[result] = fed._storage
+        self.call(Context.start, segment, run)
+        self._run = run
+        return True
+
+    def repeated_outputs(self) -> list[Any]:
+        assert self._segment is not None
+        return [read(self._run) for read in readers(self._segment, {})]
+
+    def launch(self, launches: Sequence[BoundLaunch], used: object) -> None:
+        """Behind the last run. `used` stays alive until they are done."""
+
+        def work(context: Context) -> None:
+            self._backlog.keep(used)
+            launch_all(context.stream, launches)
+
+        self.call(work)
+
+    def wait(self, ticket: int) -> None:
+        """Raises what any run has run into, be it a later one."""
+        self._lock.take(_wait, ticket, backlog=self._backlog)
+
+    def call(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
+        """`work(context, *arguments)` under the session lock, without waiting for the runs."""
+        return self._lock.take(lambda _, context: work(context, *arguments), backlog=self._backlog)
+
+    def close(self) -> None:
+        """Safe in a finaliser. If the session is busy, its next call lets go of what the runs use."""
+        self._segment, self._run, self._swaps = None, Run(), None
+        self._lock.if_idle(lambda context: context.abandon(self._backlog))
+
+
+def _wait(_: ProgramCache, context: Context | None, ticket: int) -> None:
+    if context:
+        context.wait(ticket)
+
+
+def _swaps(run: Run, carried: Sequence[Any], outputs: Sequence[Any]) -> list[tuple[int, int]] | None:
+    """None unless each output lies in its own input's memory or in a result's."""
+    if any(type(array) is not DeviceArray for array in (*carried, *outputs)):
+        return None
+    values = {value._storage: n for n, value in enumerate(run.values) if type(value) is DeviceArray}
+    results = {storage: n for n, storage in enumerate(run.results)}
+    first, swaps = len(outputs) - len(carried), []
+    for fed, output in zip(carried, outputs[first:], strict=True):
+        if output._storage is not fed._storage:
+            is_alike = (fed._layout, fed._shape) == (output._layout, output._shape)
+            if not (is_alike and fed._storage in values and output._storage in results):
+                return None
+            swaps.append((values[fed._storage], results[output._storage]))
+    return swaps if all(output._storage in results for output in outputs[:first]) else None

@@ -1,0 +1,1 @@
+"""Text generation around a decoder: `ep_cuda.generate`, and chats on top of it."""

@@ -1,0 +1,60 @@
+"""A batch's caches on the device: making them, and moving prompts' rows into them."""
+
+import math
+
+import numpy as np
+
+from ep_cuda.core.dtypes import Array
+from ep_cuda.core.tensor import dense_strides
+from ep_cuda.device.arrays import ArrayLayout, DeviceArray, clear
+from ep_cuda.device.interface import Stream
+from ep_cuda.executor.runtime.context import Context
+from ep_cuda.generation.decoder import Cache
+
+# A window's rows are moved back once in so many tokens.
+_WINDOW_SLACK = 256
+
+
+def new_cache(
+    context: Context | None, cache: Cache, batch: int, length: int, capacity: int
+) -> DeviceArray | Array:
+    """Zeros. A KV cache has `length` rows, and room to grow to `capacity`. Writing any waits."""
+    shape = [batch, *cache.shape[1:]]
+    whole, room, axis = shape.copy(), None, cache.axis
+    if axis and cache.window:
+        whole[axis] = shape[axis] = cache.window + _WINDOW_SLACK
+    elif axis:
+        shape[axis], whole[axis], room = length, capacity, (axis, capacity)
+    if context is None:
+        return np.zeros(shape, cache.dtype)
+    size, outer = cache.dtype.itemsize, room[0] if room else 0
+    layout = ArrayLayout(cache.dtype, dense_strides(whole), 0, math.prod(whole) * size, room)
+    storage = context.arrays.take(layout.nbytes, context.stream)
+    used, pitch = (math.prod(sizes[outer:]) * size for sizes in (shape, whole))
+    clear(context.stream, storage.address, used, math.prod(shape[:outer]), pitch)
+    return DeviceArray(storage, layout, tuple(shape))
+
+
+def truncated(array: DeviceArray, axis: int, length: int) -> DeviceArray:
+    """A KV cache whose later rows have become its room."""
+    layout = array._layout._replace(room=array._layout.room or (axis, array.shape[axis]))
+    return DeviceArray(array._live_storage(), layout, (*array.shape[:axis], length, *array.shape[axis + 1 :]))
+
+
+def copy_row(
+    stream: Stream,
+    axis: int,
+    count: int,
+    target: tuple[DeviceArray, int, int],
+    source: tuple[DeviceArray, int],
+) -> None:
+    """`count` places along `axis`, from the start of (array, row) to (array, row, place)."""
+
+    def side(array: DeviceArray, row: int, place: int = 0) -> tuple[int, int]:
+        layout, size = array._layout, array.dtype.itemsize
+        first = layout.offset + row * layout.strides[0] + place * layout.strides[axis]
+        return array._live_storage().address + first * size, layout.strides[axis - 1] * size
+
+    shape = source[0].shape
+    nbytes = count * math.prod(shape[axis + 1 :]) * source[0].dtype.itemsize
+    stream.copy_rows(side(*target), side(*source), nbytes, math.prod(shape[1:axis]))

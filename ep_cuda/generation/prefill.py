@@ -1,0 +1,108 @@
+"""Fills a batch's caches with all but the last token of each prompt.
+
+These runs ask only for the caches, so the head is not computed. The last tokens then take an ordinary step.
+No token ever attends to padding: it follows a row's tokens, and is dropped afterwards. A state cannot drop
+anything, so a model that has one takes the prompts of each length apart.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ep_cuda.core.dtypes import Array
+from ep_cuda.device.arrays import DeviceArray
+from ep_cuda.executor.run_queue import RunQueue
+from ep_cuda.executor.runtime.context import Context
+from ep_cuda.generation.caches import copy_row, new_cache, truncated
+from ep_cuda.generation.decoder import HAS_PAST, TOKENS, Decoder, Padding
+from ep_cuda.registry.base.launching import next_power_of_two
+
+_Caches = dict[str, Any]
+_LEAST_CAPACITY = 256
+_MOST_STEPS_RESERVED = 1024  # beyond them, a KV cache doubles when it is full
+_LEAST_GRANULE = 8
+
+
+class Prefill:
+    def __init__(self, queue: RunQueue, decoder: Decoder, chunk_size: int, has_device: bool) -> None:
+        self._queue, self._decoder, self._chunk_size = queue, decoder, chunk_size
+        self._may_pad = has_device and all(cache.only_grows for cache in decoder.caches.values())
+
+    def caches(self, prompts: Sequence[Array], steps: int) -> _Caches:
+        """As long as the longest prompt less one, with room for `steps`."""
+        lengths = [len(prompt) - 1 for prompt in prompts]
+        capacity = _capacity(max(lengths) + min(steps, _MOST_STEPS_RESERVED))
+        is_in_place = self._may_pad and self._decoder.padding is Padding.RIGHT
+        if is_in_place or min(lengths) == max(lengths):
+            return self._run(prompts, capacity)
+        order = sorted(range(len(prompts)), key=lengths.__getitem__, reverse=True)
+        groups = (
+            [order] if self._may_pad else [list(g) for _, g in itertools.groupby(order, lengths.__getitem__)]
+        )
+        whole: _Caches = {}
+        for rows in groups:
+            part = self._run([prompts[row] for row in rows], _capacity(lengths[rows[0]]))
+            whole = whole or self._queue.call(self._allocate, len(prompts), capacity, part)
+            self._queue.call(self._move, whole, part, rows, lengths)
+        return whole
+
+    def _allocate(self, context: Context | None, batch: int, capacity: int, like: _Caches) -> _Caches:
+        return {
+            name: new_cache(context, cache, batch, like[name].shape[cache.axis or 0] if like else 0, capacity)
+            for name, cache in self._decoder.caches.items()
+        }
+
+    def _run(self, prompts: Sequence[Array], capacity: int) -> _Caches:
+        decoder, batch, length = self._decoder, len(prompts), max(map(len, prompts)) - 1
+        caches = self._queue.call(self._allocate, batch, capacity, {})
+        ends = self._chunk_ends(batch, length)
+        tokens = np.stack([prompt.take(np.arange(ends[-1]), mode="clip") for prompt in prompts])
+        names = [cache.present for cache in decoder.caches.values()]
+        for start, end in itertools.pairwise(ends):
+            by_role = decoder.feeds(tokens[:, start:end], start, np.zeros(batch, int))
+            feeds = {decoder.inputs[role].name: array for role, array in by_role.items()}
+            caches = dict(zip(caches, self._queue.run(names, feeds | caches, list(caches)), strict=True))
+        if ends[-1] == length:
+            return caches
+        return {name: truncated(caches[name], c.axis or 0, length) for name, c in decoder.caches.items()}
+
+    def _chunk_ends(self, batch: int, length: int) -> list[int]:
+        """From 0. The last may lie beyond `length`, so that prompts of similar lengths share a program."""
+        decoder, size = self._decoder, max(self._chunk_size // batch, 1)
+        if (decoder.inputs[TOKENS].shape or ())[1:] == (1,):
+            return list(range(length + 1))
+        if HAS_PAST in decoder.inputs:  # its branch with a past was traced for single tokens
+            size = max(length, 1)
+        first, limit = size, decoder.context or 2 * length + _LEAST_GRANULE
+        if decoder.switch is not None and length >= decoder.switch:
+            first = max(size, decoder.switch + 1)  # all keys must be turned by the tables for long texts
+        elif decoder.switch is not None:
+            limit = min(limit, decoder.switch)
+        starts = [0, *range(first, length, size)]
+        count = length - starts[-1]
+        if self._may_pad and count:
+            count += length == decoder.switch
+            granule = max(next_power_of_two(count) // 8, _LEAST_GRANULE)
+            count = min(count + -count % granule, max(size, count), limit - starts[-1])
+        return [*starts, starts[-1] + count] if count else starts
+
+    def _move(
+        self, context: Context, whole: _Caches, part: _Caches, rows: Sequence[int], lengths: Sequence[int]
+    ) -> None:
+        is_left = self._decoder.padding is Padding.LEFT
+        for name, cache in self._decoder.caches.items():
+            target: DeviceArray = whole[name]
+            source, axis = part[name], cache.axis or 1
+            for number, row in enumerate(rows):
+                count = source.shape[axis]
+                if cache.axis and not cache.window:
+                    count = min(count, lengths[row])
+                place = (target.shape[axis] - count) * is_left
+                copy_row(context.stream, axis, count, (target, row, place), (source, number))
+        context.stream.synchronize()  # before the part's memory goes
+
+
+def _capacity(length: int) -> int:
+    return max(next_power_of_two(length), _LEAST_CAPACITY)
