@@ -45,6 +45,10 @@ class _Graph:
         self._analysis, self._facts, self._config = analysis, analysis.facts, config
         self._nodes = list(with_bodies(analysis.model.nodes))
         self._attentions = [node for node in self._nodes if node.op_type == _GQA]
+        if any(node.op_type == "PagedAttention" for node in self._nodes):
+            raise _no_decoder(
+                "its KV cache is paged, for a serving engine. Build it without use_paged_attention"
+            )
         self._inputs = self._find_inputs()
         others = [port for port in analysis.ports if port not in self._inputs.values()]
         presents = self._find_presents(others)
@@ -166,7 +170,7 @@ class _Graph:
         used = self._sources.get(self._analysis.model.outputs[self._logits].value, frozenset())
         counts = (node for node in self._nodes if node.op_type == "CumSum")
         has_positions = POSITIONS in used or any(
-            self._sources.get(node.inputs[0]) == {MASK} for node in counts
+            self._sources.get(node.inputs[0]) == frozenset([MASK]) for node in counts
         )
         return Padding.LEFT if MASK in used and has_positions else Padding.NONE
 
@@ -174,7 +178,7 @@ class _Graph:
         """The rows of the constants that positions index, and of the KV caches whose length is fixed."""
         for node in self._nodes:
             index = _ROTARY_TABLES.get((node.domain, node.op_type))
-            if node.op_type == "Gather" and self._sources.get(node.inputs[1]) == {POSITIONS}:
+            if node.op_type == "Gather" and self._sources.get(node.inputs[1]) == frozenset([POSITIONS]):
                 index = None if node.attributes["axis"] else 0
             table = node.inputs[index] if index is not None and index < len(node.inputs) else None
             if table and (fact := self._facts[table]).data is not None and fact.data.ndim == 2:

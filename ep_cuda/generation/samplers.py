@@ -40,7 +40,7 @@ class Rows:
 
     @property
     def padding(self) -> Array:
-        return self.past + 1 - np.array(list(map(len, self.texts)))
+        return np.array([self.past + 1 - len(text) for text in self.texts])
 
     @property
     def last_tokens(self) -> Array:
