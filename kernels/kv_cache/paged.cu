@@ -2,46 +2,25 @@
 //
 // A chunk has `chunk_tokens` slots for tokens of one sequence. A sequence's tokens end with its last chunk, so only its
 // first has empty slots. registry/kv_cache/paged.py fills these structs.
+#include "base/packed_tokens.cuh"
 #include "kv_cache/new_rows.cuh"
 
 struct Packing {
-  StridedRows<i32, 1> starts, past_lengths;  // by sequence; `starts` ends with the number of tokens
-  Size sequences, tokens;
-  Size room;  // the rows of a sequence's pages
+  PackedTokens packed;
   Divisor chunk_tokens;
   Size spare_chunks;  // for each sequence: 1 unless all fill their chunks
 
   DEVICE int first_chunk(int sequence) const {
-    int chunks = max(*starts(sequence), 0);
+    int chunks = min(i64(max(*packed.starts(sequence), 0)), packed.tokens());
     chunk_tokens.split(chunks);
-    return min(i64(chunks), tokens()) + sequence * spare_chunks();
-  }
-
-  // The last sequence that `has_begun`.
-  template <class HasBegun>
-  DEVICE int search(int guess, HasBegun has_begun) const {
-    if (guess < sequences() && has_begun(guess) & !has_begun(guess + 1)) return guess;
-    int low = 0, high = sequences();
-#pragma unroll 1
-    while (high - low > 1) {
-      const int middle = (low + high) / 2;
-      if (has_begun(middle)) low = middle;
-      else high = middle;
-    }
-    return low;
-  }
-
-  DEVICE bool is_valid(int sequence) const {
-    const i64 start = *starts(sequence), end = *starts(sequence + 1), past = *past_lengths(sequence);
-    const bool fits = start >= 0 && start <= end && end <= tokens() && past >= 0 && past + end - start <= room();
-    return fits && (sequence > 0 || start == 0) && (sequence + 1 < sequences() || end == tokens());
+    return chunks + sequence * spare_chunks();
   }
 };
 
 struct PageTable {
-  StridedRows<i32, 1> table;
+  StridedRows<i32, 1> table, past_lengths;  // by sequence
   StridedRows<i32, 1> slots;  // optional: by token, the row among all pages' that takes it, or -1
-  Size pages;
+  Size pages, room;           // the rows of one sequence's pages are its room
   Divisor page_rows;
   Size left;  // how far back a query sees
 };
@@ -67,13 +46,14 @@ __global__ void __launch_bounds__(THREADS, 4)
   const int slot = packing.chunk_tokens.split(chunk), own = thread - chunk * chunk_threads;
 
   wait_for_predecessors();
+  const PackedTokens& packed = packing.packed;
 #pragma unroll 1
-  for (i64 sequence = thread; sequence < packing.sequences(); sequence += threads)
-    if (!packing.is_valid(sequence)) bad_length.raise();
-  // While decoding, each sequence is one chunk.
-  const int sequence = packing.search(chunk, [&](int n) { return packing.first_chunk(n) <= chunk; });
-  const int start = *packing.starts(sequence), past = *packing.past_lengths(sequence);
-  const int count = packing.is_valid(sequence) ? *packing.starts(sequence + 1) - start : 0;
+  for (i64 sequence = thread; sequence < packed.sequences(); sequence += threads)
+    if (!packed.is_valid(sequence)) packed.bad_starts.raise();
+  const int sequence = packed.search(chunk, [&](int n) { return packing.first_chunk(n) <= chunk; });
+  const int start = *packed.starts(sequence), past = *paging.past_lengths(sequence);
+  int count = packed.count(sequence);
+  if (count && (past < 0 || i64(past) + count > paging.room())) bad_length.raise(), count = 0;
   int whole_chunks = max(count - 1, 0);
   const int in_first_chunk = packing.chunk_tokens.split(whole_chunks) + 1, number = chunk - packing.first_chunk(sequence);
   const int end = count > 0 && number >= 0 && number <= whole_chunks ? in_first_chunk + number * slots : 0;
@@ -115,12 +95,12 @@ __global__ void __launch_bounds__(THREADS, 4)
   constexpr int N = vector_length<T>;
   int token = blockIdx.x * THREADS + threadIdx.x;
   const int column = row_vectors.split(token) * N, valid = width() - column;
-  if (token >= packing.tokens()) return;
+  if (token >= packing.packed.tokens()) return;
   wait_for_predecessors();
-  const int sequence = packing.search(0, [&](int n) { return *packing.starts(n) <= token; });
-  const bool is_found = packing.is_valid(sequence) && *packing.starts(sequence) <= token && token < *packing.starts(sequence + 1);
-  int before_last = is_found ? *packing.starts(sequence + 1) - 1 - *packing.starts(sequence) : 0;
-  const int slots = packing.chunk_tokens.size(), empty_slots = slots - 1 - packing.chunk_tokens.split(before_last);
-  const i64 slot = i64(packing.first_chunk(sequence)) * slots + empty_slots + token - *packing.starts(sequence);
-  store_some(packed(token) + column, valid, load_or_zero<N>(by_slot(slot) + column, is_found ? valid : 0));
+  const int sequence = packing.packed.sequence_of(token), slots = packing.chunk_tokens.size();
+  if (sequence < 0) return store_some(packed(token) + column, valid, Vector<T, N>{});
+  int before_last = packing.packed.count(sequence) - 1;
+  const int empty_slots = slots - 1 - packing.chunk_tokens.split(before_last);
+  const int slot = packing.first_chunk(sequence) * slots + empty_slots + token - *packing.packed.starts(sequence);
+  store_some(packed(token) + column, valid, load_or_zero<N>(by_slot(slot) + column, valid));
 }

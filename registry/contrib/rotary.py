@@ -1,4 +1,8 @@
-"""onnxruntime's RotaryEmbedding (RoPE), defined by standard ops."""
+"""onnxruntime's rotary embeddings (RoPE), defined by standard ops."""
+
+from typing import Any
+
+import numpy as np
 
 from ep_cuda.core.dtypes import FLOAT32, FLOAT64, FLOATS, INT64
 from ep_cuda.registry.base.checks import require_shape
@@ -68,19 +72,58 @@ def _rotate_whole_heads(function: FunctionBuilder, pairs: int, packed_heads: int
     return function.add("Reshape", y, [0, 0, packed_heads * size]) if packed_heads else y
 
 
+def _define_multimodal(function: FunctionBuilder) -> list[str]:
+    """Each pair takes its position from one of three streams. All layers share the rows of angles."""
+    attributes, sections = function.attributes, function.attributes["mrope_section"]
+    pairs = int(shape_of_rank(function, _COSINES, "cos_cache", 2)[1])
+    shape_of_rank(function, _POSITIONS, "position_ids", 3)
+    is_split = len(sections) == 3 and min(sections) >= 0 and sum(sections) == pairs
+    function.require(is_split, f"mrope_section must divide {pairs} pairs into three")
+    columns = np.arange(pairs)
+    if attributes["mrope_layout"]:
+        streams = np.where(columns // 3 < np.array(sections)[columns % 3], columns % 3, 0)
+    else:
+        streams = np.repeat(np.arange(3), sections)
+    by_token = function.add("Transpose", function.input(_POSITIONS), perm=[1, 2, 0])
+    rows = function.add("Mul", function.add("Gather", by_token, streams, axis=2), [pairs])
+    places = function.add("Add", rows, columns)
+    angles = (
+        function.scaled(
+            function.add("Gather", function.add("Reshape", function.input(n), [-1]), places),
+            attributes["scale"],
+        )
+        for n in (_COSINES, _SINES)
+    )
+    heads, rotated = attributes["num_heads"], attributes["rotary_embedding_dim"]
+    settings = {"interleaved": attributes["interleaved"], "num_heads": heads, "rotary_embedding_dim": rotated}
+    return [function.add("RotaryEmbedding", function.input(_X), *angles, **settings)]
+
+
+_TYPES = {"T": FLOATS - {FLOAT64}, "M": frozenset({INT64})}
+_ATTRIBUTES: dict[str, Any] = {
+    "interleaved": 0,
+    "is_packed_batching": 0,  # only lifts a check of the number of tokens
+    "num_heads": 0,
+    "rotary_embedding_dim": 0,
+    "scale": 1.0,
+}
+
 DECLARATIONS = [
     Declaration(
         name="RotaryEmbedding",
         inputs="input position_ids:M cos_cache sin_cache",
-        types={"T": FLOATS - {FLOAT64}, "M": frozenset({INT64})},
-        attributes={
-            "interleaved": 0,
-            "is_packed_batching": 0,  # only lifts a check of the number of tokens
-            "num_heads": 0,
-            "rotary_embedding_dim": 0,
-            "scale": 1.0,
-        },
+        types=_TYPES,
+        attributes=_ATTRIBUTES,
         choices={"scale": (1.0,)},
         define=_define,
-    )
+    ),
+    Declaration(
+        name="MRotaryEmbedding",
+        inputs="input position_ids:M cos_cache sin_cache",
+        types=_TYPES,
+        attributes=_ATTRIBUTES | {"mrope_section": list[int], "mrope_layout": 0},
+        required=("mrope_section",),
+        choices={"mrope_layout": (0, 1)},
+        define=_define_multimodal,
+    ),
 ]

@@ -1,7 +1,7 @@
 """CausalConvWithState: one launch gives the output and the next state."""
 
 from ep_cuda.core.dtypes import FLOAT64, FLOATS
-from ep_cuda.core.sizes import Shape
+from ep_cuda.core.sizes import Shape, Size
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import read, write
 from ep_cuda.registry.base.call import Call
@@ -13,23 +13,29 @@ from ep_cuda.registry.base.strided_rows import input_rows, shape_of_rank, stride
 from ep_cuda.registry.base.traits import MULTIPLIES
 
 _INPUT, _WEIGHT, _BIAS, _PAST = range(4)
-_APPLIES_SILU = {"none": False, "silu": True, "swish": True}
+APPLIES_SILU = {"none": False, "silu": True, "swish": True}
 
 
 def _dilation(call: Call) -> int:
     return int(call.attributes.get("dilation", 1))
 
 
-def _shapes(call: Call) -> list[Shape]:
+def history_of(call: Call, channels: Size) -> Size:
+    """The positions that a state holds."""
     activation, dilation = call.attributes["activation"], _dilation(call)
-    call.require(activation in _APPLIES_SILU, f"the activation {activation!r} is unknown")
+    call.require(activation in APPLIES_SILU, f"the activation {activation!r} is unknown")
     call.require(dilation > 0, f"dilation must be positive, not {dilation}")
-    batch, channels, _ = shape = shape_of_rank(call, _INPUT, "input", 3)
     taps = shape_of_rank(call, _WEIGHT, "weight", 3)[2]
     call.require(taps > 0, "weight must have at least one tap")
     history = (taps - 1) * dilation
     call.require(history < 2**63 - 1, f"{taps} taps with dilation {dilation} reach too far back")
     require_shape(call, _WEIGHT, "weight", (channels, 1, taps))
+    return history
+
+
+def _shapes(call: Call) -> list[Shape]:
+    batch, channels, _ = shape = shape_of_rank(call, _INPUT, "input", 3)
+    history = history_of(call, channels)
     require_shape(call, _BIAS, "bias", (channels,))
     require_shape(call, _PAST, "past_state", (batch, channels, history))
     return [shape, (batch, channels, history)]
@@ -52,7 +58,7 @@ def _lower(step: Step) -> list[Tensor]:
         length,
         step.tensor(_WEIGHT).shape[2],
         _dilation(step),
-        int(_APPLIES_SILU[step.attributes["activation"]]),
+        int(APPLIES_SILU[step.attributes["activation"]]),
         multiply_adds=out.size * step.tensor(_WEIGHT).shape[2],
     )
     return [out, present]

@@ -13,6 +13,7 @@ from ep_cuda.registry.attention.score_rule import standard_rule
 from ep_cuda.registry.base.declaration import MICROSOFT, Declaration
 from ep_cuda.registry.base.launching import THREADS, ceil_div, divisor, instance, vector_length
 from ep_cuda.registry.base.op import Layout, Op
+from ep_cuda.registry.base.packed_tokens import packed_tokens
 from ep_cuda.registry.base.step import Step
 from ep_cuda.registry.base.strided_rows import input_rows, strided_rows, with_contiguous_rows
 from ep_cuda.registry.kv_cache import paged_rules as rules
@@ -61,17 +62,17 @@ def _lower(step: Step) -> list[Tensor]:
     step.require(
         threads < 2**31 - THREADS and pages < 2**31, f"{tokens:,} tokens or {pages:,} blocks are too many"
     )
-    starts, past_lengths, mapped = (
-        strided_rows(read, input_rows(step, index), 1)
-        for index in (rules.STARTS, rules.PAST_LENGTHS, rules.SLOTS)
+    tables = (
+        strided_rows(read, x, 1)
+        for x in (table, step.tensor(rules.PAST_LENGTHS), input_rows(step, rules.SLOTS))
     )
-    packing = starts, past_lengths, batch, tokens, keys, divisor(slots), spare
+    packing = packed_tokens(step, step.tensor(rules.STARTS), tokens), divisor(slots), spare
     step.launch_threads(
         instance(_SOURCE, "append_paged", y.dtype, THREADS),
         threads,
         rows.argument,
         packing,
-        (strided_rows(read, table, 1), mapped, pages, divisor(page_rows), left if 0 <= left < keys else keys),
+        (*tables, pages, keys, divisor(page_rows), left if 0 <= left < keys else keys),
         (write(lengths), write(sequences), count),
         step.error_word(rules.BAD_LENGTH),
         step.error_word(rules.BAD_PAGE),

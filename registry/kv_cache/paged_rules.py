@@ -20,10 +20,7 @@ from ep_cuda.registry.kv_cache.heads import (
 
 STARTS, PAST_LENGTHS, TABLE, SLOTS = 5, 6, 7, 10
 INPUTS = Inputs(cosines=8, sines=9, sinks=11, q_norm=12, k_norm=13)
-BAD_LENGTH = (
-    "cumulative_sequence_length must rise from 0 to the number of tokens, "
-    "and with past_seqlens each sequence must fit its row of block_table"
-)
+BAD_LENGTH = "past_seqlens is out of range: each sequence must fit its row of block_table"
 BAD_PAGE = "block_table or slot_mapping names no block of the cache for a token that is written or read"
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ep_cuda.core.dtypes import FLOAT32, INT64, UINT8, Array
 from ep_cuda.registry.base.call import Call
+from ep_cuda.registry.base.packed_tokens import spans_of
 from ep_cuda.registry.kv_cache import group_query_rules as grouped
 from ep_cuda.registry.kv_cache import heads, paged_rules
 from ep_cuda.registry.kv_cache.heads import BAD_POSITION, PASTS, Inputs, K, Q, V
@@ -175,23 +176,21 @@ def paged_attention(call: Call) -> list[Array]:
     y = np.zeros(cast(tuple[int, ...], paged_rules.shapes(call)[0]), paged_rules.result(call).dtype)
     caches = [call.data(index).copy() for index in PASTS.values()]
     flat, page_rows = [cache.reshape(-1, *cache.shape[2:]) for cache in caches], caches[0].shape[1]
-    starts, pasts, table = (
-        call.data(n).astype(INT64) for n in (paged_rules.STARTS, paged_rules.PAST_LENGTHS, paged_rules.TABLE)
-    )
-    counts, left = np.diff(starts), heads.keys_to_the_left(call)
-    fits = (counts >= 0) & (pasts >= 0) & (pasts + counts <= table.shape[1] * page_rows)
-    call.require(bool(starts[0] == 0 and starts[-1] == len(y) and fits.all()), paged_rules.BAD_LENGTH)
-    pending = []
-    for n in np.flatnonzero(counts):
-        tokens, oldest = slice(starts[n], starts[n + 1]), max(pasts[n] - left, 0) if left >= 0 else 0
-        positions, (q, k, v) = np.arange(oldest, pasts[n] + counts[n]), _by_head(call, tokens)
+    pasts, table = (call.data(n).astype(INT64) for n in (paged_rules.PAST_LENGTHS, paged_rules.TABLE))
+    left, pending = heads.keys_to_the_left(call), []
+    for n, tokens in enumerate(spans_of(call, paged_rules.STARTS, len(y))):
+        if not (count := tokens.stop - tokens.start):
+            continue
+        call.require(0 <= pasts[n] <= table.shape[1] * page_rows - count, paged_rules.BAD_LENGTH)
+        oldest = max(pasts[n] - left, 0) if left >= 0 else 0
+        positions, (q, k, v) = np.arange(oldest, pasts[n] + count), _by_head(call, tokens)
         slots = table[n, positions // page_rows] * page_rows + positions % page_rows
-        written = call.data(paged_rules.SLOTS)[tokens] if call.has(paged_rules.SLOTS) else slots[-counts[n] :]
+        written = call.data(paged_rules.SLOTS)[tokens] if call.has(paged_rules.SLOTS) else slots[-count:]
         is_mapped = (
             slots.min() >= 0 and written.min() >= -1 and max(slots.max(), written.max()) < len(flat[0])
         )
         call.require(bool(is_mapped), paged_rules.BAD_PAGE)
-        q, k = (_transformed(call, inputs, part, x, positions[-counts[n] :]) for part, x in enumerate((q, k)))
+        q, k = (_transformed(call, inputs, part, x, positions[-count:]) for part, x in enumerate((q, k)))
         for cache, new in zip(flat, (k, v), strict=True):
             cache[written[written >= 0]] = new.swapaxes(0, 1)[written >= 0]
         pending.append((tokens, q, slots, pasts[n] - oldest))

@@ -22,7 +22,29 @@ def rotary(attributes, shape, positions, pairs=4):
     return f"y = {MS}.RotaryEmbedding<{attributes}>(x, p, c, s)", operands, "y"
 
 
+def multimodal(attributes, shape, pairs):
+    operands = {
+        "x": shape,
+        "p": np.stack([POSITIONS, 8 - POSITIONS, POSITIONS // 2]),
+        "c": (9, pairs),
+        "s": (9, pairs),
+    }
+    return f"y = {MS}.MRotaryEmbedding<{attributes}>(x, p, c, s)", operands, "y"
+
+
 CASES = {
+    "multimodal rope": multimodal("mrope_section=[2, 1, 1], num_heads=2, scale=0.5", X, 4),
+    "multimodal rope by head": multimodal("mrope_section=[1, 0, 3], interleaved=1", (2, 2, 3, 8), 4),
+    "multimodal rope in turns": multimodal(
+        "mrope_section=[4, 1, 2], mrope_layout=1, num_heads=1, rotary_embedding_dim=14", X, 7
+    ),
+    "gated add": (f"y = {MS}.GatedAdd(x, s, g)", {"x": X, "s": X, "g": (2, 3, 1)}, "y"),
+    "gated norm": (
+        f't = {MS}.GatedRMSNorm<epsilon=0.1>(x, g, s) y = {MS}.GatedRMSNorm<activation="sigmoid">(t, g, s)',
+        {"x": X, "s": X, "g": (8,)},
+        "y",
+    ),
+    "gates of linear attention": (f"y, t = {MS}.LinearAttentionGate(x, g, b, s)", SKIP, "y t"),
     "gelu": (f"y = {MS}.Gelu(x)", {"x": X}, "y"),
     "bias gelu": (f"y = {MS}.BiasGelu(x, b)", {"x": X, "b": ROW}, "y"),
     "fast gelu": (f"t = {MS}.FastGelu(x, b) y = {MS}.FastGelu(t)", {"x": X, "b": ROW}, "y"),
