@@ -21,6 +21,8 @@ from bench.groups import (
     gemm,
     host,
     inference,
+    llm,
+    llm_traffic,
     scale,
     traffic,
 )
@@ -34,6 +36,7 @@ UNFINISHED = 3  # the status when nothing of ours failed, but time ran out
 _GPU_GROUPS = {
     "model": inference,
     "decode": decode,
+    "llm": llm,
     "run": inference,
     "gemm": gemm,
     "attention": attention,
@@ -43,7 +46,7 @@ _HOST_GROUPS: dict[str, Sequence[Callable[..., None]]] = {
     "host": (host.report, decode_host.report),
     "scale": (scale.report,),
     "endurance": (endurance.report,),
-    "traffic": (traffic.report,),
+    "traffic": (traffic.report, llm_traffic.report),
     "code": (code.report,),
 }
 _REHEARSAL_NOTICE = (

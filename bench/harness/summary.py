@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from bench.harness.record import Results
 from bench.harness.rows import LAUNCHES, TUNED, UNTUNED, Row
-from bench.harness.targets import speedup
+from bench.harness.targets import share_of_memory_limit, speedup
 
 HEADING = "== Results"  # ci/gpu.sh copies what follows it into its summary
 _UNFINISHED = ("not run", "cut off")
@@ -18,6 +18,9 @@ def lines(rows: Sequence[Row], results: Results) -> Iterator[str]:
         times = record["peers_ms"] | record["context_ms"]
         listed = "; ".join(f"{c.name} {times[c.name]:.4f}" for c in row.contenders if c.name in times)
         ratio = f", {found:.2f} times the fastest peer's speed" if (found := speedup(record)) else ""
+        if share := share_of_memory_limit(record):
+            tokens = 1000 * record["batch"] / record["ours_ms"]
+            ratio += f", {tokens:,.0f} tokens/s, {share:.0%} of the memory limit"
         yield f"{row.title}: {f'{listed} ms' if times else 'no times'}{ratio}"
         by_reason: dict[str, list[str]] = {}
         for name, reason in record["missing"].items():

@@ -10,6 +10,7 @@ from bench.harness.rows import Record, Row
 # It is the strongest peer on some cards, but few machines have it beside torch.
 _REQUIRED_WHERE_INSTALLED = "onnxruntime-gpu-graph"
 _TORCH = ("torch-compile", "torch-graph")
+MEMORY_LIMIT = "memory-limit"  # the contender whose time is that of reading a token's bytes
 
 
 @dataclass(frozen=True)
@@ -21,16 +22,20 @@ class Target:
     covers: Callable[[Row], bool]
     required: tuple[str, ...]  # the strongest peers, without whose times it is not met
     is_for_each_row: bool = False  # or else for their geometric mean
+    is_of_memory_limit: bool = False  # that time stands in for the peers'
 
 
 def _rows(group: str, *, headline: bool = False, **keys: str | int) -> Callable[[Row], bool]:
     return lambda row: row.group == group and row.is_headline >= headline and keys.items() <= row.keys.items()
 
 
+_LLM_TOKENS = _rows("llm", timed="token", batch=1)
 TARGETS = (
     Target("Headline models at batch 1", 1.25, _rows("model", headline=True, batch=1), _TORCH),
     Target("Headline models at batch 32", 1.1, _rows("model", headline=True, batch=32), _TORCH),
     Target("A decoder's token", 1.5, _rows("decode"), ("transformers-compile-graph",)),
+    Target("Each larger decoder's token", 1.5, _LLM_TOKENS, _TORCH, True),
+    Target("Each larger decoder's bandwidth", 0.7, _LLM_TOKENS, (MEMORY_LIMIT,), True, True),
     Target("The square GEMM in fp16", 0.9, _rows("gemm", headline=True), ("cuBLAS",)),
     Target("Attention", 0.9, _rows("attention"), ("SDPA", "SDPA-cudnn")),
     Target("All models at batch 1", 1.25, _rows("model", batch=1), _TORCH),
@@ -46,6 +51,12 @@ def speedup(record: Record) -> float | None:
     return float(min(record["peers_ms"].values()) / record["ours_ms"])
 
 
+def share_of_memory_limit(record: Record) -> float | None:
+    if "ours_ms" not in record or MEMORY_LIMIT not in record["context_ms"]:
+        return None
+    return float(record["context_ms"][MEMORY_LIMIT] / record["ours_ms"])
+
+
 def _lacking(target: Target, row: Row, record: Record) -> list[str]:
     required = list(target.required)
     if any(
@@ -53,12 +64,15 @@ def _lacking(target: Target, row: Row, record: Record) -> list[str]:
     ):
         required.append(_REQUIRED_WHERE_INSTALLED)
     return ["ours"] * ("ours_ms" not in record) + [
-        name for name in required if name not in record["peers_ms"]
+        name for name in required if name not in record["peers_ms"] | record["context_ms"]
     ]
 
 
 def _verdict(target: Target, rows: Sequence[Row], results: Results) -> str | None:
-    speedups = {row: found for row in rows if (found := speedup(results.of(row)))}
+    ratio, unit = speedup, "times the fastest peer's speed"
+    if target.is_of_memory_limit:
+        ratio, unit = share_of_memory_limit, "of the memory limit"
+    speedups = {row: found for row in rows if (found := ratio(results.of(row)))}
     if not speedups:
         return None
     lowest = min(speedups, key=speedups.__getitem__)
@@ -72,7 +86,7 @@ def _verdict(target: Target, rows: Sequence[Row], results: Results) -> str | Non
     else:
         standing = f"meets {target.least}"
     return (
-        f"{target.name}: {measured:.2f} times the fastest peer's speed, {standing} "
+        f"{target.name}: {measured:.2f} {unit}, {standing} "
         f"({len(speedups)} of {len(rows)} rows; lowest: {lowest.title}, {speedups[lowest]:.2f})"
     )
 
