@@ -4,7 +4,8 @@ import statistics
 import time
 from collections.abc import Iterator
 
-from bench.harness.figures import Figure, print_table
+import ep_cuda
+from bench.harness.figures import Figure, print_table, seconds_for
 from bench.harness.rig import SessionOn
 from bench.models.decoders import SMOLLM2, TINY, Config, decoder, decoder_weights, empty_caches, token_feeds
 from ep_cuda.device.recording import RecordingDevice
@@ -48,6 +49,20 @@ def figures(config: Config) -> Iterator[Figure]:
     )
 
 
+def generating(config: Config) -> Iterator[Figure]:
+    """From the first token on. A session's first generation also builds its programs."""
+    session = SessionOn(RecordingDevice(), decoder(config, decoder_weights(config), "float16"))
+
+    def mean_ms() -> float:
+        steps = ep_cuda.generate(session, list(_PROMPT), max_new_tokens=1 + _TOKENS, temperature=0)
+        next(steps)
+        return 1e3 * seconds_for(steps.tokens) / _TOKENS
+
+    yield Figure("Python's mean for a token of `generate`, in a session's first call", mean_ms(), "ms", 0.1)
+    yield Figure("The same in its second call", mean_ms(), "ms", 0.1)
+
+
 def report(*, rehearsal: bool) -> None:
     config = TINY if rehearsal else SMOLLM2
-    print_table(f"{config.name} in float16, built from its config with random weights", figures(config))
+    subject = f"{config.name} in float16, built from its config with random weights"
+    print_table(subject, figures(config), generating(config))

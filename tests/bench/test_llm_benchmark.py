@@ -56,6 +56,13 @@ def test_the_oracle_agrees_with_onnxruntime_and_finds_a_forgotten_cache(rig, tmp
 
 
 @pytest.mark.full
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+def test_the_times_of_a_tokens_kernels(capsys):
+    assert cli.main(["llm", "--rehearse", "--kernels", "--rows", "batch 1 fp16"]) == 0
+    assert capsys.readouterr().out.count("launches timed") == 2
+
+
+@pytest.mark.full
 @each_precision
 def test_a_token_reads_the_weights_once(llama):
     assert 1 <= llm_traffic.passes_over_weights(llama, 1) <= 1.1

@@ -30,6 +30,11 @@ def test_transformers_gives_the_right_results_as_a_peer():
     assert rehearse("decode").count("; transformers-") == 3
 
 
+def test_the_larger_decoders_give_the_right_tokens_in_torch():
+    printed = rehearse("llm")
+    assert [printed.count(f"; torch-{mode} ") for mode in ("graph", "compile")] == [6, 6]
+
+
 def test_the_chart(tmp_path):
     results, out = tmp_path / "card.json", tmp_path / "chart.svg"
     assert chart.main([str(results), "--out", str(out)]) == 1
