@@ -10,7 +10,9 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import TypeAlias, cast
+
+from ep_cuda.core.runtime_sizes import RuntimeSize, is_never_less
 
 # No dimension is larger, which lets min(size, INT64_MAX) simplify.
 _LARGEST_SIZE = 2**48
@@ -222,12 +224,16 @@ def has_maximum(size: Size) -> bool:
 
 
 def minimum(a: Size, b: Size) -> Size:
+    if isinstance(a, RuntimeSize) or isinstance(b, RuntimeSize):
+        return b if is_never_less(cast(int, a), cast(int, b)) else a
     if provable(a <= b):
         return a
     return b if provable(b <= a) else _extreme(min, a, b)
 
 
 def maximum(a: Size, b: Size) -> Size:
+    if isinstance(a, RuntimeSize) or isinstance(b, RuntimeSize):
+        return a if is_never_less(cast(int, a), cast(int, b)) else b
     if provable(a >= b):
         return a
     return b if provable(b >= a) else _extreme(max, a, b)
@@ -326,4 +332,7 @@ def _bounds(size: Size) -> tuple[int, int]:
 def _evaluate_atom(atom: _Atom, bindings: Bindings) -> int:
     if atom.function is None:
         return bindings[atom.text]
-    return atom.function(*(evaluate(operand, bindings) for operand in atom.operands))
+    operands = [evaluate(operand, bindings) for operand in atom.operands]
+    if atom.function in (min, max) and RuntimeSize in map(type, operands):
+        return cast(int, (minimum if atom.function is min else maximum)(*operands))
+    return atom.function(*operands)

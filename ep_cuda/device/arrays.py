@@ -1,17 +1,20 @@
 """Tensors that stay in device memory between runs."""
 
 import math
+import threading
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from ep_cuda.core.dtypes import Array, DType
 from ep_cuda.core.errors import InputError
-from ep_cuda.core.tensor import Buffer, Tensor
+from ep_cuda.core.tensor import Buffer, Tensor, dense_strides
 from ep_cuda.device import dlpack
-from ep_cuda.device.interface import Device, ExportedArray, Stream
+from ep_cuda.device.interface import Device, ExportedArray, Memory, Stream
 
 _MOST_ZEROS_UPLOADED = 1 << 16
+# Held while memory starts or stops being shared, since any thread or session may have its arrays.
+_sharing = threading.RLock()
 
 
 class ArrayLayout(NamedTuple):
@@ -27,12 +30,36 @@ class ArrayLayout(NamedTuple):
 class ArrayStorage:
     """Keeps the device memory at `address` alive."""
 
-    __slots__ = ("__weakref__", "address", "consumers", "device", "has_clear_room", "is_read_only", "owner")
+    __slots__ = (
+        "__weakref__",
+        "address",
+        "consumers",
+        "device",
+        "has_clear_room",
+        "is_read_only",
+        "owner",
+        "shared_rows",
+    )
 
     def __init__(self, device: Device, address: int, owner: object, is_read_only: bool = False) -> None:
         self.device, self.address, self.owner, self.is_read_only = device, address, owner, is_read_only
         self.consumers: set[int | None] = set()  # the streams that it was lent to, as DLPack names them
         self.has_clear_room = False  # whether a KV cache's spare rows have been zeroed
+        # For a KV cache that grew without being donated: its longest array's rows. The others are prefixes.
+        self.shared_rows: int | None = None
+
+    @property
+    def is_private(self) -> bool:
+        """Whether no other library can reach it."""
+        return type(self.owner) is Memory and not self.consumers
+
+    def claim_rows(self, start: int, stop: int) -> bool:
+        """Whether a run may write these spare rows, which no other then may."""
+        with _sharing:
+            is_free = not self.consumers and self.shared_rows in (None, start)
+            if is_free:
+                self.shared_rows = stop
+            return is_free
 
 
 class DeviceArray:
@@ -90,15 +117,53 @@ class DeviceArray:
 
     def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
         """A run returns only once its work is done, so the consumer's stream need not wait."""
-        storage, (dtype, strides, offset, nbytes, room) = self._live_storage(), self._layout
+        storage = self._lend_to(stream)
+        dtype, strides, offset, nbytes, room = self._layout
         if room and not storage.has_clear_room:
             self._clear_room(storage, *room)
-        storage.consumers.add(stream)
         steps = tuple(stride * dtype.itemsize for stride in strides)
         lent = ExportedArray(
             storage, storage.address, nbytes, offset * dtype.itemsize, dtype, self._shape, steps
         )
         return dlpack.lend(dtype, lambda passed: storage.device.export(lent._replace(dtype=passed), options))
+
+    def _lend_to(self, stream: int | None) -> ArrayStorage:
+        with _sharing:
+            self._unshare()
+            (storage := self._live_storage()).consumers.add(stream)
+            return storage
+
+    def _unshare(self) -> None:
+        """Copy on write: before anything may change it, it moves to dense memory of its own."""
+        with _sharing:
+            if (storage := self._live_storage()).shared_rows is None:
+                return
+            device, nbytes = storage.device, math.prod(self._shape) * self.dtype.itemsize
+            memory, stream = device.allocate(nbytes), device.create_stream()
+            layout = ArrayLayout(self.dtype, dense_strides(self._shape), 0, nbytes)
+            own = self._copied(ArrayStorage(device, memory.address, memory), layout, stream)
+            stream.synchronize()
+            self._storage, self._layout = own._storage, layout
+
+    def _copied(self, storage: ArrayStorage, layout: ArrayLayout, stream: Stream) -> "DeviceArray":
+        """A KV cache in other memory, with more or less room."""
+        copy, itemsize = DeviceArray(storage, layout, self._shape), self.dtype.itemsize
+        axis, _ = layout.room or self._layout.room or (0, 0)
+        target_pitch, source_pitch = ((each._pitch(axis) or 0) * itemsize for each in (copy, self))
+        stream.copy_rows(
+            (storage.address, target_pitch),
+            (self._live_storage().address + self._layout.offset * itemsize, source_pitch),
+            math.prod(self._shape[axis:]) * itemsize,
+            math.prod(self._shape[:axis]),
+        )
+        return copy
+
+    def _pitch(self, axis: int) -> int | None:
+        """The elements from one run of rows to the next, if the array is dense but for its room."""
+        shape, room = list(self._shape), self._layout.room
+        if room and room[0] == axis:
+            shape[axis] = room[1]
+        return math.prod(shape[axis:]) if self._layout.strides == dense_strides(shape) else None
 
     def _clear_room(self, storage: ArrayStorage, axis: int, capacity: int) -> None:
         """The spare rows lie between the elements, so a consumer has them: torch.save would write them."""

@@ -21,7 +21,7 @@ from ep_cuda.executor.compile.precompile import expected_kernels
 from ep_cuda.executor.compile.program_cache import ProgramCache
 from ep_cuda.executor.io.device_feeds import arrays_in, invalidate
 from ep_cuda.executor.io.feeds import check_names
-from ep_cuda.executor.io.input_binding import DonationMode, bind_device_feeds, convert_feeds
+from ep_cuda.executor.io.input_binding import DonationMode, bind_device_feeds, bind_kv_caches, convert_feeds
 from ep_cuda.executor.io.request import Request
 from ep_cuda.executor.program.run import Run, Watcher
 from ep_cuda.executor.program.segments import Segment, SegmentCache
@@ -226,13 +226,19 @@ def _request(
     values, has_device_arrays = convert_feeds(subgraph.analysis.ports, feeds, context)
     declared, disagreement, growth = programs.declared_shapes[subgraph.analysis], "", None
     relaxation = declared.relaxation(values, programs.scalars_take_arrays)
-    if declared.repeats_names and not donated.isdisjoint(subgraph.analysis.kv_caches.left_out):
+    if (
+        (left_out := subgraph.analysis.kv_caches.left_out)
+        and declared.repeats_names
+        and (programs.loops.ends or not donated.isdisjoint(left_out))
+    ):
         # A KV cache and its new rows share a name for their lengths, which agree only by chance.
         relaxation = (relaxation or Relaxation())._replace(names=True)
     if relaxation:
         subgraph, disagreement = programs.subgraph(names, feeds, relaxation), declared.disagreement(values)
     if context and (has_device_arrays or (donated and mode is not DonationMode.REAL)):
-        growth = bind_device_feeds(subgraph.analysis, values, donated, context, mode)
+        bind_device_feeds(subgraph.analysis, values, donated, context, mode)
+    if context and subgraph.analysis.kv_caches.appends:
+        growth = bind_kv_caches(subgraph.analysis, values, donated, staying, context, mode, programs.loops)
     return Request(subgraph, values, donated, staying if context else frozenset(), growth, disagreement)
 
 

@@ -128,16 +128,19 @@ class IOBinding:
         return self
 
     def _run(self, options: RunOptions | None) -> None:
-        """No bound memory is written until the model has run, so an output may lie over any input."""
+        """Only a KV cache is written before the model has run, so an output may lie over any input."""
         if not self._outputs:
             raise bad_argument("No output is bound. Call bind_output first.")
         engine, outputs = self._engine, self._outputs
         staying = [name for name, output in outputs.items() if output.is_on_device]
-        results = dict(zip(outputs, engine.run(list(outputs), self._inputs, options, staying), strict=True))
+        shared = self._shared_buffers()
+        feeds = self._inputs | shared if shared else self._inputs
+        results = dict(zip(outputs, engine.run(list(outputs), feeds, options, staying, shared), strict=True))
         copies, allocated = [], []
         for name, output in outputs.items():
             if output.takes(result := results[name]):
-                copies.append((output.value, result))
+                if engine.buffers.get(name) not in shared or not _coincide(output.value._content, result):
+                    copies.append((output.value, result))
             elif output.is_preallocated:
                 raise bad_argument(
                     f"Output {name!r} is {_described(result)}, but the memory bound to it is "
@@ -148,6 +151,16 @@ class IOBinding:
         overwrite(copies)
         for output, value in allocated:
             output.value, output.is_handed_out = value, False
+
+    def _shared_buffers(self) -> dict[str, DeviceArray]:
+        """A twin, for the run to be given, of each past that is bound to the memory of its present."""
+        shared = {}
+        for present, name in self._engine.buffers.items():
+            past, output = self._inputs.get(name), self._outputs.get(present)
+            is_shared = output and output.is_preallocated and _coincide(past, output.value._content)
+            if is_shared and past and not memory.is_read_only(past):
+                shared[name] = DeviceArray(past._storage, past._layout, past._shape)
+        return shared
 
     def _bind_input(self, name: str, content: Any) -> None:
         with translating(RuntimeError):
@@ -170,6 +183,11 @@ class IOBinding:
         return OrtValue(
             memory.tensor_at(gpu, address, memory.shape_of(shape), memory.dtype_of(element_type)), gpu
         )
+
+
+def _coincide(a: Any, b: Any) -> bool:
+    are_alike = type(a) is type(b) is DeviceArray and (a.shape, a.dtype) == (b.shape, b.dtype)
+    return are_alike and (a is b or memory.address_of(a) == memory.address_of(b))
 
 
 def _checked(value: OrtValue) -> OrtValue:

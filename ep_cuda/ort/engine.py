@@ -67,16 +67,17 @@ class Engine:
         feeds: Mapping[str, Any],
         options: RunOptions | None,
         on_device: bool | Collection[str] = False,
+        donate: Collection[str] = (),
     ) -> list[Any]:
         if options is not None and not hasattr(options, "terminate"):
             raise bad_argument(f"run_options must be RunOptions or None, not {options!r}.", TypeError)
         executor, profiler = self.session._executor, self.profiler
         try:
             if options is None and profiler is None:
-                return executor.run(names, feeds, (), on_device)
+                return executor.run(names, feeds, donate, on_device)
             should_stop = None if options is None else lambda: options.terminate
             with profiler.profile.recording() if profiler else contextlib.nullcontext() as watcher:
-                return executor.run(names, feeds, (), on_device, watcher, should_stop)
+                return executor.run(names, feeds, donate, on_device, watcher, should_stop)
         except Error as error:
             raise translated(error, RuntimeError) from error
 
@@ -95,6 +96,14 @@ class Engine:
         session._executor.configure(
             replays=config.replays, caller_stream=config.caller_stream, scalars_take_arrays=True
         )
+        analysis = session._executor.programs.subgraph(None, {}).analysis
+        outputs = {port.value: name for name, port in analysis.model.outputs.items()}
+        # By its present, each past that can be a buffer which fills up.
+        self.buffers = {
+            outputs[append.output]: analysis.ports[append.port].name
+            for append in analysis.kv_caches.appends
+            if append.overwrites
+        }
         self.session, self.config = session, config
 
 

@@ -24,7 +24,7 @@ from ep_cuda.ort.environment import installed
 from ep_cuda.ort.exceptions import bad_argument, unsupported
 from ep_cuda.session import open_device
 
-Tensor = Array | DeviceArray  # always dense
+Tensor = Array | DeviceArray  # dense, once it shares no memory with a KV cache
 
 
 class Gpu:
@@ -58,6 +58,8 @@ class Gpu:
         """Each pair is a target and a source of as many bytes."""
         sources = [source if isinstance(source, DeviceArray) else flattened(source) for _, source in pairs]
         arrays = [array for pair in pairs for array in pair if isinstance(array, DeviceArray)]
+        for array in arrays:
+            array._unshare()
         with self._lock:
             try:
                 self._stream.follow(
@@ -93,7 +95,7 @@ def gpu_of(provider: str, device_id: int) -> Gpu:
 
 def exposed(array: DeviceArray) -> DeviceArray:
     """Other libraries can reach it, so whatever touches it from now on waits for the default stream."""
-    array._live_storage().consumers.add(dlpack.LEGACY_DEFAULT_STREAM)
+    array._lend_to(dlpack.LEGACY_DEFAULT_STREAM)
     return array
 
 

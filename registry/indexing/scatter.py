@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ep_cuda.core.dtypes import BOOL, FLOAT64, FLOATS, INDICES, INT32, INT64, NUMBERS, STORABLE, Array, DType
+from ep_cuda.core.runtime_sizes import NeedsFixedLength, most
 from ep_cuda.core.sizes import Shape
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import read, update, write
@@ -56,23 +57,26 @@ def _scatter(step: Step, locator: Locator, row_length: int) -> list[Tensor]:
         return [out]
     count, rows = updates.size // row_length, out.size // row_length
     reach = locator.indices.extent[1] // locator.indices.dtype.itemsize
-    index = index_for(max(out.size, updates.size, _SLOTS_PER_UPDATE * count, locator.indices.size, reach))
+    sizes = out.size, updates.size, _SLOTS_PER_UPDATE * count, locator.indices.size, reach
+    index, most_updates, rows = index_for(max(map(most, sizes))), most(count), most(rows)
     targets = step.new_scratch(INT32 if index == "i32" else INT64, (count,))
     is_reduced = _reduction(step) != "none"
-    hash_bits = (2 * count - 1).bit_length() if rows > _SLOTS_PER_UPDATE * count else 0
+    if is_reduced and (updates.has_runtime_size or out.has_runtime_size):
+        raise NeedsFixedLength  # sorting takes none
+    hash_bits = (2 * most_updates - 1).bit_length() if rows > _SLOTS_PER_UPDATE * most_updates else 0
     table = step.new_scratch(targets.dtype, (0 if is_reduced else 1 << hash_bits if hash_bits else rows,))
 
     error = step.error_word(locator.complaint)
     locate = instance(_SOURCE, "locate_targets", locator.name, THREADS, index)
     step.launch_threads(
-        locate, count, write(targets), count, locator.members, write(table), table.size, error
+        locate, most_updates, write(targets), count, locator.members, write(table), table.size, error
     )
     if is_reduced:
         _reduce_into(step, out, updates, targets, index)
         return [out]
     slots = step.new_scratch(targets.dtype, (count,))
     claim = instance(_SOURCE, "claim_targets", THREADS, index)
-    step.launch_threads(claim, count, write(slots), update(table), read(targets), count, hash_bits)
+    step.launch_threads(claim, most_updates, write(slots), update(table), read(targets), count, hash_bits)
     members = read(targets), read(slots), read(table)
     move_rows(step, "SCATTER", out, updates, row_length, Locator(f"Winners<{index}>", members, targets, ""))
     return [out]
@@ -195,6 +199,7 @@ def _scatter_op(
         shape=shape,
         lower=lower,
         fold=lambda call, shape: _fold(call, pick),
+        takes_runtime_sizes=True,
         reads=Layout.STRIDED,
         may_inplace=((0, 0),),
     )

@@ -104,18 +104,20 @@ def test_a_cache_that_is_not_donated_stays_as_it_is(provider):
     assert_same(host, rows(4))
 
 
-def test_an_op_that_needs_the_exact_length_still_gets_the_right_answer(provider):
+@pytest.mark.parametrize(("op", "lengths"), [("Abs(past)", [2, 255]), ("Hardmax(past)", None)])
+def test_other_outputs_may_grow_too_or_need_the_exact_length(provider, op, lengths):
     session = ep_cuda.InferenceSession(
-        model_of(APPEND + "y = CumSum(present, two) z = Abs(past)", "present y z"), provider
+        model_of(APPEND + f"y = CumSum(present, two) z = {op}", "present y z"), provider
     )
     expected = np.round(rows(2) * 8)
     past = session.to_device(expected)
     for seed in range(3):
         feeds = feeds_for(past, np.round(rows(1, seed) * 8))
-        assert session.explain(feeds, donate=["past"]).to_dict()["cache_lengths"] is None
+        assert session.explain(feeds, donate=["past"]).to_dict()["cache_lengths"] == lengths
         past, y, z = session.run(None, feeds, donate=["past"])
+        wanted = abs(expected) if lengths else np.eye(8, dtype=np.float32)[expected.argmax(-1)]
         expected = np.concatenate([expected, -feeds["new"]], 2)
-        assert_same([past.numpy(), y, z], [expected, expected.cumsum(2), abs(expected[:, :, :-1])])
+        assert_same([past.numpy(), y, z], [expected, expected.cumsum(2), wanted])
 
 
 def test_two_appends_to_one_cache_do_not_share_its_room(provider):

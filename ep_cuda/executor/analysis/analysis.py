@@ -10,6 +10,7 @@ from ep_cuda.core.errors import ModelError
 from ep_cuda.core.sizes import product, provable
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.executor.analysis.constant_folding import MOST_SYMBOLIC_ELEMENTS, RunKernels
+from ep_cuda.executor.analysis.fed_lengths import fed_lengths
 from ep_cuda.executor.analysis.kv_caches import find_kv_caches
 from ep_cuda.executor.analysis.shape_inference import ShapeInference
 from ep_cuda.executor.analysis.weights import Weights
@@ -48,12 +49,18 @@ class Analysis:
 
         inference = ShapeInference(model, ports, settings.device_provider, settings.host_provider)
         self.facts = inference.facts
+        # By port, the symbol that stands for its only element.
+        self.fed_lengths = {
+            self.ports.index(port): inference.take_as_size(port)
+            for port in (fed_lengths(model, self.ports) if settings.device_provider else ())
+        }
         tasks = inference.infer_all(model.nodes)
         if settings.half and (provider := settings.device_provider):
             tasks = convert_to_half(tasks, model.returned, self.facts, inference.infer_new, provider.claim)
         self._computable = self._computable_on_host(list(with_nested(tasks)))
         # Values whose elements the host must know while specialising. Fed ones are in the program's key.
         self.wanted_on_host = self._move_to_host(list(with_nested(tasks)))
+        self.wanted_on_host.update(self.ports[number].value for number in self.fed_lengths)
         self.keyed_inputs = tuple(port.value in self.wanted_on_host for port in ports)
         for task in with_nested(tasks):
             if task.role in (Role.STATIC, Role.FALLBACK) and not (task.op and task.op.fold):
@@ -64,7 +71,13 @@ class Analysis:
         self.unfused_tasks = self._schedule(tasks, model.returned)
         self.tasks = self._optimise(inference, tasks, model.returned)
         self.kv_caches = find_kv_caches(
-            self.ports, self.tasks, self.unfused_tasks, model.returned, self.facts
+            self.ports,
+            self.tasks,
+            self.unfused_tasks,
+            model.returned,
+            self.facts,
+            model.inputs,
+            self.fed_lengths,
         )
         self.weights = dict.fromkeys(tensor.buffer for tensor in self._weights())
 

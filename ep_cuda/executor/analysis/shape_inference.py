@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import cast
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -13,6 +14,7 @@ from ep_cuda.core.dtypes import STORABLE, Array, DType, ValueType
 from ep_cuda.core.errors import ModelError
 from ep_cuda.core.sizes import Expr, Size, Undecided, symbol
 from ep_cuda.core.tensor import TensorSequence, Value
+from ep_cuda.executor.analysis.chosen_constants import chosen_shapes
 from ep_cuda.executor.analysis.constant_folding import ConstantFolder
 from ep_cuda.executor.analysis.declared_shapes import is_name
 from ep_cuda.graph.analysis.definitions import declaration_of, defining_model
@@ -43,7 +45,16 @@ class ShapeInference:
         self._depth = 0  # of subgraphs
         self.facts: dict[ir.Value, Fact] = {}
         self._add_constants(model.constants)
-        self.facts |= dict(_input_facts(ports))
+        self._symbols = map(symbol, itertools.count())
+        self.facts |= dict(_input_facts(ports, self._symbols))
+
+    def take_as_size(self, port: Port) -> str:
+        """Gives the only element of an input a symbol."""
+        size, shape = next(self._symbols), (1,) * len(port.shape or ())
+        self.facts[port.value] = Fact(
+            port.type, Origin.SIZES, shape, np.fromiter([size], object).reshape(shape)
+        )
+        return size.text
 
     def infer_all(self, nodes: Iterable[Node]) -> list[Task]:
         return [task for node in nodes for task in self._infer(node)]
@@ -168,6 +179,8 @@ class ShapeInference:
         if len(results) < len(node.outputs):
             raise ModelError(f"The subgraph of {node.label} gives too few outputs.")
         self.facts |= {v: Fact(found, Origin.DATA) for v, found in zip(node.outputs, results, strict=True)}
+        for value, shape in chosen_shapes(node, self.facts):
+            self.facts[value].shape = shape
         return [Task(node, Role.DEVICE, op, bodies=bodies)]
 
     def _likely_shape(self, value: ir.Value) -> tuple[int, ...]:
@@ -230,15 +243,14 @@ def _type_proto(fact: Fact) -> onnx.TypeProto:
     return fact.type.to_proto(None if fact.shape is None else sizes)
 
 
-def _input_facts(ports: Collection[Port]) -> Iterator[tuple[ir.Value, Fact]]:
+def _input_facts(ports: Collection[Port], symbols: Iterator[Expr]) -> Iterator[tuple[ir.Value, Fact]]:
     """Dimensions with one name share a symbol, and each unnamed one has its own."""
-    numbers = itertools.count()
     named: dict[str, Expr] = {}
 
     def size(declared: int | str | None) -> Size:
         if isinstance(declared, int):
             return declared
-        fresh = symbol(next(numbers))
+        fresh = next(symbols)
         return named.setdefault(str(declared), fresh) if is_name(declared) else fresh
 
     for port in ports:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from ep_cuda.core.dtypes import STORABLE
 from ep_cuda.core.limits import Allowance
-from ep_cuda.core.runtime_sizes import NeedsFixedLength, RuntimeSize
+from ep_cuda.core.runtime_sizes import RuntimeSize, most
 from ep_cuda.core.tensor import COLLECTED, Buffer, Tensor, Value, each_tensor
 from ep_cuda.executor.program.segments import ResumePoint
 
@@ -35,9 +35,9 @@ class OutputCopies:
 
     def _for_host(self, value: ir.Value, tensor: Tensor) -> Tensor:
         """Dense, so that one copy fetches it."""
-        if tensor.changes or not (tensor.is_dense or tensor.buffer.contents is not None):
+        if not _can_be_fetched(tensor):
             if tensor not in self._dense:
-                self._dense[tensor] = self._copied(value, tensor)
+                self._dense[tensor] = self._copy(value, tensor)
             tensor = self._dense[tensor]
         elif tensor.buffer.contents is not None and tensor.nbytes > tensor.buffer.nbytes:
             self._host.spend(tensor.nbytes, f"the value {value.name!r}")  # a broadcast takes its full size
@@ -50,7 +50,7 @@ class OutputCopies:
             return self._for_host(value, tensor)
         room = self._rooms.get(tensor)
         if tensor.buffer in self._claimed or not (room or self._can_stay(tensor)):
-            tensor, room = self._copied(value, tensor), None
+            tensor, room = self._copy(value, tensor), None
         elif not room:
             tensor = tensor.with_dense_strides()
         self._claimed.add(tensor.buffer)
@@ -59,14 +59,21 @@ class OutputCopies:
 
     def _can_stay(self, tensor: Tensor) -> bool:
         buffer = tensor.buffer
-        if tensor.has_runtime_size or not tensor.is_dense or tensor.nbytes != buffer.nbytes:
+        if (
+            isinstance(tensor.offset, RuntimeSize)
+            or not tensor.is_dense
+            or most(tensor.nbytes) != buffer.nbytes
+        ):
             return False
         if buffer.device_index is not None:
-            return buffer.is_donated
+            return buffer.is_donated and not tensor.has_runtime_size
         is_new = buffer.contents is None and buffer.host_index is None and buffer not in self._start.places
         return self._may_keep and is_new and buffer is not COLLECTED
 
-    def _copied(self, value: ir.Value, tensor: Tensor) -> Tensor:
-        if RuntimeSize in map(type, tensor.shape):
-            raise NeedsFixedLength
-        return self._copy(value, tensor)
+
+def _can_be_fetched(tensor: Tensor) -> bool:
+    buffer = tensor.buffer
+    if not tensor.changes:
+        return tensor.is_dense or buffer.contents is not None
+    is_computed = buffer.contents is None and buffer.host_index is None and buffer.device_index is None
+    return is_computed and tensor.is_dense and not isinstance(tensor.offset, RuntimeSize)

@@ -91,6 +91,7 @@ class _OpenSizes:
         shapes = [subgraph.analysis.facts[port.value].shape or () for port in subgraph.analysis.ports]
         self._batches = {size.text for shape in shapes for size in shape[:1] if isinstance(size, Expr)}
         symbols = dict.fromkeys(size.text for shape in shapes for size in shape if isinstance(size, Expr))
+        symbols |= dict.fromkeys(subgraph.analysis.fed_lengths.values())
         self._subgraph, self._lengths = subgraph, [name for name in symbols if name not in self._batches]
         # A decoder's mask is as long as its KV cache and its new tokens together.
         masks = "", *self._lengths[:_MOST_DOUBLED]
@@ -122,7 +123,7 @@ class _OpenSizes:
 
 def _feeds(analysis: Analysis, sizes: Mapping[str, int], rng: random.Random) -> Iterator[Any]:
     """A value that each input could have. It takes no memory, unless rules read it."""
-    for port, is_keyed in zip(analysis.ports, analysis.keyed_inputs, strict=True):
+    for number, (port, is_keyed) in enumerate(zip(analysis.ports, analysis.keyed_inputs, strict=True)):
         if (dtype := port.type.dtype) is None:
             yield None
             continue
@@ -131,6 +132,8 @@ def _feeds(analysis: Analysis, sizes: Mapping[str, int], rng: random.Random) -> 
         if math.prod(filter(None, shape)) > (LONGEST_LIST if is_keyed else MOST_ELEMENTS):
             raise OutOfMemoryError(f"Input {port.name!r} is too large for a dry run.")
         array = np.broadcast_to(np.ones((), dtype), shape)
-        if is_keyed and dtype in FLOATS:
+        if number in analysis.fed_lengths:
+            array = np.full([1] * len(port.shape or ()), sizes[analysis.fed_lengths[number]], dtype)
+        elif is_keyed and dtype in FLOATS:
             array = np.array(rng.choices(_SCALES, k=array.size)).astype(dtype).reshape(shape)
         yield [array] if port.type.sequence else array

@@ -1,6 +1,7 @@
 """The program cache: finds or builds the analysis, the subgraph and the segments that a call needs."""
 
-import collections
+import bisect
+import contextlib
 import copy
 import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -12,7 +13,7 @@ import onnx_ir as ir
 
 from ep_cuda.core.errors import InputError, ModelError
 from ep_cuda.core.limits import MOST_PER_AXIS
-from ep_cuda.core.runtime_sizes import NeedsFixedLength
+from ep_cuda.core.runtime_sizes import CACHE_LENGTH, ENCODER_LENGTH, NeedsFixedLength
 from ep_cuda.core.sizes import DependsOnData, Undecided
 from ep_cuda.core.tensor import Value
 from ep_cuda.executor.analysis.analysis import Analysis, Settings
@@ -21,7 +22,10 @@ from ep_cuda.executor.analysis.declared_shapes import DeclaredShapes, Relaxation
 from ep_cuda.executor.analysis.weights import Weights
 from ep_cuda.executor.compile.specialise import specialise
 from ep_cuda.executor.io.feeds import check_names, describe, program_value
+from ep_cuda.executor.io.kv_cache_growth import LEAST_SHARED_LENGTH, KVGrowth
+from ep_cuda.executor.io.loop_detection import LoopDetector
 from ep_cuda.executor.io.request import Request
+from ep_cuda.executor.program.parameter_block import ParameterBlock
 from ep_cuda.executor.program.segments import Pause, ResumePoint, Segment, SegmentCache
 from ep_cuda.executor.program.subgraph import Subgraph
 from ep_cuda.executor.runtime import results
@@ -29,7 +33,9 @@ from ep_cuda.graph.ir.model import Model, Port
 from ep_cuda.providers.interface import DeviceProvider
 
 _CACHED_SUBGRAPHS = 64
-_REMEMBERED_REFUSALS = 32
+_REMEMBERED_REFUSALS = 64
+# A comparison that changes its answer more often than this is periodic, and would leave nothing to share.
+_MOST_CUTS = 2
 
 
 class ProgramCache:
@@ -45,7 +51,9 @@ class ProgramCache:
         self.scalars_take_arrays = False
         self._subgraphs: dict[tuple[Any, ...], Subgraph] = {}
         self._reported_fallbacks: set[object] = set()
-        self._needs_fixed_length: collections.deque[Hashable] = collections.deque(maxlen=_REMEMBERED_REFUSALS)
+        self.loops = LoopDetector()
+        # For the ranges that one program could not serve: which length to divide, and where its parts start.
+        self._refusals: dict[Hashable, tuple[int, Sequence[int]]] = {}
 
     def fork(self, provider: DeviceProvider | None) -> "ProgramCache":
         """One that shares the analyses, and builds each program afresh with `provider`."""
@@ -72,19 +80,46 @@ class ProgramCache:
         return subgraph
 
     def program(self, request: Request) -> Segment:
-        """One for many lengths of the donated KV caches if the model allows, and else one for these sizes."""
-        growth = request.growth
-        if growth and growth.length in growth.lengths and len(growth.lengths) > 1:
-            key: Hashable = request.key, growth.lengths
-            if key not in self._needs_fixed_length:
-                request.run.position = growth.length - growth.lengths.start
+        """One for as many lengths of the KV caches and the encoder as the model allows."""
+        if (growth := request.growth) is None:
+            return self.segments.get(request.key, lambda: self._specialise(*request.start()))
+        length, known = growth.cache.length, len(self.segments)
+        segment, ranges = self._serving(request, growth, length)
+        request.run.position = length - ranges[CACHE_LENGTH].start
+        request.run.encoder_position = growth.encoder.length - ranges[ENCODER_LENGTH].start
+        if length + 1 == LEAST_SHARED_LENGTH and len(self.segments) != known and not growth.is_planned:
+            self._compile_next(request, growth)
+        return segment
+
+    def _serving(self, request: Request, growth: KVGrowth, length: int) -> tuple[Segment, list[range]]:
+        """With the ranges that it serves, which are divided until one program can."""
+        current = length, growth.encoder.length
+        ranges = [growth.cache.lengths, growth.encoder.lengths]
+        ranges = [found if n in found else range(n, n + 1) for n, found in zip(current, ranges, strict=True)]
+        while True:
+            if length != growth.cache.length and len(ranges[CACHE_LENGTH]) == 1:
+                raise NeedsFixedLength  # that takes the feeds of its own run
+            key = request.key, *ranges
+            if not (refusal := self._refusals and self._refusals.get(key)):
                 try:
-                    return self.segments.get(key, lambda: self._specialise(*request.start(growth)))
-                # A rule that asks for elements that vary is Undecided. An InputError is raised again below.
-                except (NeedsFixedLength, Undecided, InputError):
-                    self._needs_fixed_length.append(key)
-        key = request.key, growth and growth.length
-        return self.segments.get(key, lambda: self._specialise(*request.start()))
+                    return self.segments.get(key, lambda: self._specialise(*request.start(ranges))), ranges
+                # A rule that asks for elements that vary is Undecided. An InputError recurs for one length.
+                except (NeedsFixedLength, Undecided, InputError) as error:
+                    if len(ranges[CACHE_LENGTH]) == len(ranges[ENCODER_LENGTH]) == 1:
+                        raise
+                    refusal = self._refusals[key] = _division(error, ranges)
+                if len(self._refusals) > _REMEMBERED_REFUSALS:
+                    del self._refusals[next(iter(self._refusals))]
+            which, starts = refusal
+            part = bisect.bisect_right(starts, current[which])
+            ranges[which] = range(starts[part - 1], starts[part])
+
+    def _compile_next(self, request: Request, growth: KVGrowth) -> None:
+        """A loop that starts from one token would otherwise still compile for its third."""
+        assert self._settings.device_provider is not None
+        with contextlib.suppress(NeedsFixedLength):
+            segment, _ = self._serving(request, growth, LEAST_SHARED_LENGTH)
+            self._settings.device_provider.device.load(ParameterBlock(segment).kernels)
 
     def successor(self, pause: Pause, yields: Sequence[Any], host: list[Any]) -> Segment:
         facts, counter = pause.resume_at.subgraph.analysis.facts, itertools.count(len(host))
@@ -150,3 +185,12 @@ class ProgramCache:
                 raise
         # The sizes of one name may be unable to agree, as a KV cache's and its mask's are.
         return self._analyse(list(map(Relaxation(names=True).applied_to, ports)))
+
+
+def _division(error: Exception, ranges: Sequence[range]) -> tuple[int, Sequence[int]]:
+    """Where a comparison changes its answer. Failing that, into single lengths, the encoder's first."""
+    if isinstance(error, NeedsFixedLength) and 0 < len(error.cuts) <= _MOST_CUTS:
+        lengths = ranges[error.follows]
+        return error.follows, [lengths.start, *(lengths[cut] for cut in error.cuts), lengths.stop]
+    which = ENCODER_LENGTH if len(ranges[ENCODER_LENGTH]) > 1 else CACHE_LENGTH
+    return which, range(ranges[which].start, ranges[which].stop + 1)

@@ -16,6 +16,7 @@ from ep_cuda.core.errors import InputError
 from ep_cuda.core.runtime_sizes import NeedsFixedLength, RuntimeSize
 from ep_cuda.core.sizes import evaluate
 from ep_cuda.core.tensor import Buffer, Tensor, TensorSequence, Value, each_tensor, tensors_in
+from ep_cuda.executor.analysis.chosen_constants import ORDERINGS
 from ep_cuda.executor.analysis.constant_folding import ConstantFolder, evaluated
 from ep_cuda.executor.analysis.repeated_layers import Repeat
 from ep_cuda.executor.compile.assemble import Assembler
@@ -283,6 +284,8 @@ class _Specialiser:
         sizes = [evaluate(size, self._sizes) for shape in task.shapes or () for size in shape]
         if RuntimeSize not in map(type, sizes) and not any(tensor.changes for tensor in tensors):
             return False
+        if task.node.op_type in ORDERINGS and task.op and not any(x.has_runtime_size for x in tensors):
+            return True  # on the host it has one answer for all lengths, or says where to divide them
         # A shape rule would compare them too loosely.
         has_shapes = task.shapes is not None or task.node.op_type == "Identity"
         if not (task.role is Role.DEVICE and task.op and task.op.takes_runtime_sizes and has_shapes):

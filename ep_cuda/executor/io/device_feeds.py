@@ -22,15 +22,11 @@ def is_on_a_device(fed: Any) -> bool:
     return hasattr(fed, "__dlpack_device__") and fed.__dlpack_device__()[0] not in dlpack.HOST_DEVICES
 
 
-def is_ready(fed: DeviceArray, declared: ValueType, device: Device) -> bool:
-    """Whether the feed needs no conversion and no waiting. A decoder brings dozens of these to each run."""
-    return (
-        (storage := fed._storage) is not None
-        and storage.device is device
-        and not storage.consumers
-        and fed._layout.dtype is declared.dtype
-        and not declared.sequence
-    )
+def ready_storage(fed: DeviceArray, declared: ValueType, device: Device) -> ArrayStorage | None:
+    """Its memory, if the feed needs no conversion. A decoder brings dozens of these to each run."""
+    storage = fed._storage
+    fits = storage and storage.device is device and fed._layout.dtype is declared.dtype
+    return storage if fits and not declared.sequence else None
 
 
 def adopt(name: str, fed: Any, device: Device | None, stream: Stream | None) -> DeviceArray:
@@ -77,10 +73,12 @@ def _elsewhere(name: str, place: str) -> InputError:
 
 
 def check_donations(ports: Sequence[Port], values: Sequence[Any], donated: frozenset[str]) -> None:
-    """What may be overwritten must be writeable, and must not be fed twice."""
+    """What may be overwritten must be writeable, must not be fed twice, and must be no other array's."""
     arrays = arrays_in(values)
     owners = {
-        storage.owner for array in arrays if (storage := array._storage) and type(storage.owner) is Memory
+        storage.owner
+        for array in arrays
+        if (storage := array._storage) and type(storage.owner) is Memory and storage.shared_rows is None
     }
     if len(owners) == len(arrays):
         return  # each has an allocation of ours to itself
@@ -88,6 +86,8 @@ def check_donations(ports: Sequence[Port], values: Sequence[Any], donated: froze
     for port, value in zip(ports, values, strict=True):
         is_donated = port.name in donated
         for array in arrays_in([value]):
+            if is_donated:
+                array._unshare()
             storage, layout = array._storage, array._layout
             assert storage is not None
             if is_donated and storage.is_read_only:

@@ -3,7 +3,6 @@
 import contextlib
 import difflib
 import itertools
-import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, cast
 
@@ -133,9 +132,9 @@ def bind_sizes(analysis: Analysis, values: Sequence[Any]) -> Bindings:
     bindings: Bindings = {}
     for port, array in zip(analysis.ports, values, strict=True):
         shape = analysis.facts[port.value].shape
-        if shape is None:
+        if shape is None or port.shape is None:
             continue
-        declared = list(port.shape or ())
+        declared = list(port.shape)
         fits = len(shape) == len(array.shape) and all(
             isinstance(size, Expr) or size == actual for size, actual in zip(shape, array.shape, strict=True)
         )
@@ -147,6 +146,12 @@ def bind_sizes(analysis: Analysis, values: Sequence[Any]) -> Bindings:
         bindings |= {
             size.text: n for size, n in zip(shape, array.shape, strict=True) if isinstance(size, Expr)
         }
+    for number, name in analysis.fed_lengths.items():
+        if values[number].size != 1 or values[number].item() < 0:
+            raise InputError(
+                f"Input {analysis.ports[number].name!r} is a length, so it must be one number from 0."
+            )
+        bindings[name] = values[number].item()
     return bindings
 
 
@@ -185,17 +190,15 @@ def program_value(
 ) -> Value:
     """The program's view of a host value. `counter` runs through the host values as `describe` does.
 
-    `runtime_shape` stands in for a shape that follows the KV caches' length.
+    `runtime_shape` stands in for a shape that follows the KV caches' length or the encoder's.
     """
     if type(value) is DeviceArray:
         dtype, strides, offset, nbytes, room = value._layout
         if runtime_shape and room is None:
-            if strides != dense_strides(value.shape):
-                raise NeedsFixedLength
-            strides, nbytes = (
-                dense_strides(runtime_shape),
-                most(offset + math.prod(runtime_shape)) * dtype.itemsize,
-            )
+            # Otherwise it is a slice of a longer array.
+            if strides == dense_strides(value.shape):
+                strides = dense_strides(runtime_shape)
+            nbytes = most(sum(Tensor(Buffer("", 0), dtype, runtime_shape, strides, offset).extent))
         buffer = Buffer(name, nbytes, device_index=next(counter), is_donated=is_donated)
         return Tensor(buffer, dtype, runtime_shape or value.shape, strides, offset)
     if isinstance(value, np.ndarray):

@@ -6,14 +6,16 @@ from enum import Enum
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from ep_cuda.core.dtypes import STORABLE, Array
 from ep_cuda.core.tensor import dense_strides
 from ep_cuda.device.arrays import ArrayLayout, ArrayStorage, DeviceArray
 from ep_cuda.executor.analysis.analysis import Analysis
-from ep_cuda.executor.io.device_feeds import adopt, check_donations, is_ready
+from ep_cuda.executor.io.device_feeds import adopt, check_donations, ready_storage
 from ep_cuda.executor.io.feeds import convert_feed
-from ep_cuda.executor.io.kv_cache_growth import KVGrowth, copy_rows, grow_kv_caches
+from ep_cuda.executor.io.kv_cache_growth import KVGrowth, Terms, grow_kv_caches
+from ep_cuda.executor.io.loop_detection import LoopDetector
 from ep_cuda.executor.runtime.context import Context
 from ep_cuda.graph.ir.model import Port
 
@@ -38,21 +40,31 @@ def convert_feeds(
         adopted.append(array := adopt(name, fed, context.device, context.stream))
         return array
 
-    values = []
+    values, consumers = [], set[int | None]()
     for port in ports:
         fed = feeds.get(port.name)
-        if type(fed) is DeviceArray and context and is_ready(fed, port.type, context.device):
+        if (
+            type(fed) is DeviceArray
+            and context
+            and (storage := ready_storage(fed, port.type, context.device))
+        ):
+            if storage.shared_rows is not None:  # another thread's export would move the caller's array
+                fed = DeviceArray(fed._storage, fed._layout, fed._shape)  # type: ignore[arg-type]
+            elif storage.consumers:
+                consumers |= storage.consumers
             adopted.append(fed)
         else:
             fed = convert_feed(port, fed, take)
         values.append(fed)
+    if consumers and context:
+        context.stream.follow(consumers)
     return values, bool(adopted)
 
 
 def bind_device_feeds(
     analysis: Analysis, values: list[Any], donated: frozenset[str], context: Context, mode: DonationMode
-) -> KVGrowth | None:
-    """Puts `values` where the program wants them, with room in the donated KV caches for what it appends."""
+) -> None:
+    """Puts `values` where the program wants them."""
     ports = analysis.ports
     if donated:
         check_donations(ports, values, donated)
@@ -64,19 +76,34 @@ def bind_device_feeds(
         for number, keyed in enumerate(analysis.keyed_inputs):
             if not keyed and ports[number].name in donated:
                 values[number] = _stand_in(values[number], context, mode)
-    if not (donated and analysis.kv_caches.appends):
-        return None
 
-    outgrown: list[DeviceArray] = []
+
+def bind_kv_caches(
+    analysis: Analysis,
+    values: list[Any],
+    donated: frozenset[str],
+    staying: frozenset[ir.Value],
+    context: Context,
+    mode: DonationMode,
+    loops: LoopDetector,
+) -> KVGrowth | None:
+    """Makes room in the KV caches among `values` for what the program appends."""
+    is_real, outgrown = mode is DonationMode.REAL, list[DeviceArray]()
+    # A program for many lengths takes memory for the longest.
+    is_in_loop = loops.is_in_loop(analysis.kv_caches, values, is_real) and not context.is_short_of_memory
+    context.is_short_of_memory = False
+    if not (donated or is_in_loop):
+        return None
 
     def enlarge(array: DeviceArray, layout: ArrayLayout) -> DeviceArray:
         if mode is DonationMode.PLAN:
             return DeviceArray(array._live_storage(), layout, array.shape)
         outgrown.append(array)
-        return copy_rows(array, layout, context.arrays.take(layout.nbytes, context.stream), context.stream)
+        return array._copied(context.arrays.take(layout.nbytes, context.stream), layout, context.stream)
 
     try:
-        return grow_kv_caches(analysis.kv_caches, ports, values, donated, enlarge)
+        terms = Terms(donated, staying, is_in_loop, not is_real)
+        return grow_kv_caches(analysis.kv_caches, analysis.ports, values, terms, enlarge)
     finally:
         if outgrown:
             context.stream.synchronize()  # before their memory can go

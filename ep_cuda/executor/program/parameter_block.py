@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ep_cuda.core.dtypes import Array
-from ep_cuda.core.runtime_sizes import RuntimeSize, at
+from ep_cuda.core.runtime_sizes import CACHE_LENGTH, ENCODER_LENGTH, RuntimeSize, at
 from ep_cuda.core.tensor import Buffer, Tensor
 from ep_cuda.device.launch import Launch
 from ep_cuda.executor.program.run import Run
@@ -17,7 +17,7 @@ _Base = Buffer | Place | None
 
 
 class ParameterBlock:
-    """Each word is a base plus an offset, which is looked up by the length of the KV caches."""
+    """Each word is a base plus an offset, which is looked up by the KV caches' length or the encoder's."""
 
     def __init__(self, segment: Segment) -> None:
         self._places = segment.memory.places
@@ -63,18 +63,21 @@ class ParameterBlock:
 
     def tabulate(self, address_of: Callable[[Buffer], int]) -> None:
         offsets: list[int | RuntimeSize] = [offset for _, offset in self._words]
-        positions = max(
-            (len(offset.values) for offset in offsets if isinstance(offset, RuntimeSize)), default=1
-        )
-        self._table = np.empty((positions, len(self._words)), np.int64)
+        counts = {offset.follows: len(offset.values) for offset in offsets if isinstance(offset, RuntimeSize)}
+        # A word is the sum of its entries in the two tables.
+        self._table = np.zeros((counts.get(CACHE_LENGTH, 1), len(offsets)), np.int64)
+        self._encoder_table = np.zeros((counts.get(ENCODER_LENGTH, 0), len(offsets)), np.int64)
         brought = dict.fromkeys(base for base, _ in self._words if isinstance(base, tuple))
         self._fed = [index for slot, index in brought if slot is Slot.CALLER]
         self._results = [index for slot, index in brought if slot is Slot.RESULTS]
         places = [*((Slot.CALLER, i) for i in self._fed), *((Slot.RESULTS, i) for i in self._results)]
         numbers: dict[_Base, int] = {place: number + 1 for number, place in enumerate(places)}
         self._sources = np.array([numbers.get(base, 0) for base, _ in self._words], np.intp)
-        for number, (base, offset) in enumerate(self._words):
-            self._table[:, number] = offset.values if isinstance(offset, RuntimeSize) else offset
+        for number, (offset, (base, _)) in enumerate(zip(offsets, self._words, strict=True)):
+            if isinstance(offset, RuntimeSize):
+                (self._table, self._encoder_table)[offset.follows][:, number] = offset.values
+            else:
+                self._table[:, number] = offset
             if isinstance(base, Buffer):
                 self._table[:, number] += address_of(base)
 
@@ -82,13 +85,15 @@ class ParameterBlock:
         fed = [run.values[index]._storage.address for index in self._fed]
         bases = np.array([0, *fed, *[run.results[index].address for index in self._results]], np.int64)
         np.add(self._table[min(run.position, len(self._table) - 1)], bases[self._sources], out=words)
+        if len(self._encoder_table):
+            words += self._encoder_table[run.encoder_position]
 
     def current(self, tensor: Tensor) -> Tensor:
         """The tensor as the run under way sees it."""
         shape, strides = (
-            tuple(at(n, self.run.position) for n in sizes) for sizes in (tensor.shape, tensor.strides)
+            tuple(at(n, self.run.positions) for n in sizes) for sizes in (tensor.shape, tensor.strides)
         )
-        return Tensor(tensor.buffer, tensor.dtype, shape, strides, at(tensor.offset, self.run.position))
+        return Tensor(tensor.buffer, tensor.dtype, shape, strides, at(tensor.offset, self.run.positions))
 
 
 def address_in(run: Run, place: Place) -> int:

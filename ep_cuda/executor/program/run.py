@@ -17,6 +17,11 @@ class Run:
     # The feeds, and then what the host has yielded at pauses. Buffers name them by their position.
     values: list[Any] = field(default_factory=list)
     position: int = 0  # of the KV caches' length, among those that the program serves
+    encoder_position: int = 0
     results: list[ArrayStorage] = field(default_factory=list)  # for the outputs that stay on the device
     overwritten: set[int] = field(default_factory=set)  # the donated values that launches may have changed
     watcher: Watcher | None = None
+
+    @property
+    def positions(self) -> tuple[int, int]:
+        return self.position, self.encoder_position

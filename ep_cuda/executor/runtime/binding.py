@@ -9,7 +9,7 @@ import numpy as np
 
 from ep_cuda.core.dtypes import Array
 from ep_cuda.core.errors import OutOfMemoryError, VoidCaptureError
-from ep_cuda.core.runtime_sizes import RuntimeSize
+from ep_cuda.core.runtime_sizes import RuntimeSize, most
 from ep_cuda.core.tensor import Buffer, Tensor
 from ep_cuda.device.interface import BoundLaunch, Bytes, Function, Graph, Order, Stream, chain
 from ep_cuda.device.launch import PARAMETER_BLOCK, Launch, bind, launch_all, regions_of
@@ -29,7 +29,7 @@ _DOWNLOAD_SHIFT = 64
 
 def staging_bytes(segment: Segment, params: ParameterBlock) -> int:
     sizes = [buffer.nbytes for buffer in (PARAMETER_BLOCK, *segment.uploads)]
-    sizes += [params.nbytes, _DOWNLOAD_SHIFT, *(tensor.nbytes for tensor in segment.downloads)]
+    sizes += [params.nbytes, _DOWNLOAD_SHIFT, *(most(tensor.nbytes) for tensor in segment.downloads)]
     return sum(map(aligned, sizes)) + QUEUE_DEPTH * aligned(params.nbytes) * can_follow_itself(segment)
 
 
@@ -136,8 +136,10 @@ class Binding:
         staged = {}
         self._cursor += _DOWNLOAD_SHIFT
         for tensor in segment.downloads:
-            part, place = self._take(tensor.nbytes), segment.memory.places[tensor.buffer]
-            staged[tensor] = part.view(tensor.dtype).reshape(tensor.shape)
+            part, place = self._take(most(tensor.nbytes)), segment.memory.places[tensor.buffer]
+            staged[tensor] = part.view(tensor.dtype).reshape(
+                -1 if RuntimeSize in map(type, tensor.shape) else tensor.shape
+            )
             if place[0] in OUTSIDE:
                 self._later_downloads.append((part, place, tensor.extent[0]))
             else:

@@ -36,6 +36,7 @@ class Context:
         self.replays = True
         self.caller_stream: int | None = None
         self.can_start_over = True  # whether the call under way has left the caller's arrays as they were
+        self.is_short_of_memory = False  # from an eviction until the next call has heeded it
         self._has_executed = self._may_have_work = False
         self._backlog: Backlog | None = None  # of the call under way, or else of the last
         self._events: list[Event] = []  # by turn: where a queued run ends and the next begins
@@ -68,6 +69,7 @@ class Context:
         """Free all that a later run can make again: graphs, programs' constants, slots and staging."""
         if self._may_have_work or self._has_backlog:
             self._settle()
+        self.is_short_of_memory = True
         self._bindings.clear()
         self._events = []
         self.arrays.clear()

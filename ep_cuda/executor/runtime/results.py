@@ -1,14 +1,15 @@
 """Turns a segment's results into values that the receiver owns."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ep_cuda.core.dtypes import Array
-from ep_cuda.core.runtime_sizes import RuntimeSize
-from ep_cuda.core.tensor import HostObject, Tensor, TensorSequence, Value
+from ep_cuda.core.runtime_sizes import RuntimeSize, at
+from ep_cuda.core.tensor import HostObject, Tensor, TensorSequence, Value, dense_strides
 from ep_cuda.device.arrays import ArrayLayout, DeviceArray
 from ep_cuda.executor.program.run import Run
 from ep_cuda.executor.program.segments import Segment
@@ -33,6 +34,8 @@ def _reader(value: Value, segment: Segment, staged: Mapping[Tensor, Array]) -> R
         return lambda run: [item(run) for item in items]
     if value in segment.left_on_device:
         return _on_device(value, segment.memory.places[value.buffer], segment.left_on_device[value])
+    if RuntimeSize in map(type, value.shape):
+        return _of_runtime_shape(value, staged.get(value, np.empty(0, value.dtype)))
     if not value.size:
         return lambda run: np.empty(value.shape, value.dtype)
     if (index := value.buffer.host_index) is not None:
@@ -45,21 +48,36 @@ def _reader(value: Value, segment: Segment, staged: Mapping[Tensor, Array]) -> R
     return lambda run: source.copy()
 
 
+def _of_runtime_shape(tensor: Tensor, flat: Array) -> Reader:
+    shape_in = _shape_reader(tensor.shape)
+    return lambda run: np.ndarray(shape_in(run), flat.dtype, flat.view(np.uint8)).copy()
+
+
 def _on_device(tensor: Tensor, place: Place, room: tuple[int, int] | None) -> Reader:
     (slot, index), shape = place, tensor.shape
     layout = ArrayLayout(tensor.dtype, tensor.strides, tensor.offset, tensor.buffer.nbytes, room)
-    if slot is Slot.RESULTS:
-        return lambda run: DeviceArray(run.results[index], layout, shape)
-    if room is None or not isinstance(length := shape[room[0]], RuntimeSize):
+    if RuntimeSize not in map(type, shape):
+        if slot is Slot.RESULTS:
+            return lambda run: DeviceArray(run.results[index], layout, shape)
         return lambda run: DeviceArray(run.values[index]._storage, layout, shape)
-    shapes = _shapes(shape[: room[0]], length, shape[room[0] + 1 :])
-    return lambda run: DeviceArray(run.values[index]._storage, layout, shapes[run.position])
+    shape_in = _shape_reader(shape)
+    if room:
+        return lambda run: DeviceArray(run.values[index]._storage, layout, shape_in(run))
+
+    def read(run: Run) -> DeviceArray:
+        found = shape_in(run)
+        # The rest of the memory holds stale bytes, which an export must not reach.
+        own = ArrayLayout(layout.dtype, dense_strides(found), 0, math.prod(found) * layout.dtype.itemsize)
+        storage = run.results[index] if slot is Slot.RESULTS else run.values[index]._storage
+        return DeviceArray(storage, own, found)
+
+    return read
 
 
-@functools.lru_cache(maxsize=4)
-def _shapes(before: tuple[int, ...], length: RuntimeSize, after: tuple[int, ...]) -> list[tuple[int, ...]]:
-    """One for each length. A model's KV caches are mostly alike, and share the list."""
-    return [(*before, rows, *after) for rows in length.values.tolist()]
+@functools.lru_cache(maxsize=8)  # a model's KV caches are mostly alike
+def _shape_reader(shape: tuple[int, ...]) -> Callable[[Run], tuple[int, ...]]:
+    shape_at = functools.lru_cache(maxsize=1)(lambda positions: tuple([at(n, positions) for n in shape]))
+    return lambda run: shape_at(run.positions)
 
 
 def stand_in(value: Value, element: int) -> Any:
