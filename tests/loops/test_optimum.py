@@ -92,3 +92,17 @@ def test_a_file_that_has_no_first_step_shares_its_first_program(recorded):
         session.run(None, feeds)
         counts.append((programs_of(session), len(recorded.functions)))
     assert len(set(counts)) == 1
+
+
+def test_a_branch_computes_only_the_outputs_that_are_asked_for(recorded):
+    session, launches = ep_cuda.InferenceSession(exports.stored("t5")), []
+    feeds = {port.name: np.empty((2, 2, 0, 8), np.float32) for port in session.get_inputs()} | {
+        "input_ids": np.ones((2, 1), np.int64),
+        "encoder_attention_mask": np.ones((2, 20), np.int64),
+        "encoder_hidden_states": np.zeros((2, 20, 16), np.float32),
+        "use_cache_branch": np.array([False]),
+    }
+    for names in None, ["present.0.encoder.key"]:
+        session.run(names, feeds)
+        launches.append(recorded.calls.pop("launch"))
+    assert launches[0] > 15 and launches[1] <= 2

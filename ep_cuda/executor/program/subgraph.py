@@ -17,10 +17,11 @@ class Subgraph:
         self,
         analysis: Analysis,
         every_task: Sequence[Task],
-        outputs: Sequence[ir.Value],
+        results: Sequence[ir.Value | None],
         unfused: Sequence[Task] | None = None,
     ) -> None:
-        """With `unfused`, the tasks are those that the passes made of these."""
+        """A result that nothing needs is None. With `unfused`, the passes made the tasks of these."""
+        self.results, outputs = results, [value for value in results if value is not None]
         self.analysis, self.unfused, self.is_optimised = analysis, unfused, unfused is not None
         self.outputs, self.tasks = tuple(outputs), _needed(every_task, outputs)
         assumed = () if unfused is None else (*_needed(unfused, outputs), *self.tasks)
@@ -36,11 +37,16 @@ class Subgraph:
             if task.reads_elements:
                 self.last_read |= dict.fromkeys(task.node.reads, position)
             self.awaited[task.node.op_type].update(analysis.awaited(task))
-            for name, body in task.bodies.items():
-                plain = task.unfused.bodies[name] if task.unfused else None
-                self.bodies[task, name] = Subgraph(analysis, body, task.node.bodies[name].outputs, plain)
         for uses in (self.last_use, self.last_read):
             uses |= dict.fromkeys(outputs, len(self.tasks))
+        for task in self.tasks:
+            for name, body in task.bodies.items():
+                wanted: Sequence[ir.Value | None] = task.node.bodies[name].outputs
+                if task.node.op_type == "If":  # a loop's results may be needed by its next iteration
+                    pairs = zip(wanted, task.node.outputs, strict=False)
+                    wanted = [inner if outer in self.last_use else None for inner, outer in pairs]
+                plain = task.unfused.bodies[name] if task.unfused else None
+                self.bodies[task, name] = Subgraph(analysis, body, wanted, plain)
         self.repeats = find_repeats(self.tasks, self.last_use, analysis) if self.is_optimised else {}
         self.computed = [value for task in self.tasks for value in task.node.outputs]
 
@@ -52,7 +58,7 @@ class Subgraph:
 
     @functools.cached_property
     def _plain(self) -> "Subgraph":
-        return Subgraph(self.analysis, self.unfused or (), self.outputs)
+        return Subgraph(self.analysis, self.unfused or (), self.results)
 
     def all_tasks(self) -> Iterator[Task]:
         """Those of its bodies too."""
