@@ -248,6 +248,7 @@ def with_epilogue(gemm: Op, count: int, op: EpilogueOp) -> Op:
         lower=lower_both,
         weight_orders=weight_orders and (lambda call: weight_orders(own(call))),
         takes_epilogue=None,
+        host_inputs=tuple(index for index in gemm.host_inputs if index < count),
         reads=Layout.STRIDED,
         may_inplace=tuple((count + n, 0) for n in range(len(op.operands))),
     ).made_from(gemm, count, op)

@@ -1,5 +1,6 @@
 """GatherBlockQuantized: a Gather that dequantises only what it picks."""
 
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -15,6 +16,7 @@ from ep_cuda.registry.base.step import Step
 from ep_cuda.registry.base.traits import Indices, Traits
 from ep_cuda.registry.gemm.gemv import GEMV_DTYPES
 from ep_cuda.registry.quantization.block_tables import BlockTable, Coding
+from ep_cuda.registry.quantization.weight_tiles import TiledWeights, tile_format
 
 DATA, CHOSEN, SCALES, ZEROS = range(4)
 _CODES = frozenset({UINT8, np.dtype("int4"), np.dtype("uint4")})
@@ -78,6 +80,23 @@ BLOCK_GATHER = Op(
     lower=_lower,
 )
 OPS = [BLOCK_GATHER]
+
+
+def tile_gather(coding: Coding, n: int, k: int) -> Op:
+    """The entry that picks rows of an [N, K] table which is tiled for a GEMM, as a tied embedding is."""
+
+    def lower(step: Step) -> list[Tensor]:
+        out = step.new_output()
+        TiledWeights(tile_format(coding), step.tensor(DATA), n).gather_into(step, out, step.tensor(CHOSEN))
+        return [out]
+
+    return replace(
+        BLOCK_GATHER,
+        result=lambda call: ValueType(coding.dtype),
+        shape=lambda call: [(*call.shape(CHOSEN), k)],
+        lower=lower,
+    ).made_from(coding, n, k)
+
 
 DECLARATIONS = [
     Declaration(

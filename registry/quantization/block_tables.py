@@ -1,7 +1,7 @@
-"""Tensors that are quantised in blocks, and the launches of kernels/quantization/dequantize_blocks.cu."""
+"""Tensors that are quantised in blocks, and the launches of kernels/quantization/gather_blocks.cu."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -20,9 +20,16 @@ from ep_cuda.registry.base.launching import (
     vector_length,
 )
 from ep_cuda.registry.base.step import Step
+from ep_cuda.registry.quantization.packed_codes import unpacked
 
-_SOURCE = "quantization/dequantize_blocks.cu"
+_SOURCE = "quantization/gather_blocks.cu"
 _SHORTEST_BLOCK = 16
+# A pass's note on a node whose weights are constants, checked and in their plain order: their Coding.
+CODING = "coding of weights"
+
+
+def is_legal_block(block: int) -> bool:
+    return block >= _SHORTEST_BLOCK and block.bit_count() == 1
 
 
 class Coding(NamedTuple):
@@ -33,15 +40,18 @@ class Coding(NamedTuple):
     zeros: DType | None
     bits: int
     block: int
+    gguf: str | None = None  # that format instead: the codes are its blocks, which hold their scales
 
     @staticmethod
     def of(call: Call, codes: int) -> "Coding":
         """For an op whose scales and zero points are inputs 2 and 3."""
+        if CODING in call.attributes:
+            return cast(Coding, call.attributes[CODING])
         bits, block = call.attributes["bits"], call.attributes["block_size"]
         allowed = (2, 4, 8) if call.dtype(codes) == UINT8 else (4,)
         call.require(bits in allowed, f"bits is {bits}, and must be one of {list(allowed)}")
-        is_legal = block >= _SHORTEST_BLOCK and block.bit_count() == 1
-        call.require(is_legal, f"block_size is {block}, and must be a power of two from {_SHORTEST_BLOCK} on")
+        complaint = f"block_size is {block}, and must be a power of two from {_SHORTEST_BLOCK} on"
+        call.require(is_legal_block(block), complaint)
         return Coding(call.dtype(2), call.dtype(codes), call.dtype(3) if call.has(3) else None, bits, block)
 
     @property
@@ -58,10 +68,14 @@ class Coding(NamedTuple):
     def zeros_in_row(self, blocks: int) -> int:
         return ceil_div(blocks, self.in_byte) if self.zeros == self.codes else blocks
 
-    def decoded(self, codes: Array, scales: Array, zeros: Array | None, axis: int) -> Array:
-        """The weights in float32, for the CPU provider. The blocks run along `axis`."""
+    def decoded(
+        self, codes: Array, scales: Array, zeros: Array | None, axis: int, groups: Array | None = None
+    ) -> Array:
+        """The weights in float32, for the CPU provider. Blocks run along `axis`, or as `groups` say."""
         numbers = self._unpacked(codes)
         blocks = np.arange(numbers.shape[axis]) // self.block
+        if groups is not None:
+            blocks[: len(groups)] = groups
         if zeros is not None:
             numbers -= (self._unpacked(zeros) if self.zeros == self.codes else zeros).take(blocks, axis)
         elif self.codes == UINT8:
@@ -70,10 +84,7 @@ class Coding(NamedTuple):
         return numbers
 
     def _unpacked(self, codes: Array) -> Array:
-        if self.in_byte > 1:
-            fields = (codes[..., None] >> np.arange(0, 8, self.bits, dtype=UINT8)) & (2**self.bits - 1)
-            codes = fields.reshape(*codes.shape[:-1], codes.shape[-1] * self.in_byte)
-        return codes.astype(FLOAT32)
+        return (unpacked(codes, self.bits) if self.codes == UINT8 else codes).astype(FLOAT32)
 
     @property
     def parameter(self) -> str:
@@ -97,18 +108,9 @@ class BlockTable(NamedTuple):
 
     @property
     def members(self) -> tuple[Argument, ...]:
-        """Those with which a BlockTable and a PackedWeights start."""
+        """Those with which a BlockTable starts."""
         zeros = read(self.zeros) if self.zeros else 0
         return read(self.codes), read(self.scales), zeros, self.blocks, self.coding.block.bit_length() - 1
-
-    def dequantized(self, step: Step) -> Tensor:
-        out = step.new_scratch(self.coding.dtype, self.shape)
-        width = self._width(out.size)
-        kernel = instance(_SOURCE, "dequantize_blocks", self.coding.parameter, width, index_for(out.size))
-        step.launch(
-            kernel, ceil_div(out.size, width * THREADS), THREADS, write(out), out.size, self._argument
-        )
-        return out
 
     def gather_into(self, step: Step, out: Tensor, indices: Tensor, axis: int) -> None:
         slice_size = math.prod(self.shape[axis + 1 :])

@@ -21,7 +21,7 @@ _VECTORS = 2
 
 
 class _Format(NamedTuple):
-    struct: str  # in kernels/quantization/gguf.cu
+    struct: str  # in kernels/quantization/gguf_formats.cuh
     elements: int
     nbytes: int
     codebook: str | None = None
@@ -66,7 +66,7 @@ _SMALL_CODEBOOKS = {
 
 
 @functools.cache
-def _codebook(name: str) -> Tensor:
+def codebook_of(name: str) -> Tensor:
     """The large ones are data of the specification, which come with each onnx that knows the op."""
     if name in _SMALL_CODEBOOKS:
         return Tensor.constant("codebook", np.array(_SMALL_CODEBOOKS[name], np.int8))
@@ -105,7 +105,7 @@ def _lower_unpack(step: Step) -> list[Tensor]:
         THREADS,
         write(out),
         read(step.tensor(0)),
-        read(_codebook(codebook)) if codebook else 0,
+        read(codebook_of(codebook)) if codebook else 0,
         out.size,
     )
     return [out]

@@ -29,7 +29,7 @@ def test_a_gated_mlp_is_one_gemm_if_the_codings_are_alike(check, rows, options, 
     x = random((rows, 96))
     model, (g, u) = graph(x, {"g": (21, {"bias": True}), "u": (21, options)}, "t = Tanh(g) y = Mul(t, u)")
     assert len(gemms(model, x)) == count
-    assert len(launches(model, {"x": x})) == count + (rows > 24)
+    assert len(launches(model, {"x": x})) == count
     check(model, {"x": x}, [(np.tanh(g) * u).astype(np.float32)], rtol=1e-5, atol=1e-5)
 
 
@@ -61,5 +61,5 @@ def test_half_precision_converts_it(check):
     x = random((1, 96))
     model, (y,) = graph(x, {"y": (10, {"zeros": "float", "bias": True})}, "")
     (kernel,) = gemms(model, x, precision="fp16")
-    assert "PackedWeights<__half" in kernel
+    assert "matvec_packed<__half" in kernel
     check(model, {"x": x}, [y.astype(np.float32)], rtol=3e-3, atol=3e-3, precision="fp16")

@@ -30,7 +30,9 @@ def test_ptxas_moves_no_access_above_the_wait(sample, dtype):
     """The emulator sees only the PTX, and ptxas may hoist a load that it takes to be read-only."""
     for kernel in launched_kernels(*sample.build(dtype), cubins=True, precision=sample.precision):
         if uses_pdl(compiled := compile_kernel(kernel, HOPPER, cubin=True)):
-            loads_weights = re.search(r"ld\.global|cp\.async\.c", compiled.ptx.partition("griddepcontrol")[0])
+            # A kernel may first wait only if its weights are no constants.
+            first, *others = compiled.ptx.split("griddepcontrol.wait")[:-1]
+            loads_weights = "ld.global" in first or re.search(r"cp\.async\.c", "".join([first, *others]))
             early = before_the_wait(disassemble(kernel))
             found = early.matching(f"{WRITE}|{READ_ONLY_LOAD if loads_weights else LOAD}")
             assert not [early[n].opcode for n in found], kernel.expression

@@ -35,7 +35,7 @@ def path(request):
 def test_it_gives_onnxruntimes_logits(provider, path):
     session = ep_cuda.InferenceSession(path, provider, precision="fp32", cpu_fallback=False)
     oracle = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    for sizes in ((1, 1, 6), (2, 13, 0)):  # the weights are streamed, and expanded
+    for sizes in ((1, 1, 6), (2, 13, 0)):  # one row, and several
         feeds = exports.SMOLLM2.feeds(*sizes)
         for actual, expected in zip(session.run(None, feeds), oracle.run(None, feeds), strict=True):
             assert np.linalg.norm(actual - expected) <= 1e-4 * np.linalg.norm(expected)
@@ -47,5 +47,5 @@ def test_a_layer_takes_four_packed_products_for_a_token(path, precision):
     report = session.explain(feeds, donate=[name for name in feeds if "past" in name]).to_dict()
     kernels = [launch["kernel"] for launch in report["launches"]]
     assert sum(kernel.startswith("matvec") for kernel in kernels) == 4 * 30 + 1
-    assert sum(kernel.startswith("matvec<PackedWeights") for kernel in kernels) >= 4 * 30
+    assert sum(kernel.startswith("matvec_packed") for kernel in kernels) >= 4 * 30
     assert len(kernels) <= 290

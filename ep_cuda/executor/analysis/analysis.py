@@ -18,7 +18,7 @@ from ep_cuda.graph.analysis.schedule import readers_first, waits_together
 from ep_cuda.graph.ir.editor import Editor
 from ep_cuda.graph.ir.facts import Origin, Role, Task, blaming, is_fixed, with_nested
 from ep_cuda.graph.ir.model import Model, Port
-from ep_cuda.graph.passes.pipeline import run_passes
+from ep_cuda.graph.passes.pipeline import run_passes, run_passes_before_folding
 from ep_cuda.graph.passes.precision.conversion import convert_to_half
 from ep_cuda.providers.interface import DeviceProvider, HostProvider
 
@@ -108,6 +108,7 @@ class Analysis:
 
         kept = (with_optimised_bodies(task) for task in tasks if task.role is not Role.SYMBOLIC)
         editor = Editor(kept, returned, self.facts, inference.infer_new, inference.target)
+        run_passes_before_folding(editor)
         if self.fuses:
             inference.folder.by_kernels(editor, self._run_kernels)
         run_passes(editor, self.fuses)

@@ -48,6 +48,7 @@ class Editor:
         self._readers: dict[ir.Value, dict[Task, None]] = defaultdict(dict)
         self._fixed: set[ir.Value] = set()  # computed on the host, once for each program
         self._computed: set[ir.Value] = set()  # by any task, though it may have gone since
+        self._made: set[ir.Value] = set()  # the constants of passes
         self._postponed: dict[Task, dict[ir.Value | None, ir.Value]] = defaultdict(dict)
         for position, task in enumerate(tasks):
             self._insert(replace(task), position)
@@ -110,7 +111,15 @@ class Editor:
         release_pages(array.nbytes)
         value = ir.Value(name=name)
         self.facts[value] = Fact(ValueType(array.dtype), Origin.CONSTANTS, array.shape, array, order)
+        self._made.add(value)
         return value
+
+    def discard(self, values: Iterable[ir.Value | None]) -> None:
+        """Free those that are constants of a pass and have no reader left. No pass may use them again."""
+        for value in self._made.intersection(values):
+            if not self._is_needed(value):
+                self._made.remove(value)
+                del self.facts[value]
 
     def sizes(self, shape: Shape) -> ir.Value:
         """A list of sizes, such as the target of a Reshape."""

@@ -11,7 +11,8 @@ from ep_cuda.graph.passes.fusion.regions import fuse_regions
 from ep_cuda.graph.passes.fusion.rotary import fuse_rope
 from ep_cuda.graph.passes.layout.concat_parts import place_concat_parts
 from ep_cuda.graph.passes.layout.image_layouts import choose_image_layouts
-from ep_cuda.graph.passes.layout.packed_tables import pack_tables
+from ep_cuda.graph.passes.layout.packed_tables import pack_tables, tile_weights
+from ep_cuda.graph.passes.layout.packed_weights import keep_weights_packed
 from ep_cuda.graph.passes.layout.stems import fuse_stems
 from ep_cuda.graph.passes.layout.weight_layouts import lay_out_weights
 from ep_cuda.graph.passes.rewriting import Pass
@@ -46,7 +47,13 @@ _FUSING: tuple[Pass, ...] = (
     fuse_attention_transpose,
     place_concat_parts,
 )
-_ALWAYS: tuple[Pass, ...] = (pack_tables, lay_out_weights)
+_ALWAYS: tuple[Pass, ...] = (pack_tables, tile_weights, lay_out_weights)
+
+
+def run_passes_before_folding(editor: Editor) -> None:
+    """Constant folding would expand the weights that this keeps packed."""
+    keep_weights_packed(editor)
+    editor.tidy()
 
 
 def run_passes(editor: Editor, fuse: bool) -> None:

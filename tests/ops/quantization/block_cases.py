@@ -3,6 +3,8 @@
 import numpy as np
 import onnxruntime
 
+from ep_cuda.device.recording import RecordingDevice
+from tests.harness import session_on
 from tests.models import random
 
 
@@ -13,7 +15,9 @@ def packed(codes, bits):
     return sum(padded[..., n::in_byte] << n * bits for n in range(in_byte)).astype(np.uint8)
 
 
-def layer(name, source, k, columns, *, bits=4, block=32, zeros="packed", bias=False, dtype="float32"):
+def layer(
+    name, source, k, columns, *, bits=4, block=32, zeros="packed", bias=False, dtype="float32", groups=None
+):
     """A MatMulNBits whose result is `name`: its text, its constants, and the function that it computes."""
     seed, blocks = sum(name.encode()), -(-k // block)
     codes = random((columns, blocks, block), "uint8", seed) >> 8 - bits
@@ -28,17 +32,25 @@ def layer(name, source, k, columns, *, bits=4, block=32, zeros="packed", bias=Fa
         "codes": packed(codes, bits),
         "scales": scales,
         "zeros": {"packed": lambda: packed(points, bits), "float": lambda: points}.get(zeros, lambda: None)(),
-        "groups": None,
+        "groups": groups,
         "bias": addend if bias else None,
     }
     names = ", ".join("" if value is None else f"{name}_{key}" for key, value in inputs.items()).rstrip(", ")
     attributes = f"K = {k}, N = {columns}, bits = {bits}, block_size = {block}"
-    weights = (codes - points.astype(float)[..., None]) * scales.astype(float)[..., None]
+    own = np.arange(k) // block if groups is None else groups[:k]
+    weights = (codes.reshape(columns, -1)[:, :k] - points.astype(float)[:, own]) * scales.astype(float)[
+        :, own
+    ]
     return (
         f"{name} = com.microsoft.MatMulNBits <{attributes}> ({source}, {names}) ",
         {f"{name}_{key}": value for key, value in inputs.items() if value is not None},
-        lambda x: x.astype(float) @ weights.reshape(columns, -1)[:, :k].T + addend.astype(float),
+        lambda x: x.astype(float) @ weights.T + addend.astype(float),
     )
+
+
+def planned(model, feeds, **options):
+    """The report of a run on an H100."""
+    return session_on(RecordingDevice(), model, cpu_fallback=False, **options).explain(feeds).to_dict()
 
 
 def oracle(model, feeds):

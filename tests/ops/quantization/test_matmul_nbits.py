@@ -1,16 +1,20 @@
 """MatMulNBits, against its definition and onnxruntime."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import ep_cuda
+from ep_cuda.device.emulator import EmulatorDevice
 from ep_cuda.device.recording import RecordingDevice
+from ep_cuda.registry.quantization import packed_gemm
 from tests.harness import assert_same, check_with_the_cpu, launches, session_on
 from tests.models import Sample, build, random
-from tests.ops.quantization.block_cases import layer, oracle
+from tests.ops.quantization.block_cases import layer, oracle, packed, planned
 
 TOLERANCES = {"float32": 1e-5, "float16": 3e-3, "bfloat16": 3e-2}
-GEMV, EXPANDED = ["matvec"], ["dequantize_blocks", "matmul"]
+GEMV, GEMM = ["matvec_packed"], ["matmul_packed"]
 
 
 def case(shape, columns, **options):
@@ -36,24 +40,92 @@ def assert_right(check, shape, columns, **options):
         ((200,), 7, {"block": 16, "bias": True}, GEMV),
         ((1, 3000), 5, {"bits": 8, "block": 128}, GEMV),
         ((1, 80), 33, {"bits": 2, "block": 16}, GEMV),
-        ((2, 3, 168), 37, {"block": 64, "zeros": "float"}, GEMV),
-        ((19, 168), 1100, {"block": 256, "zeros": "float"}, GEMV),
-        ((1, 101), 9, {"bias": True}, ["dequantize_blocks", "matmul_thin"]),
-        ((2, 20, 104), 45, {"bits": 8, "zeros": None}, EXPANDED),
-        ((40, 104), 45, {"block": 16, "zeros": "float"}, EXPANDED),
+        ((2, 3, 168), 37, {"block": 64, "zeros": "float"}, GEMM),
+        ((19, 168), 1100, {"block": 256, "zeros": "float"}, GEMM),
+        ((1, 101), 9, {"bias": True}, ["matmul_align", *GEMV]),
+        ((2, 20, 104), 45, {"bits": 8, "zeros": None}, GEMM),
     ],
     ids=str,
 )
 def test_float32_agrees_with_onnxruntime(check, shape, columns, options, kernels):
     model, feeds, expected = case(shape, columns, **options)
-    assert templates(model, feeds) == kernels
+    assert templates(model, feeds, precision="fp32") == kernels
     assert_same(oracle(model, feeds), [expected], 1e-5, 1e-5)
     assert_right(check, shape, columns, **options)
 
 
-@pytest.mark.parametrize(("dtype", "rows"), [("float16", 1), ("float16", 40), ("bfloat16", 3)])
-def test_halves(check, dtype, rows):
-    assert_right(check, (rows, 200), 45, dtype=dtype, bias=True)
+@pytest.mark.parametrize(
+    ("shape", "columns", "options", "tile"),
+    [
+        ((1, 2120), 45, {"bias": True}, "matvec_packed"),
+        ((1, 200), 45, {"dtype": "bfloat16", "bits": 8}, "matvec_packed"),
+        ((3, 1096), 45, {"dtype": "bfloat16", "bias": True}, "16, BY_MMA"),
+        ((40, 712), 140, {"block": 128, "zeros": "float"}, "PackedTile"),
+    ],
+    ids=str,
+)
+def test_halves(check, shape, columns, options, tile):
+    options = {"dtype": "float16"} | options
+    (kernel,) = launches(*case(shape, columns, **options)[:2])
+    assert tile in kernel
+    assert_right(check, shape, columns, **options)
+
+
+def only_tiles_of(monkeypatch, rows):
+    """Or else the largest that the card has."""
+    usual = packed_gemm.packed_tiles
+    monkeypatch.setattr(
+        packed_gemm, "packed_tiles", lambda *key: tuple(t for t in usual(*key) if t.rows <= rows)[-1:]
+    )
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype"),
+    [
+        (256, "float16"),
+        (64, "float32"),
+        *(
+            pytest.param(*each, marks=pytest.mark.full)
+            for each in [(128, "bfloat16"), (64, "float16"), (16, "float32")]
+        ),
+    ],
+)
+def test_each_tile(check, monkeypatch, rows, dtype):
+    only_tiles_of(monkeypatch, rows)
+    model, feeds, expected = case((rows + 9, 584), 140, dtype=dtype, zeros=None)
+    (kernel,) = launches(model, feeds)
+    assert f"PackedTile<{rows}, BY_{'MMA' if dtype == 'float32' else 'WGMMA'}" in kernel
+    tolerance = TOLERANCES["float16" if dtype == "float32" else dtype]  # TF32 has its digits
+    check(model, feeds, [expected], rtol=tolerance, atol=tolerance, precision="tf32")
+
+
+def test_a_block_takes_several_strips_for_one_row(check):
+    assert_right(check, (1, 328), 4500, dtype="float16", zeros=None)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "rows", "dtype", "name"),
+    [
+        (75, 1, "float16", "matvec_packed"),
+        *(
+            pytest.param(*each, marks=pytest.mark.full)
+            for each in [
+                (80, 128, "bfloat16", "128, BY_MMA"),
+                (120, 64, "float16", "64, BY_MMA"),
+                (75, 64, "float16", "64, BY_MMA"),
+                (75, 1, "bfloat16", "matvec_packed"),
+                (75, 9, "bfloat16", "8, BY_FMA"),
+            ]
+        ),
+    ],
+)
+def test_other_cards(monkeypatch, architecture, rows, dtype, name):
+    only_tiles_of(monkeypatch, rows)
+    model, feeds, expected = case((rows, 584), 140, dtype=dtype)
+    session = session_on(EmulatorDevice(architecture=architecture, check=True), model, cpu_fallback=False)
+    (launch,) = session.explain(feeds).to_dict()["launches"]
+    assert name in launch["kernel"]
+    assert_same(session.run(None, feeds), [expected], TOLERANCES[dtype], TOLERANCES[dtype])
 
 
 @pytest.mark.full
@@ -64,6 +136,78 @@ def test_halves(check, dtype, rows):
 )
 def test_other_codings(check, rows, dtype, block, bits, zeros):
     assert_right(check, (rows, 328), 13, dtype=dtype, block=block, bits=bits, zeros=zeros)
+
+
+def scattered(k, block, is_even=True):
+    rng = np.random.default_rng(0)
+    return (rng.permutation(k) // block if is_even else rng.integers(1, k // block, k)).astype(np.int32)
+
+
+@pytest.mark.parametrize(
+    ("groups", "zeros", "launched"),
+    [
+        (np.arange(200, dtype=np.int32) // 32, None, 1),
+        (scattered(200, 32), "packed", 2),
+        (scattered(200, 32, False), "float", 4),
+    ],
+    ids=["in order", "act-order", "uneven"],
+)
+@pytest.mark.parametrize("is_fed", [False, True])
+def test_g_idx(check, groups, zeros, launched, is_fed):
+    nodes, weights, compute = layer("y", "x", 200, 20, zeros=zeros, groups=groups)
+    feeds = {"x": random((1, 200))} | ({"y_groups": weights.pop("y_groups")} if is_fed else {})
+    model, expected = build(nodes, feeds, constants=weights), compute(feeds["x"]).astype(np.float32)
+    if zeros != "packed":  # beside g_idx, onnxruntime's kernel for the CPU ignores those
+        assert_same(oracle(model, feeds), [expected], 1e-5, 1e-5)
+    assert len(launches(model, feeds)) <= launched + is_fed
+    check_with_the_cpu(check, model, feeds, [expected], rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("bits", "layout", "is_fed"), [(4, 1, False), (4, 2, False), (8, 1, False), (8, 2, False), (4, 1, True)]
+)
+def test_prepacked_weights(check, bits, layout, is_fed):
+    """As prepack.py had onnxruntime pack them."""
+    recorded = np.load(Path(__file__).with_name("prepacked.npz"))
+    codes, scales = recorded["codes"] >> 8 - bits, random((16, 2)) / 2**bits
+    weights = (codes.reshape(16, 2, 64) - 2.0 ** (bits - 1)) * scales[..., None]
+    constants = {"b": recorded[f"bits_{bits}_layout_{layout}"].reshape(16, 2, -1), "scales": scales}
+    assert not np.array_equal(constants["b"].ravel(), packed(codes, bits).ravel())
+    feeds = {"x": random((1, 128))} | ({"b": constants.pop("b")} if is_fed else {})
+    attributes = f"K = 128, N = 16, bits = {bits}, block_size = 64, weight_prepacked = {layout}"
+    model = build(f"y = com.microsoft.MatMulNBits <{attributes}> (x, b, scales)", feeds, constants=constants)
+    expected = (feeds["x"] @ weights.reshape(16, -1).T).astype(np.float32)
+    check_with_the_cpu(check, model, feeds, [expected], rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("bits", "block", "zeros", "dtype"),
+    [
+        (2, 16, "packed", "float16"),
+        (8, 16, "packed", "float32"),
+        (4, 256, "float", "bfloat16"),
+        (8, 128, None, "float16"),
+    ],
+)
+def test_fed_weights_give_the_bits_of_constant_ones(provider, bits, block, zeros, dtype):
+    nodes, weights, _ = layer("y", "x", 328, 21, bits=bits, block=block, zeros=zeros, dtype=dtype)
+    rows = {"x": random((1, 328), dtype)}
+    fed = ep_cuda.InferenceSession(build(nodes, rows | weights), provider).run(None, rows | weights)
+    assert_same(
+        fed, ep_cuda.InferenceSession(build(nodes, rows, constants=weights), provider).run(None, rows)
+    )
+
+
+@pytest.mark.parametrize("zeros", [None, "packed", "float"])
+@pytest.mark.parametrize("block", [16, 32, 64, 128, 256])
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_weights_keep_their_size_and_nothing_is_expanded(bits, block, zeros):
+    nodes, constants, _ = layer("y", "x", 1024, 256, bits=bits, block=block, zeros=zeros, dtype="float16")
+    feeds = {"x": np.zeros((2048, 1024), np.float16)}
+    report = planned(build(nodes, feeds, constants=constants), feeds)
+    assert report["weight_bytes"] <= 1.1 * sum(x.nbytes for x in constants.values())
+    assert len(report["launches"]) == 1
 
 
 def test_no_rows(check):
@@ -87,7 +231,7 @@ def test_nothing_is_compiled_after_loading():
     device = RecordingDevice()
     session = session_on(device, model)
     loaded = set(device.functions)
-    for rows in (1, 2, 24, 25, 300, 5000):
+    for rows in (1, 2, 16, 17, 300, 5000):
         session.run(None, {"x": random((rows, 128), "float16")})
     assert set(device.functions) == loaded
 
@@ -95,8 +239,10 @@ def test_nothing_is_compiled_after_loading():
 @pytest.mark.parametrize(
     ("old", "new", "complaint"),
     [
-        ("y_zeros", "y_zeros, groups", "g_idx"),
-        ("<", "<weight_prepacked = 1, ", "weight_prepacked"),
+        ("y_zeros", "y_zeros, groups", "g_idx names a block"),
+        ("y_zeros", "y_zeros, short", "g_idx has shape"),
+        ("<", "<weight_prepacked = 1, ", "weight_prepacked needs multiples"),
+        ("<", "<weight_prepacked = 3, ", "weight_prepacked"),
         ("bits = 4", "bits = 3", "bits is 3"),
         ("block_size = 32", "block_size = 24", "block_size is 24"),
         ("block_size = 32", "block_size = 16", "B has shape"),
@@ -108,7 +254,7 @@ def test_nothing_is_compiled_after_loading():
 )
 def test_what_is_refused_at_load(old, new, complaint):
     nodes, constants, _ = layer("y", "x", 64, 9)
-    constants |= {"groups": np.zeros(64, np.int32), "few": random((3,))}
+    constants |= {"groups": np.full(64, 2, np.int32), "short": np.zeros(9, np.int32), "few": random((3,))}
     feeds = {"x": random((1, 64))}
     model = build(nodes.replace(old, new), feeds, constants=constants)
     with pytest.raises(ep_cuda.Error, match=complaint):
@@ -117,15 +263,18 @@ def test_what_is_refused_at_load(old, new, complaint):
         ep_cuda.InferenceSession(model, "cpu").run(None, feeds)
 
 
-def sample(rows, dtype, **limits):
-    nodes, constants, _ = layer("y", "x", 1024, 576, dtype=dtype)
-    return Sample(nodes, {"x": (rows, 1024)}, constants, dtypes=(dtype,), **limits)
+def sample(rows, k, columns, dtype, is_fed=False, precision="tf32", **limits):
+    nodes, weights, _ = layer("y", "x", k, columns, dtype=dtype)
+    inputs = {"x": (rows, k)} | ({"y_codes": weights.pop("y_codes")} if is_fed else {})
+    return Sample(nodes, inputs, weights, dtypes=(dtype,), precision=precision, **limits)
 
 
-# A lane needs 64 or 128 bytes of each row, so it takes the halves of a sector from the cache one by one.
 SAMPLES = [
-    sample(1, "float16", sectors=1.5),
-    sample(1, "float32", sectors=1.65),
-    sample(8, "float16", sectors=1.9),
-    sample(32, "float16", wide=0.85),
+    sample(1, 2048, 576, "float16"),
+    # Weights that are fed are tiled in each run, code by code.
+    sample(1, 1024, 576, "float32", is_fed=True, sectors=3.5, wide=0.25),
+    sample(2, 1024, 576, "float32", precision="fp32"),
+    sample(8, 1024, 576, "float16"),
+    # A lane stores four results, which for so short a K are much of the traffic.
+    sample(512, 128, 1280, "float16", wide=0.55),
 ]

@@ -10,7 +10,6 @@ from ep_cuda.core.dtypes import FLOATS, Array, DType
 from ep_cuda.graph.ir.editor import Editor
 from ep_cuda.graph.ir.facts import Task
 from ep_cuda.graph.passes.fusion.regions import Region, RegionBuilder, region_of
-from ep_cuda.registry.base.declaration import MICROSOFT
 from ep_cuda.registry.base.formula import Functor
 from ep_cuda.registry.gemm.choice import JOINED_COLUMNS
 from ep_cuda.registry.quantization.block_tables import Coding
@@ -77,19 +76,19 @@ def linear_of(editor: Editor, task: Task | None) -> Linear | None:
     """The GEMM alone, with its own bias."""
     if not (task and task.shapes and editor.is_on_device(task)):
         return None
-    if (task.node.domain, task.node.op_type) == (MICROSOFT, "MatMulNBits"):
+    if task.op is MATMUL_NBITS:
         return _quantised(editor, task)
     return _plain(editor, task) if editor.is_op(task, "MatMul", "Gemm") else None
 
 
 def _quantised(editor: Editor, task: Task) -> Linear | None:
-    source, codes, scales, zeros, _, bias = (*task.node.inputs, None, None, None)[:6]
+    source, codes, scales, zeros, _, bias = (*task.node.inputs, *[None] * 4)[:6]
     found = [editor.array(value) for value in (codes, scales, zeros, bias) if value]
     arrays = [array for array in found if array is not None and array.size]
     if source is None or len(arrays) < len(found):
         return None
     steps = {"Add": arrays.pop().ravel()} if bias else {}
-    tables = [arrays[0], *(array.reshape(len(arrays[0]), -1) for array in arrays[1:])]
+    tables = [array.reshape(len(arrays[0]), -1) for array in arrays]
     coding = Coding.of(editor.call(task), 1)
     k, key = task.node.attributes["K"], (codes, scales, zeros, coding)
     return Linear(task, source, task.node.outputs[0], tables, coding.dtype, k, key, coding, steps)

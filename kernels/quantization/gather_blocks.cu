@@ -1,4 +1,4 @@
-// Expands a tensor that is quantised in blocks along one axis: all of it, or the slices that indices pick.
+// Dequantises the slices that indices pick from a tensor that is quantised in blocks along one axis.
 #include "base/narrow.cuh"
 #include "quantization/packed_codes.cuh"
 #include "base/views.cuh"
@@ -40,14 +40,6 @@ struct BlockTable {
     return values;
   }
 };
-
-template <class Table, int N, class Index>
-__global__ void __launch_bounds__(256, 4)
-    dequantize_blocks(Pointer<typename Table::Value> out, Size count, const __grid_constant__ Table table) {
-  const Index element = (Index(blockIdx.x) * 256 + threadIdx.x) * N;
-  wait_for_predecessors();
-  if (element < count()) store_aligned(out() + element, table.template load<N>(element));
-}
 
 // The output is (outer, index, slice), and the table (outer, choices, slice).
 template <class Table, int N, class Index, class Chosen>

@@ -1,0 +1,219 @@
+// Quantised weights in the order in which a warp multiplies them. registry/quantization/weight_tiles.py lays them out.
+//
+// A strip is 16 columns, and its tiles follow each other along K. A tile is TILE_BYTES that hold all that is needed for
+// TILE_K of K, so weights travel as one stream of 16-byte chunks whatever their format. A warp decodes a `Part` of a
+// tile, 64 of K, at a time. As in the A operand of an mma, with g = lane / 4 and t = lane % 4, a lane's pair (h, j) is
+// the weights of column g + 8 h at 8 j + 2 t and the next along K. A Part has:
+//   unscaled(h, j), scale(h, j)   whose product is the pair, in float. RUN pairs in a row share their scale.
+//   pair<T>(h, j)                 if HAS_PAIRS<T>: the same, rounded to T and in a word
+#pragma once
+#include "arch/mma.cuh"
+#include "quantization/gguf_formats.cuh"
+#include "quantization/half_pairs.cuh"
+#include "quantization/packed_codes.cuh"
+
+constexpr int STRIP = 16, PART_K = 64, PAIRS_IN_PART = 8;
+
+struct TiledWeights {
+  Pointer<const u8> tiles;
+  Size strip_bytes;
+  Pointer<const i8> codebook;
+  Size is_constant;  // then it may be read while the launches before still run
+};
+
+// weight = (code - zero point) * scale, with one of each for BLOCK of K. A tile holds:
+//   codes   for each part and lane, its words of column g and then of g + 8. The halves of a word hold the halves of
+//           FIELDS pairs, so one mask takes out a pair. With 8 bits, the two columns are 512 bytes apart.
+//   scales  for each g and block, those of the two columns
+//   zeros   floats as the scales are. Codes, for each g, as the pairs (0, block) are, with the columns as halves.
+template <int BITS, int BLOCK, class Scale, ZeroPoint ZERO>
+struct BlockCodes {
+  static constexpr int TILE_K = BLOCK > PART_K ? BLOCK : PART_K, BLOCKS = TILE_K / BLOCK;
+  static constexpr int FIELDS = 16 / BITS, ZERO_WORDS = (BLOCKS + FIELDS - 1) / FIELDS, MIDDLE = 1 << (BITS - 1);
+  static constexpr int PART_BYTES = STRIP * PART_K * BITS / 8, SCALE_BYTES = STRIP * BLOCKS * sizeof(Scale);
+  static constexpr int SCALES = TILE_K / PART_K * PART_BYTES, ZEROS = SCALES + SCALE_BYTES;
+  static constexpr int TILE_BYTES = ZEROS + (ZERO == FLOAT_ZERO ? SCALE_BYTES : ZERO == CODED_ZERO ? 32 * ZERO_WORDS : 0);
+
+  struct Part {
+    static constexpr int RUN = PAIRS_IN_PART / BLOCKS;
+    template <class T> static constexpr bool HAS_PAIRS = is_same<T, Scale>;
+
+    using Factors = Vector<u32, BLOCKS * sizeof(Scale) / 2>;
+
+    Vector<u32, BITS> codes;
+    Factors scales;
+    Choose<ZERO == FLOAT_ZERO, Factors, Vector<u32, ZERO_WORDS>> zeros;
+
+    DEVICE Part() {}
+
+    DEVICE Part(const u8* tile, u32 part, const i8*) {
+      constexpr int TOGETHER = BITS < 4 ? BITS : 4;
+      const u32 lane = threadIdx.x % 32;
+      Vector<u32, TOGETHER> pieces[BITS / TOGETHER];
+#pragma unroll
+      for (int n = 0; n < BITS / TOGETHER; ++n) load(pieces[n], tile + part * PART_BYTES + n * 512, lane);
+      memcpy(&codes, pieces, sizeof(codes));
+      load(scales, tile + SCALES, lane / 4);
+      if constexpr (ZERO != IMPLIED_ZERO) load(zeros, tile + ZEROS, lane / 4);
+    }
+
+    DEVICE float scale(int h, int j) const { return factor(scales, h, j); }
+
+    DEVICE float2 unscaled(int h, int j) const {
+      const float2 both = widen_float16_pair(centred<__half>(h, j));
+      if constexpr (ZERO == FLOAT_ZERO) return {both.x + beyond_zero(h, j), both.y + beyond_zero(h, j)};
+      else return both;
+    }
+
+    template <class T>
+    DEVICE u32 pair(int h, int j) const {
+      using P = Pairs<T>;
+      const u32 factors = P::twice(scales.at[j / RUN], h);
+      if constexpr (ZERO == FLOAT_ZERO) {
+        const u32 offsets = P::rounded(beyond_zero(0, j) * scale(0, j), beyond_zero(1, j) * scale(1, j));
+        return P::fma(centred<T>(h, j), factors, P::twice(offsets, h));
+      } else {
+        return P::multiply(centred<T>(h, j), factors);
+      }
+    }
+
+   private:
+    template <int N>
+    static DEVICE void load(Vector<u32, N>& words, const u8* all, u32 index) {
+      words = load_aligned<N, SHARED>(reinterpret_cast<const u32*>(all) + index * N);
+    }
+
+    static DEVICE float factor(const Factors& words, int h, int j) {
+      Vector<Scale, 2 * BLOCKS> factors;
+      memcpy(&factors, &words, sizeof(factors));
+      return widen(factors.at[j / RUN * 2 + h]);
+    }
+
+    DEVICE float beyond_zero(int h, int j) const { return MIDDLE - factor(zeros, h, j); }
+
+    // A pair of codes, each plus `bias`. They become numbers without a conversion: they stay where they are in the
+    // mantissa, under the exponent that makes their lowest bit worth one.
+    struct Biased {
+      u32 pair;
+      int bias;
+    };
+
+    template <class T>
+    static DEVICE Biased field(u32 word, int index) {
+      using P = Pairs<T>;
+      const int bit = index % FIELDS * BITS, shift = bit % (P::IS_BFLOAT ? 4 : 8), bias = 1 << (P::MANTISSA - shift);
+      word >>= bit - shift;
+      // The eighth bit does not fit the mantissa. It lands in the exponent of a second number instead.
+      if constexpr (BITS > P::MANTISSA)
+        return {P::add(masked_into(word, 0x7f007f, P::whole(128)), masked_into(word, 0x800080, P::whole(-256))), -MIDDLE};
+      else return {masked_into(word, ((1 << BITS) - 1 << shift) * 0x10001, P::whole(bias)), bias};
+    }
+
+    // Exactly the codes less their coded zero point, or else less the MIDDLE.
+    template <class T>
+    DEVICE u32 centred(int h, int j) const {
+      using P = Pairs<T>;
+      const Biased code = field<T>(codes.at[h * BITS / 2 + j / FIELDS], j);
+      if constexpr (ZERO == CODED_ZERO) {
+        const Biased zero = field<T>(zeros.at[j / RUN / FIELDS], j / RUN);
+        return P::add(code.pair, P::twice(P::fma(zero.pair, P::whole(-1), P::whole(zero.bias - code.bias)), h));
+      } else {
+        return code.bias == -MIDDLE ? code.pair : P::add(code.pair, P::whole(-code.bias - MIDDLE));
+      }
+    }
+  };
+};
+
+// A tile holds the blocks of each column in turn, as the file has them.
+template <class Format, int ELEMENTS, int BYTES>
+struct GgufBlocks {
+  static constexpr int TILE_K = ELEMENTS > PART_K ? ELEMENTS : PART_K, COLUMN_BYTES = TILE_K / ELEMENTS * BYTES;
+  static constexpr int TILE_BYTES = STRIP * COLUMN_BYTES;
+
+  struct Part {
+    static constexpr int RUN = PAIRS_IN_PART;
+    template <class T> static constexpr bool HAS_PAIRS = false;
+
+    Block column;
+    u32 first;
+
+    DEVICE Part() {}
+
+    DEVICE Part(const u8* tile, u32 part, const i8* codebook)
+        : column{tile + threadIdx.x % 32 / 4 * COLUMN_BYTES, codebook}, first(part * PART_K + threadIdx.x % 4 * 2) {}
+
+    DEVICE float scale(int, int) const { return 1; }
+
+    DEVICE float2 unscaled(int h, int j) const {
+      const Block block{column.bytes + 8 * h * COLUMN_BYTES + 8 * j / ELEMENTS * BYTES, column.codebook};
+      return {Format::value(block, Element(first, 8 * j % ELEMENTS)), Format::value(block, Element(first, 8 * j % ELEMENTS + 1))};
+    }
+  };
+};
+
+// Part `number` of those from the start of a tile on.
+template <class Format>
+DEVICE typename Format::Part part_at(const u8* tiles, u32 number, const i8* codebook) {
+  constexpr u32 PARTS = Format::TILE_K / PART_K;
+  return {tiles + number / PARTS * Format::TILE_BYTES, number % PARTS, codebook};
+}
+
+template <class Part>
+DEVICE float2 weights_of(const Part& part, int h, int j) {
+  const float2 both = part.unscaled(h, j);
+  return {both.x * part.scale(h, j), both.y * part.scale(h, j)};
+}
+
+// The A operand of an mma for 16 of K, from 16 * step on.
+template <class T, class Part>
+DEVICE void fragment_of(u32 (&a)[4], const Part& part, int step) {
+#pragma unroll
+  for (int n = 0; n < 4; ++n) {
+    if constexpr (Part::template HAS_PAIRS<T>) {
+      a[n] = part.template pair<T>(n % 2, 2 * step + n / 2);
+    } else {
+      const float2 both = weights_of(part, n % 2, 2 * step + n / 2);
+      a[n] = Pairs<T>::rounded(both.x, both.y);
+    }
+  }
+}
+
+// On the CUDA cores, the four lanes of a column each hold a share of its sum.
+DEVICE float sum_over_quad(float x) {
+  x += __shfl_xor_sync(~0u, x, 1);
+  return x + __shfl_xor_sync(~0u, x, 2);
+}
+
+struct ChunkCopy {
+  Chunk source;
+  u8* target;  // in shared memory
+  bool exists = true;
+};
+
+// Starts this thread's copies. Before sm_80 they pass through registers, and are complete on return.
+template <int COUNT, class CopyOf>
+DEVICE void copy_chunks(CopyOf copy_of) {
+  uint4 held[COUNT];
+#pragma unroll
+  for (int n = 0; n < COUNT; ++n) {
+    const ChunkCopy copy = copy_of(n);
+    if constexpr (!HAS_CP_ASYNC) held[n] = Chunk{copy.source.address, copy.exists && copy.source.is_inside}.load();
+    else if (copy.exists) copy.source.cp_async(shared_address(copy.target));
+  }
+  if constexpr (!HAS_CP_ASYNC) {
+#pragma unroll
+    for (int n = 0; n < COUNT; ++n)
+      if (copy_of(n).exists) *reinterpret_cast<uint4*>(copy_of(n).target) = held[n];
+  }
+}
+
+// LANES threads copy BYTES. `source`, `target` and `left` count from this thread's first chunk, and what lies beyond
+// `left` becomes zeros, which every format decodes to finite weights.
+template <int BYTES, int LANES>
+DEVICE void copy_tiles(u8* target, const u8* source, i32 left) {
+  constexpr int APART = 16 * LANES;
+  copy_chunks<(BYTES + APART - 1) / APART>([&](int n) {
+    const bool exists = (n + 1) * APART <= BYTES || threadIdx.x % LANES * 16 < BYTES % APART;
+    return ChunkCopy{{source + n * APART, n * APART < left}, target + n * APART, exists};
+  });
+}

@@ -1,0 +1,48 @@
+"""Codes narrower than a byte, which are packed along the last axis from the low bits up."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from ep_cuda.core.dtypes import UINT8, Array
+
+# So that a piece's temporaries stay in a core's cache.
+_PIECE_BYTES = 256 << 10
+_MOST_THREADS = 16
+
+
+def unpacked(codes: Array, bits: int) -> Array:
+    """A byte for each."""
+    if bits == 8:
+        return codes
+    fields = np.empty((*codes.shape[:-1], codes.shape[-1] * 8 // bits), UINT8)
+    for n in range(8 // bits):
+        fields[..., n :: 8 // bits] = codes >> n * bits & 2**bits - 1
+    return fields
+
+
+def packed(fields: Array, bits: int) -> Array:
+    """The last byte is filled with zeros."""
+    codes: Array = fields[..., :: 8 // bits].copy()
+    for n in range(1, 8 // bits):
+        further = fields[..., n :: 8 // bits]
+        codes[..., : further.shape[-1]] |= further << n * bits
+    return codes
+
+
+def in_pairs(codes: Array) -> Array:
+    """int4 or uint4, two in a byte. Signed ones are shifted up by 8."""
+    return packed((codes.view(UINT8) & 15) ^ (8 if codes.dtype.name == "int4" else 0), 4)
+
+
+def by_rows(fill: Callable[[slice], None], target: Array) -> None:
+    """Has it fill the first axis piece by piece, on several cores: a model has billions of codes."""
+    step = max(_PIECE_BYTES * len(target) // max(target.nbytes, 1), 1)
+    pieces = [slice(start, start + step) for start in range(0, len(target), step)]
+    if len(pieces) < 2:
+        fill(slice(0, len(target)))
+        return
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        list(pool.map(fill, pieces))
