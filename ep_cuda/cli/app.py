@@ -11,6 +11,7 @@ import typer
 import ep_cuda
 from ep_cuda.cli.bench.command import bench
 from ep_cuda.cli.cache import command as cache
+from ep_cuda.cli.chat import chat
 from ep_cuda.cli.common.failures import Commands
 from ep_cuda.cli.common.progress import showing_compiles
 from ep_cuda.cli.doctor.command import doctor
@@ -67,6 +68,6 @@ def _root(
         _import_user_module(module)
 
 
-for command in run, explain, bench, doctor, ops:
+for command in run, chat, explain, bench, doctor, ops:
     app.command()(command)
 app.add_typer(cache.app)

@@ -6,7 +6,7 @@ import inspect
 import posixpath
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -25,10 +25,14 @@ _HUB_PAGE = re.compile(
 _MOST_FILES_NAMED = 12
 
 
-def find_model(model: str) -> Path:
-    """Only a name that says so goes to the hub, so a mistyped path is never sent anywhere."""
+def find_model(model: str, side_files: Sequence[str] = ()) -> Path:
+    """Only a name that says so goes to the hub, so a mistyped path is never sent anywhere.
+
+    A download brings those `side_files` along that lie beside the model, or else in the folder above.
+    """
     if match := _HUB_NAME.fullmatch(model) or _HUB_PAGE.fullmatch(model):
-        return _download(match["repository"], unquote(match["file"] or ""), unquote(match["revision"] or ""))
+        file, revision = unquote(match["file"] or ""), unquote(match["revision"] or "")
+        return _download(match["repository"], file, revision, side_files)
     if re.match(r"\w+://", model):
         raise ModelError(
             f"Cannot fetch {model!r}. Name a file on Hugging Face as hf://OWNER/REPOSITORY/FILE."
@@ -72,8 +76,9 @@ def _only_model(files: list[str], place: str) -> str:
     return models[0]
 
 
-def _download(repository: str, file: str, revision: str) -> Path:
+def _download(repository: str, file: str, revision: str, side_files: Sequence[str]) -> Path:
     import huggingface_hub as hub
+    from huggingface_hub.errors import EntryNotFoundError
     from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
     if not sys.stderr.isatty():
@@ -95,6 +100,14 @@ def _download(repository: str, file: str, revision: str) -> Path:
         # Loading refuses data from outside the model's folder, and says so.
         if not posixpath.normpath(location).startswith(("/", "../")):
             fetch(posixpath.normpath(posixpath.join(folder, location)))
+    for name in side_files:
+        for place in dict.fromkeys([folder, posixpath.dirname(folder)]):
+            try:
+                fetch(posixpath.join(place, name))
+                break
+            except Error as error:
+                if not isinstance(error.__cause__, EntryNotFoundError):
+                    raise
     return path
 
 
