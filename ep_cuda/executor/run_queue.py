@@ -38,17 +38,18 @@ class RunQueue:
 
     def run(self, names: Sequence[str], feeds: Mapping[str, Any], carried: Sequence[str]) -> list[Any]:
         """The outputs stay on the device. The last ones succeed the `carried` inputs, which are donated."""
-
-        def work(programs: ProgramCache, context: Context | None) -> tuple[list[Any], Run, Segment | None]:
-            return *start_run(programs, context, names, feeds, carried), self._backlog.segment
-
-        outputs, run, segment = self._lock.take(work, backlog=self._backlog)
+        outputs, run, segment = self._lock.take(self._start, names, feeds, carried, backlog=self._backlog)
         # Two runs in a row show that the feeds change as the program expects them to.
         is_steady = segment is self._segment and run.position == self._run.position + 1
         self._segment, self._run, self._swaps = segment, run, None
         if is_steady and segment and segment.lengths and not segment.uploads:
             self._swaps = _swaps(run, [feeds[name] for name in carried], outputs)
         return outputs
+
+    def _start(
+        self, programs: ProgramCache, context: Context | None, *call: Any
+    ) -> tuple[list[Any], Run, Segment | None]:
+        return *start_run(programs, context, *call), self._backlog.segment
 
     def repeat(self) -> bool:
         """Queues the last run again with its KV caches a row longer, if its program serves that length.
@@ -76,12 +77,7 @@ class RunQueue:
 
     def launch(self, launches: Sequence[BoundLaunch], used: object) -> None:
         """Behind the last run. `used` stays alive until they are done."""
-
-        def work(context: Context) -> None:
-            self._backlog.keep(used)
-            launch_all(context.stream, launches)
-
-        self.call(work)
+        self.call(_launch, self._backlog, launches, used)
 
     def wait(self, ticket: int) -> None:
         """Raises what any run has run into, be it a later one."""
@@ -89,12 +85,24 @@ class RunQueue:
 
     def call(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
         """`work(context, *arguments)` under the session lock, without waiting for the runs."""
-        return self._lock.take(lambda _, context: work(context, *arguments), backlog=self._backlog)
+        return self._lock.take(_call, work, arguments, backlog=self._backlog)
 
     def close(self) -> None:
         """Safe in a finaliser. If the session is busy, its next call lets go of what the runs use."""
         self._segment, self._run, self._swaps = None, Run(), None
         self._lock.if_idle(lambda context: context.abandon(self._backlog))
+
+
+# Not closures: even the cleared frames of a kept exception hold their functions, and so device memory.
+def _call(
+    _: ProgramCache, context: Context | None, work: Callable[..., _Result], given: tuple[Any, ...]
+) -> _Result:
+    return work(context, *given)
+
+
+def _launch(context: Context, backlog: Backlog, launches: Sequence[BoundLaunch], used: object) -> None:
+    backlog.keep(used)
+    launch_all(context.stream, launches)
 
 
 def _wait(_: ProgramCache, context: Context | None, ticket: int) -> None:

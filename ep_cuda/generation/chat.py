@@ -82,7 +82,7 @@ class Chat:
                     yield stream.step(self._tokenizer, token) or ""
 
     def _stop_tokens(self, configured: Iterable[int]) -> set[int]:
-        """Files often omit the token with which the template ends an answer. All special ones if none is known."""
+        """Files often omit the one with which the template ends an answer. Without any, all special ones."""
         added = self._tokenizer.get_added_tokens_decoder()
         special = {number for number, token in added.items() if token.special}
         found = {*configured, self._tokenizer.token_to_id(self._named_tokens.get("eos_token", ""))} - {None}

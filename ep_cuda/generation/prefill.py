@@ -49,10 +49,11 @@ class Prefill:
         return whole
 
     def _allocate(self, context: Context | None, batch: int, capacity: int, like: _Caches) -> _Caches:
-        return {
-            name: new_cache(context, cache, batch, like[name].shape[cache.axis or 0] if like else 0, capacity)
-            for name, cache in self._decoder.caches.items()
-        }
+        caches = {}
+        for name, cache in self._decoder.caches.items():
+            length = like[name].shape[cache.axis or 0] if like else 0
+            caches[name] = new_cache(context, cache, batch, length, capacity)
+        return caches
 
     def _run(self, prompts: Sequence[Array], capacity: int) -> _Caches:
         decoder, batch, length = self._decoder, len(prompts), max(map(len, prompts)) - 1

@@ -8,7 +8,7 @@ from typing import Any
 from ep_cuda.core.errors import Error, InputError, ModelError, OutOfMemoryError
 from ep_cuda.executor.executor import Executor
 from ep_cuda.executor.run_queue import RunQueue
-from ep_cuda.executor.runtime.backlog import QUEUE_DEPTH
+from ep_cuda.executor.runtime.backlog import QUEUE_DEPTH, detached
 from ep_cuda.generation.decoder import Decoder
 from ep_cuda.generation.prefill import Prefill
 from ep_cuda.generation.samplers import DeviceSampler, HostSampler, Report, Rows
@@ -29,7 +29,7 @@ def reports(
         prefill = Prefill(queue, decoder, chunk_size, has_device)
         steps = _Steps(queue, decoder, sampler, prefill.caches(rows.texts, rows.steps), len(rows.texts))
         tickets: collections.deque[int] = collections.deque()
-        failure: tuple[type[Error], str] | None = None
+        failure: Error | None = None
         for step in range(rows.steps):
             # The first token should not wait for the host to plan many steps.
             ahead = min(step + 2, QUEUE_DEPTH) if has_device else 1
@@ -37,9 +37,9 @@ def reports(
                 while len(tickets) < ahead and step + len(tickets) < rows.steps and not failure:
                     tickets.append(steps.queue(step + len(tickets)))
             except (InputError, OutOfMemoryError) as error:
-                failure = type(error), str(error)  # the rows may end before they need that step
+                failure = detached(error)  # the rows may end before they need that step
             if failure and not tickets:
-                raise failure[0](failure[1])
+                raise detached(failure)
             queue.wait(tickets.popleft())
             yield (report := sampler.report(step))
             if all(report[1]):

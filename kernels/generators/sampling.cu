@@ -62,6 +62,12 @@ struct Rows {
   DEVICE RandomStream stream(u32 row) const { return {{{i64(steps() + row)}}, seed, u64(numbers()[row])}; }
 };
 
+// Integers of 32 or 64 bits. They stay small and positive, so only their low words change.
+struct Integers {
+  Pointer<u32> words;
+  Size count, stride;
+};
+
 template <class T>
 struct Mask {
   Pointer<T> data;       // null if the model takes none
@@ -72,10 +78,14 @@ struct Mask {
 // Leaves each warp's best token. It also writes the next attention mask, which does not depend on the token.
 template <class T, class MaskElement>
 __global__ void __launch_bounds__(THREADS, 2)
-    rank_tokens(Logits<T> logits, Rows rows, float noise, Pointer<u64> bests, Mask<MaskElement> mask) {
+    rank_tokens(Logits<T> logits, Rows rows, Integers tokens, float noise, Pointer<u64> bests, Mask<MaskElement> mask) {
   const u32 blocks = logits.blocks(), row = blockIdx.x / blocks, thread = blockIdx.x % blocks * THREADS + threadIdx.x;
   const u32 first = thread * PER_THREAD;
   wait_for_predecessors();
+  if (logits.seen.address()) {
+    const u32 last = tokens.words()[row * tokens.stride()];
+    if (last / PER_THREAD == thread) logits.seen()[blockIdx.x * THREADS + threadIdx.x] |= 1 << last % PER_THREAD;
+  }
   auto scores = logits.load(row, first);
   if (noise > 0) {
 #pragma unroll
@@ -242,12 +252,6 @@ struct Filter {
   }
 };
 
-// Integers of 32 or 64 bits. They stay small and positive, so only their low words change.
-struct Integers {
-  Pointer<u32> words;
-  Size count, stride;
-};
-
 struct NextStep {
   Integers tokens;
   Integers counters[COUNTERS];  // such as positions, which grow by one
@@ -287,5 +291,4 @@ __global__ void __launch_bounds__(THREADS, 2)
   report[0] = before ? -1 : token;
   report[count] = next.statuses()[row] = status;
   next.tokens.words()[row * next.tokens.stride()] = token;
-  if (logits.seen.address()) logits.seen()[row * warps * 32 + token / PER_THREAD] |= 1 << token % PER_THREAD;
 }

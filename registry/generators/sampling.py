@@ -105,7 +105,7 @@ class SamplingState:
         )
 
     def launches(self, logits: Tensor, inputs: NextInputs, reports: Tensor) -> list[Launch]:
-        """`logits` is dense, and `reports` is [slots, 2, rows]. Only the last launch changes the state."""
+        """`logits` is dense, and `reports` is [slots, 2, rows]. The first launch may be repeated."""
         sampling, count, mask = self._sampling, self._steps.size, inputs.mask
         seen = update(self._seen) if self._seen else 0
         scores = read(logits), self._vocabulary, self._blocks, seen, np.float32(sampling.repetition_penalty)
@@ -128,7 +128,7 @@ class SamplingState:
                 instance(_SOURCE, "rank_tokens", logits.dtype, mask.dtype if mask else BOOL),
                 grid,
                 block,
-                (scores, rows, noise, write(self._bests), masking),
+                (scores, rows, _integers(inputs.tokens), noise, write(self._bests), masking),
             ),
             Launch(
                 instance(_SOURCE, "pick_token", logits.dtype, "Filter" if self._filter else "NoFilter"),

@@ -2,6 +2,9 @@
 
 import numpy as np
 
+import ep_cuda
+from ep_cuda.session import open_device
+from tests.harness import session_on
 from tests.models import build, declare
 
 WORDS = 61
@@ -19,6 +22,15 @@ _REMEMBER = """
 """
 
 
+def opened(provider, model, **options):
+    """A session that compiles only what it launches."""
+    if provider != "emulator":
+        return ep_cuda.InferenceSession(model, provider, **options)
+    device = open_device(provider, 0)
+    device.compiles_ahead = False
+    return session_on(device, model, **options)
+
+
 def _model(nodes, inputs, outputs, constants, shapes=None):
     examples = {name: np.zeros(0, np.float32 if "past" in name else np.int64) for name in inputs.split()}
     model = build(nodes, examples, outputs, {"odd": [1, 3], **constants}, shapes=_SHAPES | (shapes or {}))
@@ -31,6 +43,14 @@ def steady(logits):
     """It gives the same logits after every token."""
     nodes = f"{_REMEMBER} zero = Mul(input_ids, none) logits = Gather(table, zero)"
     return _model(nodes, "input_ids past", "logits present", {"none": 0, "table": logits[None]})
+
+
+def following(successors):
+    """Each token follows from the one before."""
+    table = np.eye(len(successors), dtype=np.float32)[successors]
+    return _model(
+        f"{_REMEMBER} logits = Gather(table, input_ids)", "input_ids past", "logits present", {"table": table}
+    )
 
 
 def summing(*, has_state=False, context=10_000, shapes=None):

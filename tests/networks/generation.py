@@ -1,26 +1,15 @@
 """Greedy generation: by onnxruntime, and on a device that only counts."""
 
-import itertools
-
 import numpy as np
 import onnxruntime
 
+import ep_cuda
 from ep_cuda.device.recording import RecordingDevice
-from ep_cuda.examples import chat
 from tests.harness import session_on
 
 
-def left_padded(prompts):
-    """The tokens and their mask."""
-    longest = max(map(len, prompts))
-    mask = np.array([[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts], np.int64)
-    tokens = np.zeros_like(mask)
-    tokens[mask == 1] = np.concatenate(prompts)
-    return tokens, mask
-
-
-def ours(session, prompts, count):
-    return np.stack(list(itertools.islice(chat.generate(session, *left_padded(prompts)), count)), 1).tolist()
+def ours(session, prompts, count, **options):
+    return ep_cuda.generate(session, prompts, max_new_tokens=count, **options).tokens()
 
 
 def onnxruntimes(model, prompts, count):
@@ -48,11 +37,11 @@ def onnxruntimes(model, prompts, count):
 
 
 def costs_of_a_thousand_tokens(model):
-    """The most launches for a token, the programs, and the kernels compiled after the first two tokens."""
+    """The model's launches for a token, the programs, and the kernels compiled after the first two tokens."""
     device = RecordingDevice()
     session = session_on(device, model, cpu_fallback=False)
-    launches, compiled = [], []
-    for _ in itertools.islice(chat.generate(session, *left_padded([range(9)])), 1 + 1000):
-        launches.append(device.calls.pop("launch", 0))  # a replay launches what its capture did
+    compiled = []
+    for _ in ep_cuda.generate(session, range(9), max_new_tokens=1 + 1000):
         compiled.append(len(device.functions))
-    return max(launches[1:]), len(session._executor.programs.segments), compiled[-1] - compiled[2]
+    *_, step = programs = session._executor.programs.segments._segments.values()
+    return len(step.launches), len(programs), compiled[-1] - compiled[1]

@@ -125,20 +125,19 @@ class GpuStream(Stream):
 
     def create_event(self) -> Event:
         runtime = self._runtime
-
-        def record() -> None:
-            with self._to("record an event"):
-                runtime.eventRecord(handle, self.handle)
-
-        def wait() -> None:
-            with self._to("finish its work"):
-                runtime.eventSynchronize(handle)
-
-        event = Event(record, wait)
         with self._to("create an event"):
             handle = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
+            event = Event(functools.partial(self._record, handle), functools.partial(self._await, handle))
             self._calls.release_with(event, runtime.eventDestroy, handle)
         return event
+
+    def _record(self, event: int) -> None:
+        with self._to("record an event"):
+            self._runtime.eventRecord(event, self.handle)
+
+    def _await(self, event: int) -> None:
+        with self._to("finish its work"):
+            self._runtime.eventSynchronize(event)
 
     def elapsed_ms(self, enqueue: Callable[[], None]) -> float:
         runtime, release = self._runtime, self._calls.release

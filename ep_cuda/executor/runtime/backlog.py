@@ -21,17 +21,23 @@ class Backlog:
         self.segment: Segment | None = None  # that of the unfinished runs
         # What must stay alive, each with the number of the run with which it is done.
         self.kept: collections.deque[tuple[int, object]] = collections.deque()
-        self._failure: tuple[type[Error], str] | None = None
+        self._failure: Error | None = None
 
     def keep(self, used: object) -> None:
         """For work that was queued just now."""
         self.kept.append((self.queued, used))
 
     def fail(self, error: Error) -> None:
-        """Another thread's call may find the failure, so it waits here, without that call's frames."""
-        self._failure = self._failure or (type(error), str(error))
+        """Another thread's call may find the failure, so it waits here."""
+        self._failure = self._failure or detached(error)
 
     def check(self) -> None:
         if self._failure:
-            kind, message = self._failure
-            raise kind(message)
+            raise detached(self._failure)
+
+
+def detached(error: Error) -> Error:
+    """A copy without a traceback or a cause, whose frames would keep device memory alive."""
+    twin = type(error).__new__(type(error), *error.args)
+    vars(twin).update(vars(error))
+    return twin

@@ -134,12 +134,14 @@ class Context:
         can_follow = segment is backlog.segment and can_follow_itself(segment)
         self.wait(backlog.queued + 1 - QUEUE_DEPTH if can_follow else backlog.queued)
         if backlog.kept:
-            self._events = self._events or [self.stream.create_event() for _ in range(QUEUE_DEPTH)]
+            while len(self._events) < QUEUE_DEPTH:
+                self._events.append(self.stream.create_event())
             self._events[backlog.queued % QUEUE_DEPTH].record()
         return None if segment.pause or segment.downloads else (backlog.queued + 1) % QUEUE_DEPTH
 
     def execute(self, segment: Segment, run: Run) -> list[Any]:
-        return [read(run) for read in self.start(segment, run).readers]
+        binding = self.start(segment, run)
+        return [read(run) for read in binding.readers]
 
     def start(self, segment: Segment, run: Run) -> Binding:
         """Runs the segment, or only queues it if the call has a backlog."""

@@ -1,0 +1,200 @@
+"""Batches of prompts through the kinds of decoder, and what is read from their graphs and files."""
+
+import json
+import pickle
+
+import numpy as np
+import onnx
+import pytest
+
+import ep_cuda
+from bench.models.decoders import TINY, decoder, decoder_weights
+from ep_cuda.device.recording import RecordingDevice
+from ep_cuda.generation import prefill, samplers
+from tests.generation.toys import WORDS, opened, steady, summing, sums
+from tests.harness import session_on
+from tests.models import build, f32, i64, one_node
+from tests.networks import generation
+
+PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [3], [11, 12], [40, 2]]
+
+
+@pytest.mark.parametrize("has_state", [False, True])
+@pytest.mark.parametrize("chunk_size", [1, 8, 2048])
+def test_each_row_gives_what_it_gives_alone(any_provider, has_state, chunk_size):
+    session = opened(any_provider, summing(has_state=has_state))
+    tokens = ep_cuda.generate(session, PROMPTS, max_new_tokens=9, chunk_size=chunk_size).tokens()
+    assert tokens == [sums(prompt, 9, has_state=has_state) for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize("inplace", [True, False])
+def test_the_caches_and_the_mask_outgrow_their_room(provider, monkeypatch, inplace):
+    monkeypatch.setattr(prefill, "_LEAST_CAPACITY", 4)
+    monkeypatch.setattr(prefill, "_MOST_STEPS_RESERVED", 8)
+    monkeypatch.setattr(samplers, "_MOST_STEPS_RESERVED", 5)
+    session = opened(provider, summing(has_state=True), inplace=inplace)
+    assert generation.ours(session, PROMPTS, 30) == [sums(p, 30, has_state=True) for p in PROMPTS]
+
+
+@pytest.mark.parametrize("has_positions", [True, False])
+def test_the_same_tokens_as_onnxruntime_in_chunks(provider, has_positions):
+    model = decoder(TINY, decoder_weights(TINY), "float32", has_positions=has_positions)
+    expected = generation.onnxruntimes(model.SerializeToString(), PROMPTS[:3], 6)
+    session = opened(provider, model, precision="fp32")
+    assert generation.ours(session, PROMPTS[:3], 6, chunk_size=9) == expected
+
+
+def test_a_model_that_cannot_be_told_of_padding_takes_each_length_apart(provider):
+    nodes = """number = Cast <to = 1> (input_ids)  present = Concat <axis = 1> (past, number)
+        length = Shape <start = 1> (present)  zero = Mul(input_ids, none)  word = Add(zero, length)
+        logits = Gather(table, word)"""
+    inputs, constants = {"input_ids": i64(0), "past": f32(0)}, {"none": 0, "table": np.eye(WORDS, dtype="f")}
+    shapes = {"input_ids": ["batch", "tokens"], "past": ["batch", "past"]}
+    session = opened(provider, build(nodes, inputs, "logits present", constants, shapes=shapes))
+    assert generation.ours(session, PROMPTS, 3) == [[7, 8, 9], [1, 2, 3], [2, 3, 4], [2, 3, 4]]
+
+
+def test_a_row_ends_with_its_stop_token(any_provider):
+    first, second = (sums(prompt, 9) for prompt in PROMPTS[:2])
+    stops = first[1], second[4]
+    steps = ep_cuda.generate(opened(any_provider, summing()), PROMPTS[:2], stop_tokens=stops)
+    assert list(map(tuple, steps)) == list(zip([*first[:2], None, None, None], second, strict=False))
+
+
+def test_a_row_ends_with_the_context_that_the_graph_shows(any_provider):
+    session = opened(any_provider, summing(context=7))
+    assert generation.ours(session, PROMPTS[:3], 99) == [sums(p, 8 - len(p)) for p in PROMPTS[:3]]
+    with pytest.raises(ep_cuda.Error, match="Prompt 1 has 8 tokens, but the model's context holds 7"):
+        ep_cuda.generate(session, [[1], range(8)])
+
+
+def test_a_prompt_computes_no_logits_and_a_step_costs_the_host_five_calls():
+    device = RecordingDevice()
+    device.compiles_ahead = False
+    session = session_on(device, decoder(TINY, decoder_weights(TINY), "float32"))
+    steps = ep_cuda.generate(session, [range(99), range(5)], max_new_tokens=900, top_k=5)
+    for _ in range(9):
+        next(steps)
+    prompt, step = session._executor.programs.segments._segments.values()
+    assert not [t for launch in prompt.launches for t in launch.buffers if "logits" in t.name]
+    assert [t for launch in step.launches for t in launch.buffers if "logits" in t.name]
+    device.calls.clear()
+    for _ in range(800):
+        next(steps)
+    assert device.calls == {"upload": 800, "replay": 800, "launch": 1600, "record": 800, "wait": 800}
+
+
+@pytest.mark.parametrize(
+    "given", [(4, 5), np.int32([4, 5]), np.uint8([[4, 5]]), [np.array([4, 5])], iter([range(4, 6)])]
+)
+def test_the_forms_of_a_prompt(given):
+    assert generation.ours(opened("cpu", summing()), given, np.int64(2)) == [sums([4, 5], 2)]
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "complaint"),
+    [
+        ([[1], [2, WORDS]], {}, "Prompt 1 has the token id 61, but the model's run from 0 to 60"),
+        ([-1], {}, "the token id -1"),
+        ([2**70], {}, "must be a list of token ids"),
+        ([[1], []], {}, "Prompt 1 has no tokens"),
+        ([], {}, "has no tokens"),
+        ([1.0], {}, "integers"),
+        ([[[1]]], {}, "must be a list of token ids"),
+        ([1, [2]], {}, "cannot be made a NumPy array"),
+        ("text", {}, "lists of token ids, not str"),
+        (["text"], {}, "must be a list of token ids"),
+        ([1], {"stop_tokens": 99}, "stop_tokens has the token id 99"),
+        ([1], {"temperature": np.nan}, "temperature must be"),
+        ([1], {"top_k": 1.5}, "top_k must be"),
+        ([1], {"top_p": 90}, "top_p must be"),
+        ([1], {"repetition_penalty": 0}, "repetition_penalty must be"),
+        ([1], {"seed": -1}, "seed must be"),
+        ([1], {"max_new_tokens": -1}, "max_new_tokens must be"),
+        ([1], {"chunk_size": 0}, "chunk_size must be"),
+        ([1], {"config": "no such folder"}, "config must be a folder"),
+    ],
+)
+def test_bad_arguments_are_refused_at_the_call(prompts, options, complaint):
+    with pytest.raises(ep_cuda.Error, match=complaint):
+        ep_cuda.generate(opened("cpu", summing()), prompts, **options)
+
+
+def with_another_input():
+    model = summing()
+    model.graph.input.add().CopyFrom(
+        onnx.helper.make_tensor_value_info("encoder_hidden_states", 1, ["batch", 9])
+    )
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model", "complaint"),
+    [
+        (one_node("Relu", {"x": f32([1])}), "no input 'input_ids', only \\['x'\\]"),
+        (one_node("Relu", {"input_ids": f32([1])}), "not of int32 or int64"),
+        (one_node("Abs", {"input_ids": i64([[1]])}), "takes no KV cache"),
+        (with_another_input(), "'encoder_hidden_states' is none of"),
+        (summing(shapes={"past": ["batch", 1, "past", "width"]}), "the size of axis 3"),
+    ],
+)
+def test_a_model_that_is_no_decoder_is_refused(model, complaint):
+    with pytest.raises(ep_cuda.Error, match=complaint):
+        ep_cuda.generate(opened("cpu", model), [1])
+
+
+def saved(folder, model, **files):
+    for name, document in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(document))
+    (folder / "onnx").mkdir(exist_ok=True)
+    onnx.save(model, folder / "onnx/model.onnx")
+    return opened("cpu", folder / "onnx/model.onnx")
+
+
+def test_genai_config_gives_names_sizes_and_stop_tokens(tmp_path, monkeypatch):
+    model, expected = summing(shapes={"past": ["batch", 1, "past", "width"]}), sums([4], 5)
+    for named in (model.graph.input[0], *model.graph.node):
+        if hasattr(named, "input"):
+            named.input[:] = ["ids" if name == "input_ids" else name for name in named.input]
+        else:
+            named.name = "ids"
+    described = {"head_size": 1, "inputs": {"input_ids": "ids"}}
+    config = {"model": {"context_length": 5, "eos_token_id": [expected[2], 999], "decoder": described}}
+    session = saved(tmp_path, model, genai_config=config, generation_config={"eos_token_id": expected[0]})
+    assert ep_cuda.generate(session, [4]).tokens() == [expected[:3]]
+    assert ep_cuda.generate(session, [4], stop_tokens=[]).tokens() == [expected]
+    assert ep_cuda.generate(pickle.loads(pickle.dumps(session)), [4]).tokens() == [expected[:3]]
+    assert ep_cuda.generate(opened("cpu", model), [4], config=tmp_path).tokens() == [expected[:3]]
+
+
+@pytest.mark.parametrize(
+    ("files", "options", "kept"),
+    [
+        ({"generation_config": {"do_sample": True, "top_k": 2}}, {}, 2),
+        ({"generation_config": {"do_sample": True, "top_k": 2}}, {"top_k": 0}, 4),
+        ({"generation_config": {"do_sample": True}}, {"temperature": 0}, 1),
+        ({"genai_config": {"search": {"do_sample": True, "top_p": 0.6}}}, {}, 3),
+        ({"genai_config": {"search": {"do_sample": False, "temperature": 1, "top_k": 50}}}, {}, 1),
+        ({"genai_config": {"search": {"do_sample": False, "top_k": 1}}}, {"temperature": 1}, 4),
+        ({"generation_config": {"repetition_penalty": 2}}, {}, 4),
+    ],
+)
+def test_the_files_give_the_sampling_that_the_caller_leaves_open(tmp_path, files, options, kept):
+    session = saved(tmp_path, steady(np.float32([1.03, 1.02, 1.01, 1])), **files)
+    (tokens,) = generation.ours(session, [0], 30, seed=0, **options)
+    assert set(tokens) == set(range(kept))
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("{", "Cannot read .*generation_config.json"),
+        ("[]", "no JSON object"),
+        ('{"eos_token_id": "x"}', "eos_token_id in generation_config.json"),
+        ('{"do_sample": true, "top_p": 7}', "top_p in generation_config.json"),
+    ],
+)
+def test_a_damaged_file_is_named(tmp_path, text, complaint):
+    (tmp_path / "generation_config.json").write_text(text)
+    with pytest.raises(ep_cuda.Error, match=complaint):
+        ep_cuda.generate(saved(tmp_path, summing()), [1])
