@@ -31,7 +31,7 @@ def figures(config: Config) -> Iterator[Figure]:
             report = session.explain(token_feeds([0], past) | caches, donate=caches.keys())
             launches.append(len(report.to_dict()["launches"]))
 
-    yield Figure("Launches for a token", max(launches), "", 290)
+    yield Figure("Launches for a token", max(launches), "", 160)
     yield Figure(f"Programs for a prompt and {_TOKENS:,} tokens", session.programs, "", 12)
     yield Figure(
         f"Compiles after the first {_WARM_UP_TOKENS} tokens", compiled[-1] - compiled[_WARM_UP_TOKENS], "", 0

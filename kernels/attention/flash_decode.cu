@@ -2,29 +2,16 @@
 //
 // A subwarp of LANES threads holds a key, 16 bytes each, and ROWS query heads share it. With split-KV, several
 // blocks share the keys. The grid suits the longest cache, and the blocks that a shorter one does not need leave at once.
+// For a short cache all that counts is the way from the wait to the end, so addresses and sizes are worked out before.
+#include "attention/new_token.cuh"
 #include "attention/scores.cuh"
-#include "elementwise/functors.cuh"
-#include "reduction/block_reduce.cuh"
 #include "gemm/split_k.cuh"
 
 constexpr int WARPS = 8, THREADS = 32 * WARPS;
 constexpr int KEYS_IN_FLIGHT = 4;  // of a subwarp
 // A block gets through this many passes in the time that handing its sums over would take.
 constexpr int PASSES_WITHOUT_SPLITS = 3;
-
-// 16 bytes of a row, or zeros. They stay packed, since unpacking would wait for the load.
-template <class T>
-struct Packed {
-  Vector<u32, 4> words = {};
-
-  DEVICE void load(const T* p) { words = load_aligned<4>(reinterpret_cast<const u32*>(p)); }
-
-  DEVICE float at(int n) const {
-    Vector<T, vector_length<T>> elements;
-    memcpy(&elements, &words, sizeof(elements));
-    return widen(elements.at[n]);
-  }
-};
+constexpr int PASSES_AHEAD = 3;  // how far the prefetches into L2 lead
 
 // Four columns of the output, from some of the keys.
 struct Partial {
@@ -109,69 +96,124 @@ struct RowSoftmax {
   }
 };
 
+// One split's keys.
+template <int PASS>
+struct Share {
+  int begin, end, busy_splits;
+
+  DEVICE Share(int first_seen, int end_seen, int split, const Divisor& splits) {
+    const u32 passes = max((end_seen - first_seen + PASS - 1) / PASS, 1);
+    u32 own_passes = passes;
+    busy_splits = 1;
+    if (passes > PASSES_WITHOUT_SPLITS) {
+      splits.split(own_passes += u32(splits.size()) - 1);
+      busy_splits = (passes + own_passes - 1) / own_passes;
+    }
+    begin = first_seen + split * own_passes * PASS, end = min(begin + int(own_passes) * PASS, end_seen);
+  }
+};
+
 // Rows of Q, K and V are whole 16-byte chunks. ROWS divides the number of query heads in a group.
-template <class T, class Y, class Rule, int ROWS, int LANES, int RESIDENT>
+template <class T, class Y, class Rule, int ROWS, int LANES, int RESIDENT, class Token>
 __global__ void __launch_bounds__(THREADS, RESIDENT)
-    attend_token(const __grid_constant__ Scoring<T, Rule> scoring, StridedRows<T, 3> v, StridedRows<Y, 3> y, Size value_size,
-                 SplitK splits) {
+    attend_token(const __grid_constant__ Scoring<T, Rule> scoring, StridedRows<Y, 3> y, Size value_size, SplitK splits,
+                 const __grid_constant__ Token token) {
   constexpr Undefined UNDEFINED = Rule::UNDEFINED;
   constexpr int N = vector_length<T>, SUBWARPS = 32 / LANES, WARP_KEYS = SUBWARPS * KEYS_IN_FLIGHT, PASS = WARPS * WARP_KEYS;
   constexpr int ROW_PARTIALS = LANES * N / 4, PARTIALS = ROWS * ROW_PARTIALS;
-  static_assert(LANES >= KEYS_IN_FLIGHT && PARTIALS <= THREADS);
+  static_assert(LANES >= KEYS_IN_FLIGHT && PARTIALS <= THREADS && (ROWS + 2) * LANES <= THREADS);
 
   int group = blockIdx.x;
   const int split = splits.count.split(group);
-  wait_for_predecessors();
+  if (Rule::IS_PAGED || scoring.unpadded_lengths) wait_for_predecessors();
   const RowBlock<T, Rule, ROWS> block(scoring, group);
   const QueryRow row = block.row(0);
-  const int first_seen = block.first_visible(row), end_seen = block.last_visible(row) + 1;
-  const u32 passes = max((end_seen - first_seen + PASS - 1) / PASS, 1);
-  u32 own_passes = passes + u32(splits.count.size()) - 1;
-  splits.count.split(own_passes);
-  if (passes <= PASSES_WITHOUT_SPLITS) own_passes = passes;
-  const int busy_splits = (passes + own_passes - 1) / own_passes;
-  if (split >= busy_splits) return;
-  const int begin = first_seen + split * own_passes * PASS, end = min(begin + int(own_passes) * PASS, end_seen);
+  // If the token has its own length, this is the longest sequence's, and serves to prefetch.
+  Share<PASS> share(block.first_visible(row), block.last_visible(row) + 1, split, splits.count);
+  if (!Token::HAS_LENGTHS && split >= share.busy_splits) return;
 
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // shows the compiler that warps do not diverge
-  const int subwarp = threadIdx.x % 32 / LANES, lane = threadIdx.x % LANES, columns = value_size();
-  const bool is_in_key = lane * N < scoring.head_size(), is_in_value = lane * N < columns;
-  const T* own_k = scoring.k(row.batch, block.key_head, 0) + lane * N;
-  const T* own_v = v(row.batch, block.key_head, 0) + lane * N;
-  const i64 k_pitch = scoring.k.strides[2](), v_pitch = v.strides[2]();
+  const int subwarp = threadIdx.x % 32 / LANES, lane = threadIdx.x % LANES, columns = value_size(), key_size = scoring.head_size();
+  const bool is_in_key = lane * N < key_size, is_in_value = lane * N < columns;
+  const T* own_k = pinned<GLOBAL>(token.k(row.batch, block.key_head, 0) + lane * N);
+  const T* own_v = pinned<GLOBAL>(token.v(row.batch, block.key_head, 0) + lane * N);
+  const i64 k_pitch = token.k.strides[2](), v_pitch = token.v.strides[2]();
+  const int own_key = lane % KEYS_IN_FLIGHT * SUBWARPS + subwarp;  // of its warp's
   typename Rule::template Across<ROWS> operands;
   operands.set_row(scoring.rule, row);
-  Packed<T> queries[ROWS];
+  NewRows<T, Token, ROWS, LANES> new_rows(token, row.batch, row.head, block.key_head, key_size, columns, scoring.keys(), block.last_key + 1,
+                                          split == 0 && block.first_row == 0);
+
+  // This thread merges four columns of a head in the end.
+  const int slice = threadIdx.x / PARTIALS, place = threadIdx.x % PARTIALS, head = place / ROW_PARTIALS;
+  const int column = place % LANES * N + place % ROW_PARTIALS / LANES * 4;
+  Y* const out = pinned<GLOBAL>(y(row.batch, row.head + head, 0) + column);
+  constexpr int SLOT = (PARTIALS + ROWS) * 4;  // of each split: its sums, and then its statistics
+  float* const slots = pinned<GLOBAL>(splits.slot<float>(group, 0, SLOT / 4));
+  const T* sinks = scoring.sinks && split == 0 && threadIdx.x < LANES ? scoring.sinks(row.head) : nullptr;
+  const i32 sink_pitch = scoring.sinks.strides[0]();
+  __shared__ __align__(16) struct {
+    float sums[WARPS][PARTIALS * 4], statistics[WARPS][ROWS * 2];
+  } memory;
+  auto* const shared = pinned<SHARED>(&memory);
+  auto& sums = shared->sums;
+  auto& statistics = shared->statistics;
+
+  // A lane asks for 64 bytes of its key.
+  const auto prefetch = [&](int first_key) {
+    const int key = first_key + own_key, from = lane / KEYS_IN_FLIGHT * KEYS_IN_FLIGHT * N;
+    if (Rule::IS_PAGED || key >= share.end) return;
+    if (from < key_size) prefetch_to_l2(own_k + (key * k_pitch + (from - lane * N)));
+    if (from < columns) prefetch_to_l2(own_v + (key * v_pitch + (from - lane * N)));
+  };
+#pragma unroll 1
+  for (int pass = 0; pass < PASSES_AHEAD; ++pass) prefetch(share.begin + warp * WARP_KEYS + pass * PASS);
+  wait_for_predecessors();
+
+  new_rows.load();
+  if constexpr (Token::HAS_LENGTHS) {
+    share = {max(new_rows.place - int(scoring.left()), 0), new_rows.place + 1, split, splits.count};
+    if (split >= share.busy_splits) return;
+  }
+  const int end = share.end, busy_splits = share.busy_splits;
+  int first_key = share.begin + warp * WARP_KEYS;
+  Packed<T> keys[KEYS_IN_FLIGHT], values[KEYS_IN_FLIGHT];
+  const auto fetch = [&] {
+    const auto fetch_rows = [&](auto& rows, const StridedRows<T, 3>& cache, const T* own, i64 pitch, bool is_in_row) {
+      own += (first_key + subwarp) * pitch;
 #pragma unroll
-  for (int i = 0; i < ROWS; ++i)
-    if (is_in_key) queries[i].load(scoring.q(row.batch, row.head + i, 0) + lane * N);
+      for (int n = 0; n < KEYS_IN_FLIGHT; ++n, own += SUBWARPS * pitch) {
+        const int key = first_key + n * SUBWARPS + subwarp;
+        bool exists = key < end && key != new_rows.place && is_in_row;
+        const T* source = Rule::IS_PAGED ? block.key_row(cache, key, exists) + lane * N : pinned<GLOBAL>(own);
+        rows[n] = {};
+        if (exists) rows[n].load(source);
+      }
+    };
+    fetch_rows(keys, token.k, own_k, k_pitch, is_in_key);
+    operands.load(scoring.rule, first_key + own_key);
+    fetch_rows(values, token.v, own_v, v_pitch, is_in_value);
+  };
+  if (first_key < end) fetch();
 
   RowSoftmax<UNDEFINED, N> rows[ROWS];
-  if (scoring.sinks && split == 0 && threadIdx.x < LANES) {
+  if (sinks) {
 #pragma unroll
-    for (int i = 0; i < ROWS; ++i) rows[i].row_max = widen(*scoring.sinks(row.head + i)), rows[i].total = 1;
+    for (int i = 0; i < ROWS; ++i) rows[i].row_max = widen(sinks[i * sink_pitch]), rows[i].total = 1;
   }
+  new_rows.finish(warp);
+  Packed<T> queries[ROWS];
+#pragma unroll
+  for (int i = 0; i < ROWS; ++i) new_rows.read(queries[i], i);
+
 #pragma unroll 1
-  for (int first_key = begin + warp * WARP_KEYS; first_key < end; first_key += PASS) {
-    Packed<T> keys[KEYS_IN_FLIGHT], values[KEYS_IN_FLIGHT];
-    const T *key_rows[KEYS_IN_FLIGHT], *value_rows[KEYS_IN_FLIGHT];
-    bool exists[KEYS_IN_FLIGHT];
+  while (first_key < end) {
+    prefetch(first_key + PASSES_AHEAD * PASS);
+    if (Token::APPENDS && u32(new_rows.place - first_key) < WARP_KEYS && new_rows.place < end) {
 #pragma unroll
-    for (int n = 0; n < KEYS_IN_FLIGHT; ++n) {
-      const int key = first_key + n * SUBWARPS + subwarp;
-      exists[n] = key < end;
-      bool has_value = exists[n];
-      key_rows[n] = Rule::IS_PAGED ? block.key_row(scoring.k, key, exists[n]) + lane * N : own_k + key * k_pitch;
-      value_rows[n] = Rule::IS_PAGED ? block.key_row(v, key, has_value) + lane * N : own_v + key * v_pitch;
+      for (int n = 0; n < KEYS_IN_FLIGHT; ++n)
+        if (first_key + n * SUBWARPS + subwarp == new_rows.place) new_rows.read(keys[n], ROWS), new_rows.read(values[n], ROWS + 1);
     }
-#pragma unroll
-    for (int n = 0; n < KEYS_IN_FLIGHT; ++n)
-      if (exists[n] && is_in_key) keys[n].load(key_rows[n]);
-    const int own_key = first_key + lane % KEYS_IN_FLIGHT * SUBWARPS + subwarp;
-    operands.load(scoring.rule, own_key);
-#pragma unroll
-    for (int n = 0; n < KEYS_IN_FLIGHT; ++n)
-      if (exists[n] && is_in_value) values[n].load(value_rows[n]);
 
     // Key by key, so that only one at a time is held as floats.
     float products[ROWS][KEYS_IN_FLIGHT] = {}, weights[ROWS];
@@ -182,16 +224,16 @@ __global__ void __launch_bounds__(THREADS, RESIDENT)
 #pragma unroll
     for (int i = 0; i < ROWS; ++i) {
       const float score = operands.score(scoring.rule, sum_for_own_key<LANES>(products[i]), i);
-      weights[i] = rows[i].weigh(own_key < end ? score : lowest<float>());
+      weights[i] = rows[i].weigh(first_key + own_key < end ? score : lowest<float>());
     }
 #pragma unroll
     for (int n = 0; n < KEYS_IN_FLIGHT; ++n)
 #pragma unroll
       for (int i = 0; i < ROWS; ++i) rows[i].accumulate(__shfl_sync(~0u, weights[i], n, KEYS_IN_FLIGHT), values[n]);
+    if ((first_key += PASS) < end) fetch();
   }
 
   // A row's partials are ordered by their place within a lane's chunk, and then by lane, which spares the banks.
-  __shared__ __align__(16) float sums[WARPS][PARTIALS * 4], statistics[WARPS][ROWS * 2];
 #pragma unroll
   for (int i = 0; i < ROWS; ++i) {
     rows[i].template join_subwarps<LANES>();
@@ -204,7 +246,6 @@ __global__ void __launch_bounds__(THREADS, RESIDENT)
     }
   }
 
-  const int slice = threadIdx.x / PARTIALS, place = threadIdx.x % PARTIALS, head = place / ROW_PARTIALS;
   const bool leads_row = place % ROW_PARTIALS == 0;
   const auto gathered = [&](int count) {
     __syncthreads();
@@ -218,9 +259,8 @@ __global__ void __launch_bounds__(THREADS, RESIDENT)
   Partial partial = gathered(WARPS);
 
   if (busy_splits > 1) {
-    float* const scratch = splits.slot<float>(group, 0, PARTIALS + ROWS);
-    const auto sums_of = [&](int split) { return scratch + (split * (PARTIALS + ROWS) + place) * 4; };
-    const auto statistics_of = [&](int split) { return scratch + (split * (PARTIALS + ROWS) + PARTIALS) * 4 + 2 * head; };
+    const auto sums_of = [&](int split) { return pinned<GLOBAL>(slots + (split * SLOT + place * 4)); };
+    const auto statistics_of = [&](int split) { return pinned<GLOBAL>(slots + (split * SLOT + PARTIALS * 4 + 2 * head)); };
     if (slice == 0) store_aligned(sums_of(split), partial.sums);
     if (slice == 0 && leads_row) store_aligned(statistics_of(split), partial.statistics);
     if (!splits.is_last_to_arrive(group, busy_splits)) return;
@@ -230,17 +270,17 @@ __global__ void __launch_bounds__(THREADS, RESIDENT)
     if (slice < SLICES) {
       partial = {};
 #pragma unroll 1
-      for (int first = slice; first < busy_splits; first += WARPS * SLICES)
+      for (int first = slice; first < busy_splits; first += WARPS * SLICES) {
+        const float *first_statistics = statistics_of(first), *first_sums = sums_of(first);
         partial.merge<UNDEFINED>((busy_splits - first + SLICES - 1) / SLICES, [&](int n) {
-          return Partial{load_aligned<2>(statistics_of(first + n * SLICES)), load_aligned<4>(sums_of(first + n * SLICES))};
+          return Partial{load_aligned<2>(first_statistics + n * SLICES * SLOT), load_aligned<4>(first_sums + n * SLICES * SLOT)};
         });
+      }
       store_aligned<SHARED>(&sums[slice][4 * place], partial.sums);
       if (leads_row) store_aligned<SHARED>(&statistics[slice][2 * head], partial.statistics);
     }
     partial = gathered(SLICES);
   }
 
-  const int column = place % LANES * N + place % ROW_PARTIALS / LANES * 4;
-  if (slice == 0)
-    store_rounded(y(row.batch, row.head + head, 0) + column, columns - column, normalised<UNDEFINED>(partial.sums, partial.statistics.at[1]));
+  if (slice == 0) store_rounded(out, columns - column, normalised<UNDEFINED>(partial.sums, partial.statistics.at[1]));
 }

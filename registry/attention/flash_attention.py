@@ -12,6 +12,7 @@ from ep_cuda.registry.attention.flash_mma import MmaTile, MmaTiles, mma_tiles
 from ep_cuda.registry.attention.flash_simt import launch_simt
 from ep_cuda.registry.attention.flash_wgmma import ROWS, WgmmaTile, suits_tma, wgmma_tile
 from ep_cuda.registry.attention.masks import skips_tiles
+from ep_cuda.registry.attention.new_token import NewToken
 from ep_cuda.registry.attention.problem import Attention
 from ep_cuda.registry.attention.score_rule import ScoreRule
 from ep_cuda.registry.base.candidates import Candidate, HopperKernel, TuningProblem, launch_best
@@ -30,8 +31,7 @@ def flash_attention(step: Step, attention: Attention) -> None:
         max(attention.rows, attention.most_keys, k.shape[3], y.shape[3]) < _LONGEST_AXIS,
         f"sequences and heads must be shorter than {_LONGEST_AXIS:,}",
     )
-    has_usual_types = q.dtype == v.dtype and attention.compute_dtype == FLOAT32
-    if attention.statistics or not all(map(_has_aligned_rows, (q, k, v))) or not has_usual_types:
+    if not _is_usual(attention):
         launch_simt(step, attention)
     elif suits_decoding(attention):
         launch_decode(step, attention)
@@ -41,6 +41,17 @@ def flash_attention(step: Step, attention: Attention) -> None:
         launch_simt(step, attention, one_row=True)
     else:
         _launch_on_tensor_cores(step, attention, tiles)
+
+
+def takes_new_token(attention: Attention, token: NewToken) -> bool:
+    """Whether the launch that attends can also transform and append it."""
+    return _is_usual(attention) and suits_decoding(attention) and token.suits_kernel
+
+
+def _is_usual(attention: Attention) -> bool:
+    q, k, v = attention.q, attention.k, attention.v
+    has_usual_types = q.dtype == v.dtype and attention.compute_dtype == FLOAT32
+    return has_usual_types and not attention.statistics and all(map(_has_aligned_rows, (q, k, v)))
 
 
 def _has_aligned_rows(tensor: Tensor) -> bool:

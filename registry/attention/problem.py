@@ -8,6 +8,7 @@ from ep_cuda.core.dtypes import FLOAT32, FLOAT64, DType
 from ep_cuda.core.runtime_sizes import NeedsFixedLength, RuntimeSize, least, most
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import Argument, read
+from ep_cuda.registry.attention.new_token import NewToken
 from ep_cuda.registry.attention.score_rule import ScoreRule
 from ep_cuda.registry.base.launching import ceil_div, divisor
 from ep_cuda.registry.base.step import Step
@@ -44,6 +45,7 @@ class Attention:
     statistics: Tensor | None = None  # receives each row's largest score and total weight
     sinks: Tensor | None = None  # by head, the score of one more key, whose value is zero
     pages: Pages | None = None
+    new_token: NewToken | None = None  # for flash decoding alone, which reads it in place of Q
 
     def __post_init__(self) -> None:
         if RuntimeSize in map(type, (*self.y.shape, self.q.shape[3])):  # only the keys may grow

@@ -1,13 +1,17 @@
 """Rotary embeddings (RoPE): ONNX's op, and the entry for those that a graph spells out."""
 
+import itertools
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from ep_cuda.core.dtypes import FLOAT64, FLOATS, INT64, DType
 from ep_cuda.core.runtime_sizes import most
 from ep_cuda.core.sizes import Shape
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import Argument, read, write
+from ep_cuda.registry.attention.new_token import Rope
+from ep_cuda.registry.attention.spelling import spelling
 from ep_cuda.registry.base.call import Call
 from ep_cuda.registry.base.checks import require_broadcast, require_shape
 from ep_cuda.registry.base.formula import Formula
@@ -20,6 +24,14 @@ from ep_cuda.registry.elementwise.launches import coalescible, map_into
 from ep_cuda.registry.elementwise.pointwise import region_op
 
 _X, _COSINES, _SINES, _POSITIONS = range(4)
+
+
+class RopeNote(NamedTuple):
+    """Rows of `out` and `source` are heads. The angles and the positions have axes for those rows first."""
+
+    out: Tensor
+    source: Tensor
+    rope: Rope
 
 
 def _shape(call: Call) -> list[Shape]:
@@ -58,42 +70,63 @@ def _lower(step: Step) -> list[Tensor]:
     tokens, is_packed = (x.shape[0], x.shape[-2]), len(x.shape) == 3
     target, source = (split_heads(t, step.attributes["num_heads"]) if is_packed else t for t in (out, x))
 
-    def shared_by_heads(tensor: Tensor, *row: int) -> Argument:
-        batch, token = tensor.broadcast_to((*tokens, *row)).strides[:2]
-        return (read(tensor), batch, token, 0) if is_packed else (read(tensor), batch, 0, token)
+    def shared_by_heads(tensor: Tensor, *row: int) -> Tensor:
+        batch, token, *inner = tensor.broadcast_to((*tokens, *row)).strides
+        outer = (batch, token, 0) if is_packed else (batch, 0, token)
+        return tensor.view((*target.shape[:3], *row), (*outer, *inner))
 
-    size, rotated = target.shape[3], 2 * caches[0].shape[-1]
+    size, pairs, is_interleaved = target.shape[3], caches[0].shape[-1], bool(step.attributes["interleaved"])
     if step.has(_POSITIONS):
-        angles: list[Argument] = [(read(cache), 0, 0, 0) for cache in caches]
         positions, cache_rows = shared_by_heads(step.tensor(_POSITIONS)), caches[0].shape[0]
+        cosines, sines = (cache.broadcast_to((*target.shape[:3], *cache.shape)) for cache in caches)
     else:
-        angles = [shared_by_heads(cache, rotated // 2) for cache in caches]
-        positions, cache_rows = strided_rows(read, None, 3), 1
+        positions, cache_rows = None, 1
+        cosines, sines = (_for_any_position(shared_by_heads(cache, pairs)) for cache in caches)
 
-    row_tasks, rotation = rotation_of(x.dtype, size, rotated, bool(step.attributes["interleaved"]))
+    row_tasks, rotation = rotation_of(x.dtype, size, 2 * pairs, is_interleaved)
+    error = step.error_word(f"a position is out of range for a cache of {cache_rows} rows")
     tasks = math.prod(target.shape[:3]) * row_tasks
     step.launch_threads(
         instance("attention/rotary.cu", "rotate_pairs", x.dtype, THREADS, index_type(out)),
         most(tasks),
         strided_rows(write, target, 3),
         strided_rows(read, source, 3),
-        *angles,
-        positions,
+        *(strided_rows(read, tensor, 3) for tensor in (cosines, sines, positions)),
         cache_rows,
         *(cache.strides[0] for cache in caches),
         tasks,
         *map(divisor, (row_tasks, target.shape[2], target.shape[1])),
         rotation,
-        step.error_word(f"a position is out of range for a cache of {cache_rows} rows"),
+        error,
     )
+    rope = Rope(cosines, sines, 2 * pairs, is_interleaved)
+    if positions:
+        rope = rope._replace(rows=cache_rows, positions=positions, bad_position=error)
+    step.note_launch(RopeNote(target, source, rope))
     return [out]
 
 
+def _for_any_position(angles: Tensor) -> Tensor:
+    (*rows, count), (*strides, stride) = angles.shape, angles.strides
+    return angles.view((*rows, 1, count), (*strides, 0, stride))
+
+
+def _roles(formula: Formula) -> tuple[int, ...] | None:
+    """Which operands are the sines and the two other factors, if it is no more than a rotation."""
+    found = spelling(formula, len(formula.dtypes) - 1, formula.dtype)
+    for sines, a, b in itertools.permutations(range(2, 5)):
+        if found == f"Add(Mul(v0,v1,v{sines}),Mul(v{a},v{b}))" and len(formula.operands) == 5:
+            return sines, a, b
+    return None
+
+
 def fused_rope(formula: Formula, distance: int) -> Op:
-    """A region that reads its first operand with the columns of each pair swapped.
+    """A region that reads its first operand with the columns of each pair swapped. The second is their signs.
 
     A column's partner is `distance` away: half a row, or 1. Rows are viewed as (pairs, 2, distance).
     """
+
+    roles = _roles(formula)
 
     def in_pairs(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
         *outer, stride = tensor.broadcast_to(shape).strides
@@ -102,9 +135,17 @@ def fused_rope(formula: Formula, distance: int) -> Op:
 
     def lower(step: Step) -> list[Tensor]:
         out = step.new_output()
-        first, *others = (in_pairs(coalescible(step, tensor), out.shape) for tensor in step.inputs)
+        operands = [coalescible(step, tensor).broadcast_to(out.shape) for tensor in step.inputs]
+        first, *others = (in_pairs(tensor, out.shape) for tensor in operands)
         swapped = first.sliced(-2, 1, 2, -1)
         map_into(step, formula.functor, in_pairs(out, out.shape), [swapped, *others])
+        if roles and out.size and out.dtype == first.dtype:
+            sines, *factors = (operands[n] for n in roles)
+            if len(cosines := [factor for factor in factors if factor != operands[0]]) == 1:
+                rope = Rope(
+                    _for_any_position(cosines[0]), _for_any_position(sines), out.shape[-1], distance == 1
+                )
+                step.note_launch(RopeNote(out, operands[0], rope))
         return [out]
 
     op = replace(region_op(formula), name="Rotation", lower=lower, formula=None, may_inplace=())

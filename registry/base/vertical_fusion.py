@@ -7,9 +7,9 @@ concrete views, which look the same from every exporter.
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from ep_cuda.core.tensor import Buffer
 from ep_cuda.device.launch import ERROR_WORDS, Launch
@@ -48,15 +48,10 @@ class Producers:
         """Their positions, the nearest first."""
         return [time for time, writes in self._recent(buffer, self._position - _FARTHEST) if writes]
 
-    def take(self, position: int) -> bool:
-        """Postpones a launch until the consumer's, unless one between them depends on it."""
-        for buffer, writes in self.recording.launches[position].accesses():
-            for time, overwrites in self._recent(buffer, position):
-                are_parts = writes and overwrites and buffer in self.recording.joined
-                if (writes or overwrites) and not are_parts and time not in self._taken:
-                    return False
-        self._taken.append(position)
-        return True
+    def take(self, positions: Collection[int], unwritten: Iterable[Buffer] = ()) -> bool:
+        """Whether these launches can wait for the consumer's, and some of their results be left out."""
+        self._taken = sorted(positions)
+        return all(map(self._may_wait, positions)) and all(map(self.is_private, unwritten))
 
     def is_private(self, buffer: Buffer) -> bool:
         """Whether only the consumer and the launches that it has taken need it."""
@@ -65,16 +60,26 @@ class Producers:
         return is_ours and all(time in inside for time, _ in self._uses[buffer])
 
     def fused(self, position: int) -> Fusion | None:
-        launch, self._position, self._taken = self.recording.launches[position], position, []
-        assert isinstance(launch.note, Consumer)
-        if not (whole := launch.note.absorb(launch, self)):
+        launches, self._position = self.recording.launches, position
+        if not (whole := cast(Consumer, launches[position].note).absorb(launches[position], self)):
             return None
-        for time in self._taken:  # what they did happens here
-            for buffer in {
-                buffer for buffer in self.recording.launches[time].buffers if buffer in self._uses
-            }:
-                self._uses[buffer] = sorted((position if t == time else t, w) for t, w in self._uses[buffer])
-        return Fusion([*sorted(self._taken), position], whole)
+        accesses = {access for time in self._taken for access in launches[time].accesses()}
+        # No block can wait for what another stores, as an epilogue or a mask might need.
+        if any((buffer, True) in accesses for buffer, writes in whole.accesses() if not writes):
+            return None
+        for buffer in {buffer for buffer, _ in accesses if buffer in self._uses}:
+            self._uses[buffer] = sorted(
+                (position if t in self._taken else t, w) for t, w in self._uses[buffer]
+            )
+        return Fusion([*self._taken, position], whole)
+
+    def _may_wait(self, position: int) -> bool:
+        for buffer, writes in self.recording.launches[position].accesses():
+            for time, overwrites in self._recent(buffer, position):
+                are_parts = writes and overwrites and buffer in self.recording.joined
+                if (writes or overwrites) and not are_parts and time not in self._taken:
+                    return False
+        return True
 
     def _recent(self, buffer: Buffer, after: int) -> Iterator[tuple[int, bool]]:
         uses = self._uses.get(buffer, [])

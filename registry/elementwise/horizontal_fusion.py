@@ -25,19 +25,41 @@ from ep_cuda.registry.elementwise.launches import VECTORS
 _MOST_TENSORS = 20
 # Each combination of functor and dtypes is compiled into the kernel.
 _MOST_KINDS = 3
+_FARTHEST = 16  # launches that one of a token may be moved by
 
 
-def mergeable_runs(recording: SegmentRecording) -> list[range]:
-    """The positions of the launches that can be one."""
+def mergeable_runs(recording: SegmentRecording, is_token: bool) -> list[list[int]]:
+    """The positions of the launches that can be one, at the first of them.
+
+    A token's time is its number of launches. So there a launch also joins others further back, rather than
+    work in place on memory that is not the caller's.
+    """
     runs: list[_Run] = []
     # Another launch's threads might still need what one of these overwrites.
-    alone = {each.output.buffer for each in recording.inplace_candidates if _could_work_in_place(each)}
-    for position, job in recording.elementwise.items():
-        if job.out.buffer in alone or not _is_usual(job):
-            continue
-        if not (runs and runs[-1].positions.stop == position and runs[-1].admits(job)):
-            runs.append(_Run(position, recording.joined))
-        runs[-1].add(job)
+    alone = {x.output.buffer for x in recording.inplace_candidates if _could_work_in_place(x, is_token)}
+    written: dict[Buffer, int] = {}  # by buffer: the position of the last launch to write it, and to read it
+    last_read: dict[Buffer, int] = {}
+    for position in range(len(recording.launches)) if is_token else recording.elementwise:
+        job, place = recording.elementwise.get(position), position
+        if job and job.out.buffer not in alone and _is_usual(job):
+            if is_token:
+                before = [written.get(x.buffer, -1) for x in job.operands] + [
+                    last_read.get(job.out.buffer, -1)
+                ]
+                if job.out.buffer not in recording.joined:
+                    before.append(written.get(job.out.buffer, -1))
+                near = [
+                    run for run in runs[-_FARTHEST:] if run.positions[0] > max(*before, position - _FARTHEST)
+                ]
+            else:
+                near = [run for run in runs[-1:] if run.positions[-1] == position - 1]
+            if not (run := next((run for run in near if run.admits(job)), None)):
+                runs.append(run := _Run(recording.joined))
+            run.add(position, job)
+            place = run.positions[0]
+        for buffer, writes in recording.launches[position].accesses() if is_token else ():
+            times = written if writes else last_read
+            times[buffer] = max(times.get(buffer, -1), place)
     return [run.positions for run in runs if len(run.positions) > 1]
 
 
@@ -66,8 +88,8 @@ def _kind(job: ElementwiseLaunch) -> Generated:
 
 
 class _Run:
-    def __init__(self, start: int, joined: set[Buffer]) -> None:
-        self.positions = range(start, start)
+    def __init__(self, joined: set[Buffer]) -> None:
+        self.positions = list[int]()
         self._jobs: list[ElementwiseLaunch] = []
         self._joined = joined
         self._tensors, self._kinds = 0, set[Generated]()
@@ -79,8 +101,8 @@ class _Run:
             and not any(self._conflict(job, other) or self._conflict(other, job) for other in self._jobs)
         )
 
-    def add(self, job: ElementwiseLaunch) -> None:
-        self.positions = range(self.positions.start, self.positions.stop + 1)
+    def add(self, position: int, job: ElementwiseLaunch) -> None:
+        self.positions.append(position)
         self._jobs.append(job)
         self._tensors += 1 + len(job.operands)
         self._kinds.add(_kind(job))
@@ -92,9 +114,10 @@ class _Run:
         return is_overwritten or any(operand.buffer is buffer for operand in other.operands)
 
 
-def _could_work_in_place(candidate: InplaceCandidate) -> bool:
+def _could_work_in_place(candidate: InplaceCandidate, only_if_fed: bool) -> bool:
     nbytes = candidate.output.buffer.nbytes
-    return any(x.buffer.nbytes == nbytes and x.buffer.contents is None for x in candidate.sources)
+    buffers = (x.buffer for x in candidate.sources if x.buffer.device_index is not None or not only_if_fed)
+    return any(buffer.nbytes == nbytes and buffer.contents is None for buffer in buffers)
 
 
 def _is_usual(job: ElementwiseLaunch) -> bool:

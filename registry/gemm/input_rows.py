@@ -59,8 +59,7 @@ class _Prologue(Consumer):
             return None
         program, tensors = note.program, list(map(producer.own, note.tensors))
         outputs = tensors[-len(program.results) :]
-        # The epilogue of one block cannot wait for what another stores.
-        if sum(launch.buffers.count(x.buffer) for x in outputs) != 1 or outputs[0].size != a.size:
+        if outputs[0].size != a.size:
             return None
         staged = [x.buffer for x in tensors].index(a.buffer)
         strides = _row_strides(note, rows)
@@ -69,7 +68,7 @@ class _Prologue(Consumer):
         shared_bytes = first_byte + rows * _in_lines(length * a.dtype.itemsize)
         if not (strides and lanes and tensors[staged].dtype == a.dtype):
             return None
-        if shared_bytes > self.most_shared_bytes or not producers.take(writers[0]):
+        if shared_bytes > self.most_shared_bytes or not producers.take(writers):
             return None
 
         pointers: list[Argument] = [read(x) for x in tensors[: -len(outputs)]]

@@ -1,4 +1,5 @@
 """onnxruntime's GroupQueryAttention: one launch applies norms and RoPE and appends, and one attends.
+For a single token, flash decoding does both.
 
 The presents are as long as the past or as total_sequence_length, whichever is more. So a KV cache either
 grows, or is one buffer of fixed length that fills up. With sliding_window_cache a full one drops its oldest
@@ -6,15 +7,18 @@ rows. The rows after a sequence's new tokens are zeros, as in onnxruntime. Only 
 there, or each token would cost the whole KV cache.
 """
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
 
 from ep_cuda.core.dtypes import FLOAT32, FLOAT64, FLOATS, INT32, INT64
-from ep_cuda.core.runtime_sizes import NeedsFixedLength, RuntimeSize, most
+from ep_cuda.core.runtime_sizes import NeedsFixedLength, RuntimeSize, least, most
 from ep_cuda.core.tensor import Tensor
-from ep_cuda.registry.attention.flash_attention import flash_attention
+from ep_cuda.registry.attention.flash_attention import flash_attention, takes_new_token
 from ep_cuda.registry.attention.flash_simt import write_scores
+from ep_cuda.registry.attention.new_token import HeadNorm, Lengths, NewToken, Rope
 from ep_cuda.registry.attention.output import AttentionLowering
 from ep_cuda.registry.attention.problem import Attention, broadcast_mask, heads_first
 from ep_cuda.registry.attention.score_rule import standard_rule
@@ -28,9 +32,12 @@ from ep_cuda.registry.kv_cache.append import Cache, Sequences, append_tokens
 from ep_cuda.registry.kv_cache.group_query_rules import BIAS, COUNTS, INPUTS, SCORES
 from ep_cuda.registry.kv_cache.heads import (
     ATTRIBUTES,
+    BAD_POSITION,
     PASTS,
     K,
     Q,
+    epsilons,
+    is_interleaved,
     keys_to_the_left,
     rotates,
     scale_and_softcap,
@@ -48,9 +55,10 @@ def _sinks(step: Step, heads: int) -> Tensor | None:
     return Tensor.constant(f"sinks of {step.label}", np.zeros(1, step.dtype(Q))).broadcast_to((heads,))
 
 
-def _attend(step: Step, y: Tensor, q: Tensor, cache: Cache, lengths: Tensor, longest: int) -> Tensor | None:
-    """Returns the scores, if the node has that output."""
-    attention = Attention(
+def _attention(
+    step: Step, y: Tensor, q: Tensor, cache: Cache, lengths: Tensor | None, longest: int
+) -> Attention:
+    return Attention(
         q=q,
         k=cache.k,
         v=cache.v,
@@ -66,6 +74,45 @@ def _attend(step: Step, y: Tensor, q: Tensor, cache: Cache, lengths: Tensor, lon
         right=0 if step.attributes["causal"] else -1,
         sinks=_sinks(step, q.shape[1]),
     )
+
+
+def _decode(step: Step, y: Tensor, sources: Sequence[Tensor], cache: Cache, sequences: Sequences) -> bool:
+    """Returns whether one launch has done it all, as it can for a single token."""
+    longest, past_rows, positions = sequences.longest, cache.past_rows, sequences.positions
+    if sequences.tokens > 1 or sequences.counts or cache.is_shared or step.wants(SCORES):
+        return False
+    # Too few threads would clear the unused rows of a whole buffer.
+    keeps_rows = all(cache.keeps_rows)
+    if not keeps_rows and (any(cache.keeps_rows) or cache.k.shape[2] == past_rows):
+        return False
+    if positions and least(longest) == 1:  # a first prompt has its own rule for them
+        return False
+    batch, rope = y.shape[0], None
+    weights = list(filter(None, (input_rows(step, n) for n in (INPUTS.q_norm, INPUTS.k_norm))))
+    if rotates(step):
+        tables = filter(None, (input_rows(step, n) for n in (INPUTS.cosines, INPUTS.sines)))
+        cosines, sines = (table.broadcast_to((batch, *table.shape)) for table in tables)
+        (_, rows, pairs), positions = cosines.shape, positions and positions.selected(1, 0)
+        rope = Rope(cosines, sines, 2 * pairs, is_interleaved(step), rows, positions)
+    norm = HeadNorm(weights, epsilons(step)) if weights else None
+    token, attention = (
+        NewToken([x.selected(2, 0) for x in sources], norm, rope),
+        _attention(step, y, sources[Q], cache, None, longest),
+    )
+    if len(weights) == 1 or not takes_new_token(attention, token):
+        return False
+    last_positions = sequences.last_positions.view((batch,), (*sequences.last_positions.strides, 0)[:1])
+    lengths = Lengths(last_positions, past_rows, past_rows * keeps_rows, step.error_word(rules.BAD_LENGTH))
+    if rope:
+        rope = rope._replace(bad_position=step.error_word(BAD_POSITION.format(rows=rope.rows)))
+    token = token._replace(rope=rope, lengths=lengths)
+    flash_attention(step, replace(attention, new_token=token, mask_length=longest, past_length=longest - 1))
+    return True
+
+
+def _attend(step: Step, y: Tensor, q: Tensor, cache: Cache, lengths: Tensor, longest: int) -> Tensor | None:
+    """Returns the scores, if the node has that output."""
+    attention = _attention(step, y, q, cache, lengths, longest)
     is_after_softmax = step.wants(SCORES) and step.attributes["qk_output"] == 2
     if is_after_softmax:
         attention.statistics = step.new_scratch(FLOAT32, (1, *q.shape[:3], 2))
@@ -109,6 +156,8 @@ def _lower(step: Step, y: Tensor) -> list[Tensor | None]:
         cache = Cache(presents[0], presents[1], past_rows, keeps_rows, is_shared)
         if evicts:
             sequences = slide_window(step, cache, sequences)
+        if _decode(step, y, sources, cache, sequences):
+            return [y, *presents, None]
     if rotates(step) or step.has(INPUTS.q_norm):
         q = heads_first(step.new_scratch(q.dtype, y.shape), q.shape[1])
     lengths = append_tokens(step, q, cache, sources, sequences)

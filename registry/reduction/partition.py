@@ -25,6 +25,7 @@ LARGEST_BLOCK = 1024
 _BLOCKS_PER_MULTIPROCESSOR = 16
 # Fewer loads than this for each thread do not pay for a second launch.
 _LEAST_LOADS_PER_CHUNK = 16
+_COSTLY_LOADS_PER_CHUNK = 2
 COALESCED_LANES = 8  # 128 contiguous bytes
 
 Sizes = tuple[int, int, int]  # (outer, length, inner)
@@ -52,12 +53,21 @@ class Partition:
             lanes = _column_lanes(step, outer, length, ceil_div(inner, per_thread))
         return Partition(sizes, per_thread, lanes, 1, length)._into(1)
 
-    def split(self, step: Step) -> "Partition":
-        """In as many chunks as fill the GPU and are worth a second launch."""
+    def split(self, step: Step, is_costly: bool = False) -> "Partition":
+        """In as many chunks as fill the GPU and are worth a second launch.
+
+        If each element takes many instructions, as in ArgMax, a thread gets fewer of them.
+        """
         if isinstance(self.sizes[1], RuntimeSize):  # a short run would leave chunks empty
             return self
         wanted = step.target.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR // self.blocks
-        return self._into(max(min(wanted, self.sizes[1] // (self._stride * _LEAST_LOADS_PER_CHUNK)), 1))
+        loads = self.sizes[1] // self._stride
+        share = (
+            _COSTLY_LOADS_PER_CHUNK
+            if is_costly and loads >= _LEAST_LOADS_PER_CHUNK
+            else _LEAST_LOADS_PER_CHUNK
+        )
+        return self._into(max(min(wanted, loads // share), 1))
 
     @property
     def by_rows(self) -> bool:

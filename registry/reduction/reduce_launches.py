@@ -94,7 +94,9 @@ def reduce_into(
         is_last = number == len(passes)
         target = out if is_last else reducer.new_totals(step, (outer, inner))
         if target.size:
-            partition = reducer.partition(step, sizes, dtype).split(step)
+            partition = reducer.partition(step, sizes, dtype).split(
+                step, is_costly=reducer.name == "Position"
+            )
             if partition.chunks > 1:
                 partials = reducer.new_totals(step, partition.totals)
                 launch_pass(step, reducer, partition, (dtype, result), partials, source)

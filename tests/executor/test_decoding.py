@@ -30,14 +30,14 @@ def test_the_same_tokens_as_onnxruntime(provider, lengths):
 
 def test_a_thousand_tokens_take_few_programs_and_no_compile():
     launches, programs, compiles = generation.costs_of_a_thousand_tokens(tiny())
-    assert 0 < launches <= 9 * TINY.layers + 12
+    assert 0 < launches <= 5 * TINY.layers + 10
     assert (programs, compiles) == (4, 0)  # for the prompt, and for room for 256, 512 and 1,024 rows
 
 
 def test_a_token_writes_only_its_own_rows_of_the_cache():
     device = EmulatorDevice(profile=True)
     session, written = session_on(device, tiny(), precision="fp32"), []
-    for length in (4, 600):
+    for length in (4, 300):
         caches = {
             name: np.ones((1, TINY.cache_heads, length, TINY.width), np.float32) for name in TINY.caches()
         }
@@ -49,5 +49,5 @@ def test_a_token_writes_only_its_own_rows_of_the_cache():
         assert len(appends) == len(device.profiles)
         written.append(sum(profile.bytes_written for profile in itertools.compress(device.profiles, appends)))
     rows = len(caches) * TINY.cache_heads * TINY.width * 4
-    queries = TINY.layers * TINY.hidden * 4  # one launch may rotate them together with the keys
-    assert rows <= written[0] == written[1] <= rows + queries
+    attended = TINY.layers * TINY.hidden * 4  # the launch that appends also attends
+    assert rows <= written[0] == written[1] <= rows + attended

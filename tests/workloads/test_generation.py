@@ -35,7 +35,7 @@ def test_the_same_32_tokens_as_onnxruntime(provider, model, exporter):
 @pytest.mark.parametrize("exporter", BOTH)
 def test_what_a_thousand_tokens_of_smollm2_cost(exporter):
     launches, programs, compiles = generation.costs_of_a_thousand_tokens(exports.SMOLLM2.exported(exporter))
-    assert 0 < launches <= 290
+    assert 0 < launches <= 160
     assert programs <= 12
     assert compiles == 0
 

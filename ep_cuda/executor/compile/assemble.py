@@ -56,8 +56,7 @@ class Assembler:
         """`kept` says why a buffer must outlive the launches. The segment has no pause yet."""
         recording = self.recording
         if self._fuses:
-            self._absorb_producers(kept)
-            self._merge_maps()
+            self._merge_maps(is_token=self._absorb_producers(kept))
         launches = recording.launches
         overlap = Overlap(launches, recording.plain_copies, self._may_grow)
         overlap.separate_counters()
@@ -106,19 +105,28 @@ class Assembler:
             folded=tuple(self.folded),
         )
 
-    def _absorb_producers(self, kept: Collection[Buffer]) -> None:
-        recording = self.recording
-        if not (fusions := vertical_fusions(recording, kept)):
-            return
-        pairs = zip(in_place_after(recording, fusions), self._candidate_nodes, strict=True)
-        left = [(candidate, node) for candidate, node in pairs if candidate]
-        recording.inplace_candidates = [candidate for candidate, _ in left]
-        self._candidate_nodes = [node for _, node in left]
-        self._replace([(times[-1], times, launch) for times, launch in fusions])
+    def _absorb_producers(self, kept: Collection[Buffer]) -> bool:
+        """Returns whether any launch did."""
+        if fusions := vertical_fusions(self.recording, kept):
+            self._keep_candidates(in_place_after(self.recording, fusions))
+            self._replace([(times[-1], times, launch) for times, launch in fusions])
+        return bool(fusions)
 
-    def _merge_maps(self) -> None:
-        jobs, runs = self.recording.elementwise, mergeable_runs(self.recording)
+    def _merge_maps(self, is_token: bool) -> None:
+        jobs, runs = self.recording.elementwise, mergeable_runs(self.recording, is_token)
+        if is_token:
+            merged, candidates = (
+                {jobs[t].out.buffer for run in runs for t in run},
+                self.recording.inplace_candidates,
+            )
+            self._keep_candidates([None if x.output.buffer in merged else x for x in candidates])
         self._replace([(run[0], run, merged_launch([jobs[time] for time in run])) for run in runs])
+
+    def _keep_candidates(self, candidates: Sequence[InplaceCandidate | None]) -> None:
+        """One for each of the recording's."""
+        left = [(x, node) for x, node in zip(candidates, self._candidate_nodes, strict=True) if x]
+        self.recording.inplace_candidates = [candidate for candidate, _ in left]
+        self._candidate_nodes = [node for _, node in left]
 
     def _replace(self, groups: Sequence[tuple[int, Sequence[int], Launch]]) -> None:
         """Each launch takes a position, and does the work of those listed."""

@@ -9,7 +9,8 @@ from tests.models import Sample, build, dtypes, f32, i64, random
 from tests.ops.attention.test_attention import CLOSE, attention, check_attention, operands
 from tests.ops.sequence_models import by_reference
 
-GROUPED = {"queries": 1, "heads": 6, "key_heads": 2, "size": 64, "value_size": 64}
+# In a batch of two, these are enough query heads for a block to take a whole group.
+GROUPED = {"queries": 1, "heads": 9, "key_heads": 3, "size": 64, "value_size": 64}
 
 
 def is_one_launch(model, feeds):
@@ -19,7 +20,7 @@ def is_one_launch(model, feeds):
 @pytest.mark.parametrize("dtype", dtypes(["float32", "float16", "bfloat16"], ["float32", "float16"]))
 @pytest.mark.parametrize("keys", [2, 131, 777])
 def test_a_group_of_heads_with_a_bias_for_each(check, keys, dtype):
-    feeds = operands(dtype, keys=keys, **GROUPED) | {"mask": random((2, 6, 1, keys), dtype)}
+    feeds = operands(dtype, keys=keys, **GROUPED) | {"mask": random((2, 9, 1, keys), dtype)}
     assert is_one_launch(attention(feeds), feeds)
     check_attention(check, feeds)
 
@@ -35,7 +36,7 @@ def test_a_group_of_heads_with_a_bias_for_each(check, keys, dtype):
     ],
 )
 def test_other_heads_and_many_splits(check, dtype, heads, size, value_size, keys):
-    feeds = operands(dtype, 1, heads, 1, 1, keys, size, value_size)
+    feeds = operands(dtype, 1 if heads == 1 else 3, heads, 1, 1, keys, size, value_size)
     assert is_one_launch(attention(feeds), feeds)
     check_attention(check, feeds)
 
@@ -51,7 +52,7 @@ def test_each_row_of_a_batch_has_its_own_length_and_the_padding_is_not_read(chec
 
 
 def test_masked_splits_large_scores_and_nan(check):
-    feeds = operands(keys=400, **GROUPED) | {"mask": random((2, 6, 1, 400))}
+    feeds = operands(keys=400, **GROUPED) | {"mask": random((2, 9, 1, 400))}
     feeds["q"], feeds["k"] = np.rint(feeds["q"] * 30), np.rint(feeds["k"] * 30)
     feeds["mask"][:, 0, :, :300] = feeds["mask"][:, 1] = -np.inf
     feeds["mask"][:, 2, :, 70] = np.nan
@@ -71,10 +72,8 @@ def test_undefined_rows_that_the_graph_zeroes(check):
 
 @pytest.mark.parametrize("length", [100, 2000])
 def test_what_is_read_and_handed_over_follows_the_length_and_not_the_capacity(length):
-    feeds, device = (
-        operands(batch=1, keys=4096, **GROUPED) | {"n": i64([length])},
-        EmulatorDevice(profile=True),
-    )
+    feeds = operands(keys=4096, **GROUPED) | {"n": i64([length, length])}
+    device = EmulatorDevice(profile=True)
     session_on(device, attention(feeds)).run(None, feeds)
     (launch,), used = device.profiles, 2 * feeds["k"][:, :, :length].nbytes
     assert used < 32 * launch.distinct_sectors < 1.05 * used
@@ -85,10 +84,20 @@ def test_what_is_read_and_handed_over_follows_the_length_and_not_the_capacity(le
 SAMPLES = [
     Sample(
         "y = Attention(q, k, v)",
-        {"q": (1, 9, 1, 64), "k": (1, 3, 1024, 64), "v": (1, 3, 1024, 64)},
+        {"q": (2, 9, 1, 64), "k": (2, 3, 512, 64), "v": (2, 3, 512, 64)},
         dtypes=("float32", "float16"),
         opset=23,
         sectors=1.02,
         wide=0.98,
-    )
+    ),
+    Sample(
+        """qn = RMSNormalization(q, w) kn = RMSNormalization(k, w) qr = RotaryEmbedding(qn, cos, sin)
+           kr = RotaryEmbedding(kn, cos, sin) y, keys, values = Attention(qr, kr, v, , past_k, past_v)""",
+        {"q": (1, 32, 1, 128), "k": (1, 8, 1, 128), "v": (1, 8, 1, 128), "cos": (1, 1, 64), "sin": (1, 1, 64)}
+        | dict.fromkeys(["past_k", "past_v"], (1, 8, 255, 128)),
+        {"w": random((128,), "float16")},
+        dtypes=("float16",),
+        opset=23,
+        sectors=1.02,
+    ),
 ]

@@ -22,7 +22,7 @@ def operands(rows, k, columns, dtype):
 @pytest.mark.parametrize("dtype", dtypes(TOLERANCES, ["float32", "float16"]))
 @pytest.mark.parametrize(
     "sizes",
-    [(1, 72, 37), (1, 4200, 66), (1, 200, 4301), (2, 576, 1061), (5, 64, 33), (8, 328, 2200)],
+    [(1, 72, 37), (1, 4200, 66), (1, 200, 4301), (2, 576, 1061), (5, 64, 33), (8, 328, 2200), (1, 64, 17000)],
     ids=str,
 )
 def test_a_layer_with_a_bias_and_a_residual(check, sizes, dtype):
@@ -32,6 +32,15 @@ def test_a_layer_with_a_bias_and_a_residual(check, sizes, dtype):
     expected = x.astype(float) @ w.astype(float) + bias.astype(float) + feeds["r"].astype(float)
     assert templates(model, feeds) == ["matvec"]
     check(model, feeds, [expected.astype(dtype)], rtol=TOLERANCES[dtype], atol=TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("sizes", [(9, 2056, 40), (16, 72, 17000)], ids=str)
+def test_halves_take_up_to_sixteen_rows(check, sizes):
+    x, w = operands(*sizes, "float16")
+    feeds = {"x": x, "r": random((len(x), w.shape[1]), "float16")}
+    model = build("p = MatMul(x, w) y = Add(p, r)", feeds, constants={"w": w})
+    assert templates(model, feeds) == ["matvec"]
+    check(model, feeds, [(x.astype(float) @ w + feeds["r"]).astype("float16")], rtol=2e-3, atol=2e-3)
 
 
 @pytest.mark.parametrize("rows", [1, 7])
@@ -73,5 +82,15 @@ SAMPLES = [
         wide=0.99,
         sectors=1.1,
         conflicts=0.5,
+    ),
+    Sample("y = Gemm <transB = 1> (a, b)", {"a": (16, 576), "b": (576, 576)}, dtypes=("float16",), wide=0.98),
+    *(
+        Sample(
+            "n = LayerNormalization(a, g, g) y = Gemm <transB = 1> (n, b)",
+            {"a": (rows, 1024), "b": (576, 1024)},
+            {"g": random((1024,), "float16")},
+            dtypes=("float16",),
+        )
+        for rows in (1, 8)
     ),
 ]

@@ -267,9 +267,9 @@ def test_one_launch_writes_only_the_new_rows(rows):
     session = session_on(device, decoder())
     feeds = decoder_feeds(300) | {name: session.to_device(x) for name, x in zeros(rows).items()}
     session.run(None, feeds, donate=PASTS)
-    *before, append, attend = device.profiles
-    assert [launch.kernel.split("<")[0] for launch in (append, attend)] == ["append_tokens", "attend_token"]
-    assert sum(launch.bytes_written for launch in (*before, append)) < 1.5 * feeds["q"].nbytes
+    assert [launch.kernel.split("<")[0] for launch in device.profiles] == ["fused_rows", "attend_token"]
+    # The output and the new rows, and what the splits hand over.
+    assert sum(launch.bytes_written for launch in device.profiles) < 2.5 * feeds["q"].nbytes
 
 
 def test_another_reader_of_a_donated_cache_sees_it_as_it_was(provider):
@@ -282,7 +282,7 @@ def test_another_reader_of_a_donated_cache_sees_it_as_it_was(provider):
 def test_a_fed_total_length_still_fills_a_donated_buffer_in_place():
     feeds = operands(*STEPS["token into a long buffer"])
     report = session_on(RecordingDevice(), node(feeds)).explain(feeds, donate=PASTS, on_device=True).to_dict()
-    assert len(report["launches"]) == 2
+    assert len(report["launches"]) == 1
 
 
 @pytest.mark.parametrize(
