@@ -9,7 +9,7 @@
 #include "gemm/epilogue.cuh"
 #include "gemm/input_rows.cuh"
 
-constexpr int QUAD = 4, WARP_COLUMNS = 8, MOST_WARPS = 16;
+constexpr int QUAD = 4, WARP_COLUMNS = 8, MOST_WARPS = 16, SLICES_IN_FLIGHT = 8;
 // The steps after the first whose weights are prefetched into L2 before the wait. Each is up to 8 MB on an H100.
 constexpr int EARLY_STEPS = 1;
 
@@ -20,23 +20,28 @@ struct MmaSums {
   using T = T_;
   static constexpr int ROWS = ROWS_, LANE_ROWS = ROWS / 8;
   static constexpr int DEPTH = 8;  // the vectors of weights that a lane has in flight
+  static constexpr int CHAINS = 4 / LANE_ROWS;  // of instructions that wait for one another
 
-  Vector<float, 4> sums[4] = {};  // apart, so that few instructions wait for one another
+  Vector<float, 4> sums[CHAINS] = {};
 
   static DEVICE int first_row() { return threadIdx.x / QUAD; }
 
   DEVICE void add(int d, uint4 weights, const uint4 (&x)[LANE_ROWS]) {
     const uint4 upper = x[0], lower = LANE_ROWS > 1 ? x[LANE_ROWS - 1] : uint4{};
-    mma_sync<T>(sums[d % 2 * 2], {upper.x, lower.x, upper.y, lower.y}, weights.x, weights.y);
-    mma_sync<T>(sums[d % 2 * 2 + 1], {upper.z, lower.z, upper.w, lower.w}, weights.z, weights.w);
+    mma_sync<T>(sums[2 * d % CHAINS], {upper.x, lower.x, upper.y, lower.y}, weights.x, weights.y);
+    mma_sync<T>(sums[2 * d % CHAINS + 1], {upper.z, lower.z, upper.w, lower.w}, weights.z, weights.w);
   }
 
   template <class At>
   DEVICE void store(At at) const {
-    const auto total = [&](int j) { return (sums[0].at[j] + sums[1].at[j]) + (sums[2].at[j] + sums[3].at[j]); };
+    const auto total = [&](int j) {
+      const float half = sums[0].at[j] + sums[1].at[j];
+      return CHAINS == 2 ? half : half + (sums[CHAINS - 2].at[j] + sums[CHAINS - 1].at[j]);
+    };
 #pragma unroll
     for (int n = 0; n < LANE_ROWS; ++n)
-      store_aligned<SHARED>(at(first_row() + 8 * n, threadIdx.x % QUAD * 2), Vector<float, 2>{total(2 * n), total(2 * n + 1)});
+      asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(shared_address(at(first_row() + 8 * n, threadIdx.x % QUAD * 2))),
+                   "f"(total(2 * n)), "f"(total(2 * n + 1)) : "memory");
   }
 };
 
@@ -80,7 +85,7 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
            const __grid_constant__ Epilogue epilogue, const __grid_constant__ Rows source) {
   using T = typename Sums::T;
   constexpr int N = vector_length<T>, APART = QUAD * N, DEPTH = Sums::DEPTH, SUMS = Epilogue::SUMS_PER_RESULT;
-  constexpr int TOGETHER = 16 / Sums::LANE_ROWS < DEPTH ? 16 / Sums::LANE_ROWS : DEPTH;  // vectors of each row in registers
+  constexpr int ROWS_APART = Sums::ROWS / Sums::LANE_ROWS, TOGETHER = 8 / Sums::LANE_ROWS;  // vectors of each row in registers
   // The padding spares the banks. Tiles use the two halves in turn, so that each needs only one barrier.
   constexpr int PITCH = (MOST_WARPS + 1) * WARP_COLUMNS, HALF = Sums::ROWS * PITCH;
   __shared__ __align__(16) float all_totals[2 * HALF];
@@ -133,15 +138,16 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
     Sums sums;
 #pragma unroll 1
     for (i32 k = start; k < k_size;) {
-      const auto x = own_x.from(0, k);
 #pragma unroll
       for (int first = 0; first < DEPTH; first += TOGETHER) {
+        if (first && first * APART >= k_size - k) break;
         uint4 vectors[TOGETHER][Sums::LANE_ROWS];
+        auto x = own_x.from(0, k);
 #pragma unroll
-        for (int n = 0; n < TOGETHER * Sums::LANE_ROWS; ++n) {
-          const int d = first + n % TOGETHER, row = n / TOGETHER * (Sums::ROWS / Sums::LANE_ROWS);
-          const bool is_inside = d * APART < (Sums::ROWS == 1 || Sums::first_row() + row < rows ? k_size - own_k - k : 0);
-          vectors[n % TOGETHER][n / TOGETHER] = is_inside ? x.vector(row, d * APART) : uint4{};
+        for (int n = 0; n < Sums::LANE_ROWS; ++n, x = x.from(ROWS_APART, 0)) {
+          const i32 left = Sums::ROWS == 1 || Sums::first_row() + n * ROWS_APART < rows ? k_size - own_k - k : 0;
+#pragma unroll
+          for (int d = first; d < first + TOGETHER; ++d) vectors[d - first][n] = d * APART < left ? x.vector(0, d * APART) : uint4{};
         }
 #pragma unroll
         for (int d = 0; d < TOGETHER; ++d) sums.add(first + d, weights[first + d], vectors[d]);
@@ -156,16 +162,18 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
 #pragma unroll 1
     for (i32 row = first_row; has_results(tile);) {
       const float* partials = pinned<SHARED>(totals + (half + row * PITCH + own_column));
-      Vector<float, SUMS> parts[MOST_WARPS] = {};
+      Vector<float, SUMS> result = {};
 #pragma unroll
-      for (int n = 0; n < MOST_WARPS; ++n)
-        if (n < slices) parts[n] = load_aligned<SUMS, SHARED>(partials + n * WARP_COLUMNS);
+      for (int first = 0; first < MOST_WARPS; first += SLICES_IN_FLIGHT) {
+        Vector<float, SUMS> parts[SLICES_IN_FLIGHT] = {};
 #pragma unroll
-      for (int n = (MOST_WARPS - 1) * SUMS - 1; n >= 0; --n) {
-        const int from = n / SUMS + 1;
-        parts[from & (from - 1)].at[n % SUMS] += parts[from].at[n % SUMS];  // a binomial tree
+        for (int n = 0; n < SLICES_IN_FLIGHT; ++n)
+          if (first + n < slices) parts[n] = load_aligned<SUMS, SHARED>(partials + (first + n) * WARP_COLUMNS);
+#pragma unroll
+        for (int n = 0; n < SLICES_IN_FLIGHT * SUMS; ++n) result.at[n % SUMS] += parts[n / SUMS].at[n % SUMS];
+        if (first + SLICES_IN_FLIGHT >= slices) break;
       }
-      epilogue.store_regular(Index(row), Index(tile + warp_column + own_column), parts[0], operands);
+      epilogue.store_regular(Index(row), Index(tile + warp_column + own_column), result, operands);
       if ((row += slices * (32 / WARP_COLUMNS)) >= rows) break;
       fetch_operands(row, tile);
     }

@@ -14,6 +14,7 @@ from ep_cuda.registry.base.launching import cuda_type, vector_length
 from ep_cuda.registry.base.strided_rows import strided_rows
 
 _ABSENT = "NoTransform", ()
+_NO_LENGTHS = (0, 0), 0, 0, (0, 0)
 
 
 class HeadNorm(NamedTuple):
@@ -72,11 +73,11 @@ class NewToken(NamedTuple):
     def parameter_and_argument(self, k: Tensor, v: Tensor) -> tuple[str, Argument]:
         """The NewToken<...> for a KV cache."""
         (norm_type, norm), (rope_type, rope) = _norm(self.norm), _rope(self.rope)
-        last_positions, *rest = self.lengths or (None, 0, 0, (0, 0))
+        lengths = (strided_rows(read, self.lengths[0], 1), *self.lengths[1:]) if self.lengths else _NO_LENGTHS
         name = f"NewToken<{cuda_type(k.dtype)}, {_spelled(bool(self.lengths))}, {norm_type}, {rope_type}>"
         caches = (strided_rows(update, x, 3) for x in (k, v))
         sources = (strided_rows(read, x, 2) for x in self.sources)
-        return name, (*caches, *sources, strided_rows(read, last_positions, 1), *rest, norm, rope)
+        return name, (*caches, *sources, *lengths, norm, rope)
 
 
 def _in_runs(tensor: Tensor, length: int) -> bool:

@@ -67,7 +67,7 @@ def _taken(
     if (a := _normalised(producers, query)) and (b := _normalised(producers, key)):
         choices.insert(0, (a, b, [*unwritten, query.source, key.source]))
     for a, b, gone in choices:
-        norm = HeadNorm(*zip(a.norm, b.norm, strict=True)) if a.norm and b.norm else None
+        norm = HeadNorm((a.norm[0], b.norm[0]), (a.norm[1], b.norm[1])) if a.norm and b.norm else None
         found = NewToken((a.source, b.source, value.source), norm, token.rope or a.rope, token.lengths)
         launches = {*a.launches, *b.launches, *value.launches}
         if launches and found.suits_kernel and producers.take(launches, [x.buffer for x in gone]):
@@ -152,7 +152,9 @@ def _normalised(producers: Producers, row: _Row) -> _Row | None:
     if not (_coincide(out, target) and x.shape == out.shape and weights.size == size == weights.shape[-1]):
         return None
     source, vector = x.reshaped(target.shape), weights.reshaped((size,))
-    return source and vector and _Row(source, (*row.launches, writers[0]), row.rope, (vector, epsilon))
+    if not (source and vector):
+        return None
+    return _Row(source, (*row.launches, writers[0]), row.rope, (vector, epsilon))
 
 
 @functools.lru_cache(maxsize=64)

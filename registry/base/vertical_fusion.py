@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, cast
 
-from ep_cuda.core.tensor import Buffer
+from ep_cuda.core.tensor import Buffer, Tensor
 from ep_cuda.device.launch import ERROR_WORDS, Launch
 from ep_cuda.registry.base.step import InplaceCandidate, SegmentRecording
 
@@ -95,7 +95,7 @@ def vertical_fusions(recording: SegmentRecording, kept: Collection[Buffer]) -> l
 
 def in_place_after(recording: SegmentRecording, fusions: Sequence[Fusion]) -> list[InplaceCandidate | None]:
     """What becomes of each candidate. Every block reads a prologue's operands, so none is overwritten."""
-    gone, operands = set[Buffer](), {}
+    gone, operands = set[Buffer](), dict[Buffer, list[Tensor]]()
     for (*producers, consumer), _ in fusions:
         launches = [recording.launches[time] for time in producers]
         gone.update(buffer for launch in launches for buffer, writes in launch.accesses() if writes)

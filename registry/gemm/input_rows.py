@@ -19,7 +19,7 @@ from ep_cuda.registry.reduction.row_program import RowProgram
 _MOST_ROWS, _MOST_ELEMENTS = 8, 16384  # either will do
 _WARP, _MOST_THREADS, _LINE_BYTES = 32, 512, 128
 # Beside the weights that a thread holds meanwhile.
-_MOST_HELD_REGISTERS, _MOST_VECTORS = 64, 4
+_MOST_HELD_REGISTERS, _MOST_VECTORS = 48, 3
 # Left for the kernel's own variables.
 _STATIC_SHARED_BYTES = 20 << 10
 
@@ -75,7 +75,10 @@ class _Prologue(Consumer):
         pointers += [0 if producers.is_private(x.buffer) else write(x) for x in outputs]
         sizes = ", ".join(map(str, (len(tensors), staged, length, lanes, program.width)))
         name = f"ComputedRows<{cuda_type(a.dtype)}, {program.code.name}, {sizes}>"
-        argument = rows, first_byte, *zip(pointers, strides, strict=True), program.formula.members
+        planes: list[Argument] = [
+            (pointer, stride) for pointer, stride in zip(pointers, strides, strict=True)
+        ]
+        argument = rows, first_byte, *planes, program.formula.members
         return launch.ending_with(
             self.kernel_for(Generated(name, program.code.definition)), argument, shared_bytes
         )

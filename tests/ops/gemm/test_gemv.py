@@ -83,13 +83,20 @@ SAMPLES = [
         sectors=1.1,
         conflicts=0.5,
     ),
-    Sample("y = Gemm <transB = 1> (a, b)", {"a": (16, 576), "b": (576, 576)}, dtypes=("float16",), wide=0.98),
+    Sample(
+        "y = Gemm <transB = 1> (a, b)",
+        {"a": (16, 576), "b": (576, 576)},
+        dtypes=("float16",),
+        wide=0.98,
+        sectors=1.01,
+    ),
     *(
         Sample(
             "n = LayerNormalization(a, g, g) y = Gemm <transB = 1> (n, b)",
             {"a": (rows, 1024), "b": (576, 1024)},
             {"g": random((1024,), "float16")},
             dtypes=("float16",),
+            sectors=1.01,
         )
         for rows in (1, 8)
     ),
