@@ -35,8 +35,15 @@ def new_cache(
     return DeviceArray(storage, layout, tuple(shape))
 
 
-def truncated(array: DeviceArray, axis: int, length: int) -> DeviceArray:
+def can_drop_rows(cache: Cache, length: int) -> bool:
+    """Whether the last of so many tokens can be taken back. A window drops none of its own until it is full."""
+    return cache.only_grows or bool(cache.window and cache.axis and length <= cache.window + _WINDOW_SLACK)
+
+
+def truncated(array: DeviceArray | Array, axis: int, length: int) -> DeviceArray | Array:
     """A KV cache whose later rows have become its room."""
+    if isinstance(array, np.ndarray):
+        return array.take(range(length), axis)
     layout = array._layout._replace(room=array._layout.room or (axis, array.shape[axis]))
     return DeviceArray(array._live_storage(), layout, (*array.shape[:axis], length, *array.shape[axis + 1 :]))
 

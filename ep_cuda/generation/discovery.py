@@ -50,6 +50,7 @@ class _Graph:
                 "its KV cache is paged, for a serving engine. Build it without use_paged_attention"
             )
         self._inputs = self._find_inputs()
+        self._appended = self._find_appends()
         others = [port for port in analysis.ports if port not in self._inputs.values()]
         presents = self._find_presents(others)
         self._caches = {port.name: self._cache(port, presents[port.name]) for port in others}
@@ -81,20 +82,25 @@ class _Graph:
                 raise _no_decoder(f"its input {port.name!r} is a {port.type}, not of int32 or int64")
         return {role: port for role, port in found.items() if port}
 
+    def _find_appends(self) -> dict[str, str]:
+        """By input, the output that is it with more rows. The analysis knows them only for a device."""
+        analysis = self._analysis
+        pairs = [(node.inputs[0], node.outputs[0]) for node in self._nodes if node.op_type == "Concat"]
+        pairs += [(analysis.ports[append.port].value, append.output) for append in analysis.kv_caches.appends]
+        inputs: dict[ir.Value | None, str] = {port.value: port.name for port in analysis.ports}
+        outputs = {port.value: name for name, port in analysis.model.outputs.items()}
+        return {inputs[past]: outputs[more] for past, more in pairs if past in inputs and more in outputs}
+
     def _find_presents(self, pasts: list[Port]) -> dict[str, str]:
         """By the usual names, by what the graph appends to, or else in the model's order."""
         outputs = self._analysis.model.outputs
-        names = {port.value: name for name, port in outputs.items()}
-        appended = {
-            self._analysis.ports[a.port].name: names[a.output] for a in self._analysis.kv_caches.appends
-        }
         found = {}
         for past in pasts:
             usual = (
                 re.sub(r"^past(_key_values?)?", "present", past.name),
                 past.name.replace("past", "present"),
             )
-            if name := next((name for name in usual if name in outputs), appended.get(past.name)):
+            if name := next((name for name in usual if name in outputs), self._appended.get(past.name)):
                 found[past.name] = name
         left = [past for past in pasts if past.name not in found]
         logits = self._config.name_of("logits", "outputs")
@@ -130,8 +136,7 @@ class _Graph:
         for node in self._attentions:
             if past.value in node.inputs[_GQA_PASTS] and node.attributes.get("sliding_window_cache"):
                 window = node.attributes["local_window_size"]
-        ports, known = self._analysis.ports, self._analysis.kv_caches
-        grows = past.name in known.left_out or any(ports[a.port] is past for a in known.appends)
+        grows = past.name in self._analysis.kv_caches.left_out or past.name in self._appended
         grows |= any(past.value in node.inputs[_GQA_PASTS] for node in self._attentions)
         return Cache(
             present, past.type.dtype, tuple(shape), axis, window, grows and bool(axis) and not window

@@ -1,8 +1,8 @@
 """Fills a batch's caches with all but the last token of each prompt.
 
 These runs ask only for the caches, so the head is not computed. The last tokens then take an ordinary step.
-No token ever attends to padding: it follows a row's tokens, and is dropped afterwards. A state cannot drop
-anything, so a model that has one takes the prompts of each length apart.
+No token ever attends to padding: it follows a row's tokens, and is dropped afterwards. A state or a full window
+cannot drop anything, so a model that has one takes the prompts of each length apart.
 """
 
 import itertools
@@ -15,7 +15,7 @@ from ep_cuda.core.dtypes import Array
 from ep_cuda.device.arrays import DeviceArray
 from ep_cuda.executor.run_queue import RunQueue
 from ep_cuda.executor.runtime.context import Context
-from ep_cuda.generation.caches import copy_row, new_cache, truncated
+from ep_cuda.generation.caches import can_drop_rows, copy_row, new_cache, truncated
 from ep_cuda.generation.decoder import HAS_PAST, TOKENS, Decoder, Padding
 from ep_cuda.registry.base.launching import next_power_of_two
 
@@ -26,12 +26,14 @@ _LEAST_GRANULE = 8
 
 
 class Prefill:
-    def __init__(self, queue: RunQueue, decoder: Decoder, chunk_size: int, has_device: bool) -> None:
-        self._queue, self._decoder, self._chunk_size = queue, decoder, chunk_size
-        self._may_pad = has_device and all(cache.only_grows for cache in decoder.caches.values())
+    def __init__(self, queue: RunQueue, decoder: Decoder, chunk_size: int, prompts: Sequence[Array]) -> None:
+        self._queue, self._decoder, self._chunk_size, self._prompts = queue, decoder, chunk_size, prompts
+        longest = max(map(len, prompts)) * 5 // 4 + _LEAST_GRANULE  # with what `_rounded_up` may add
+        self._may_pad = all(can_drop_rows(cache, longest) for cache in decoder.caches.values())
 
-    def caches(self, prompts: Sequence[Array], steps: int) -> _Caches:
+    def caches(self, steps: int) -> _Caches:
         """As long as the longest prompt less one, with room for `steps`."""
+        prompts = self._prompts
         lengths = [len(prompt) - 1 for prompt in prompts]
         capacity = _capacity(max(lengths) + min(steps, _MOST_STEPS_RESERVED))
         is_in_place = self._may_pad and self._decoder.padding is Padding.RIGHT
@@ -65,9 +67,10 @@ class Prefill:
             by_role = decoder.feeds(tokens[:, start:end], start, np.zeros(batch, int))
             feeds = {decoder.inputs[role].name: array for role, array in by_role.items()}
             caches = dict(zip(caches, self._queue.run(names, feeds | caches, list(caches)), strict=True))
-        if ends[-1] == length:
-            return caches
-        return {name: truncated(caches[name], c.axis or 0, length) for name, c in decoder.caches.items()}
+        for name, cache in decoder.caches.items():
+            if cache.axis and cache.only_grows and ends[-1] > length:
+                caches[name] = truncated(caches[name], cache.axis, length)
+        return caches
 
     def _chunk_ends(self, batch: int, length: int) -> list[int]:
         """From 0. The last may lie beyond `length`, so that prompts of similar lengths share a program."""
@@ -85,8 +88,7 @@ class Prefill:
         count = length - starts[-1]
         if self._may_pad and count:
             count += length == decoder.switch
-            granule = max(next_power_of_two(count) // 8, _LEAST_GRANULE)
-            count = min(count + -count % granule, max(size, count), limit - starts[-1])
+            count = min(_rounded_up(count), max(size, count), limit - starts[-1])
         return [*starts, starts[-1] + count] if count else starts
 
     def _move(
@@ -103,6 +105,10 @@ class Prefill:
                 place = (target.shape[axis] - count) * is_left
                 copy_row(context.stream, axis, count, (target, row, place), (source, number))
         context.stream.synchronize()  # before the part's memory goes
+
+
+def _rounded_up(count: int) -> int:
+    return count + -count % max(next_power_of_two(count) // 8, _LEAST_GRANULE)
 
 
 def _capacity(length: int) -> int:

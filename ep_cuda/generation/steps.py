@@ -26,8 +26,8 @@ def reports(
             if has_device
             else HostSampler(decoder, sampling, rows)
         )
-        prefill = Prefill(queue, decoder, chunk_size, has_device)
-        steps = _Steps(queue, decoder, sampler, prefill.caches(rows.texts, rows.steps), len(rows.texts))
+        prefill = Prefill(queue, decoder, chunk_size, rows.texts)
+        steps = _Steps(queue, decoder, sampler, prefill.caches(rows.steps), len(rows.texts))
         tickets: collections.deque[int] = collections.deque()
         failure: Error | None = None
         for step in range(rows.steps):

@@ -185,7 +185,11 @@ def run_on(folder, model, *arguments):
 
 @pytest.mark.parametrize(
     ("dtype", "is_like_genai"),
-    [("float32", False), ("float32", True), pytest.param("float16", True, marks=pytest.mark.full)],
+    [
+        ("float32", False),
+        pytest.param("float32", True, marks=pytest.mark.full),
+        pytest.param("float16", True, marks=pytest.mark.full),
+    ],
 )
 def test_the_example_continues_as_onnxruntime_does(provider, tmp_path, monkeypatch, dtype, is_like_genai):
     model = decoder(TINY, decoder_weights(TINY), dtype, has_positions=not is_like_genai)

@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import ep_cuda
@@ -13,7 +14,8 @@ from ep_cuda.device.recording import RecordingDevice
 from ep_cuda.generation import prefill, samplers
 from tests.generation.toys import WORDS, opened, steady, summing, sums
 from tests.harness import session_on
-from tests.models import build, f32, i64, one_node
+from tests.loops.exports import stored
+from tests.models import build, f32, i64, one_node, random
 from tests.networks import generation
 
 PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [3], [11, 12], [40, 2]]
@@ -36,12 +38,83 @@ def test_the_caches_and_the_mask_outgrow_their_room(provider, monkeypatch, inpla
     assert generation.ours(session, PROMPTS, 30) == [sums(p, 30, has_state=True) for p in PROMPTS]
 
 
-@pytest.mark.parametrize("has_positions", [True, False])
+@pytest.mark.parametrize("has_positions", [True, pytest.param(False, marks=pytest.mark.full)])
 def test_the_same_tokens_as_onnxruntime_in_chunks(provider, has_positions):
     model = decoder(TINY, decoder_weights(TINY), "float32", has_positions=has_positions)
     expected = generation.onnxruntimes(model.SerializeToString(), PROMPTS[:3], 6)
     session = opened(provider, model, precision="fp32")
     assert generation.ours(session, PROMPTS[:3], 6, chunk_size=9) == expected
+
+
+@pytest.mark.parametrize("prompts", [PROMPTS, [[3]]], ids=["a batch", "no past"])
+def test_a_merged_decoder_of_optimum(provider, prompts):
+    def sequel(text):
+        oracle, empty = onnxruntime.InferenceSession(stored("llama")), np.zeros((1, 1, 0, 8), np.float32)
+        feeds = {port.name: empty for port in oracle.get_inputs()} | {"use_cache_branch": np.array([False])}
+        for _ in range(6):
+            feeds |= {
+                "input_ids": [text],
+                "attention_mask": [[1] * len(text)],
+                "position_ids": [[*range(len(text))]],
+            }
+            text = [*text, int(oracle.run(["logits"], feeds)[0][0, -1].argmax())]
+        return text[-6:]
+
+    session = opened(provider, stored("llama"), precision="fp32")
+    assert generation.ours(session, prompts, 6, chunk_size=4) == list(map(sequel, prompts))
+
+
+@pytest.mark.parametrize("capacity", ["past", 16])
+def test_group_query_attention_with_fed_lengths(provider, capacity):
+    """Its KV cache grows, or is a buffer whose length is the context."""
+    nodes = """x = Gather(table, input_ids)
+        y, present_key, present_value = com.microsoft.GroupQueryAttention <num_heads = 1, kv_num_heads = 1>
+            (x, x, other, past_key, past_value, lasts, total)
+        other = Neg(x)  logits = Add(y, bias)"""
+    shapes = {"input_ids": ["batch", "tokens"], "lasts": ["batch"], "total": []}
+    inputs = {"input_ids": i64(0), "lasts": np.int32(0), "total": np.int32(0)}
+    for name in "past_key", "past_value":
+        inputs[name], shapes[name] = f32(0), ["batch", 1, capacity, 64]
+    table, bias = random((64, 64)) / 2, random((64,), seed=1) / 99
+    model = build(
+        nodes, inputs, "logits present_key present_value", {"table": table, "bias": bias}, shapes=shapes
+    )
+
+    def sequel(text, count):
+        for _ in range(count):
+            odds = np.exp(table[text] @ table[text[-1]] / 8)
+            text = [*text, int((bias - odds @ table[text] / odds.sum()).argmax())]
+        return text[-count:]
+
+    counts = [11 if capacity == "past" else min(11, capacity + 1 - len(prompt)) for prompt in PROMPTS]
+    session = opened(provider, model, precision="fp32")
+    assert generation.ours(session, PROMPTS, 11, chunk_size=16) == list(map(sequel, PROMPTS, counts))
+
+
+@pytest.mark.parametrize("chunk_size", [2, 99])
+def test_a_cache_is_filled_again_where_the_model_changes_its_tables(any_provider, chunk_size):
+    """As with LongRoPE, the keys of a text of more than 6 tokens are other numbers."""
+    model = summing()
+    (new,) = (node for node in model.graph.node if node.name == "new")
+    new.input[0] = "scaled"
+    branches = (
+        f"{name}_branch = g () => (float n) {{ n = Constant <value_float = {n}> () }}"
+        for name, n in (("then", 2.0), ("else", 1.0))
+    )
+    more = f"""g () => () {{ length = Shape <start = 1> (attention_mask)  six = Constant <value_int = 6> ()
+        is_long = Greater(length, six)
+        factor = If(is_long) <{", ".join(branches)}>  scaled = Mul(number, factor) }}"""
+    model.graph.node.extend(onnx.parser.parse_graph(more).node)
+
+    def sequel(text):
+        for _ in range(7):
+            text = [*text, (sum(text) * (1 + (len(text) > 6)) + 3 * (len(text) - 1)) % WORDS]
+        return text[-7:]
+
+    prompts = [*PROMPTS, [*range(9)]]
+    assert generation.ours(opened(any_provider, model), prompts, 7, chunk_size=chunk_size) == list(
+        map(sequel, prompts)
+    )
 
 
 def test_a_model_that_cannot_be_told_of_padding_takes_each_length_apart(provider):
@@ -151,13 +224,9 @@ def saved(folder, model, **files):
     return opened("cpu", folder / "onnx/model.onnx")
 
 
-def test_genai_config_gives_names_sizes_and_stop_tokens(tmp_path, monkeypatch):
+def test_genai_config_gives_names_sizes_and_stop_tokens(tmp_path):
     model, expected = summing(shapes={"past": ["batch", 1, "past", "width"]}), sums([4], 5)
-    for named in (model.graph.input[0], *model.graph.node):
-        if hasattr(named, "input"):
-            named.input[:] = ["ids" if name == "input_ids" else name for name in named.input]
-        else:
-            named.name = "ids"
+    model.graph.input[0].name = model.graph.node[0].input[0] = "ids"
     described = {"head_size": 1, "inputs": {"input_ids": "ids"}}
     config = {"model": {"context_length": 5, "eos_token_id": [expected[2], 999], "decoder": described}}
     session = saved(tmp_path, model, genai_config=config, generation_config={"eos_token_id": expected[0]})
