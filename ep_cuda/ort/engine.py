@@ -27,6 +27,7 @@ class Engine:
         self, session: ep_cuda.InferenceSession, config: ProviderConfig, description: Description
     ) -> None:
         self.description = description
+        self._output_types = {arg.name: arg.type for arg in description.outputs}
         self.profiler: Profiler | None = None
         self._lock = threading.Lock()
         self._take(session, config)
@@ -85,7 +86,7 @@ class Engine:
         settings = self.config.settings
         is_on_device = isinstance(result, DeviceArray)
         gpu = memory.gpu_of(settings["provider"], settings["device_id"]) if is_on_device else None
-        return OrtValue(result, gpu, next(arg.type for arg in self.description.outputs if arg.name == name))
+        return OrtValue(result, gpu, self._output_types[name])
 
     def _reopen(self, config: ProviderConfig) -> ep_cuda.InferenceSession:
         with same_ops(self.model.nodes):

@@ -63,6 +63,52 @@ def optimum_decoder(folder):
     return {"tokens": generated.sequences, "logits": torch.stack(generated.logits)}
 
 
+def _optimum_generates(folder, name, kind, feeds):
+    """Greedily and with beams, through an IOBinding and without, and each time as transformers does."""
+    import torch
+    from optimum import onnxruntime
+
+    from tests.loops import exports
+
+    exports.export(name, original := exports.random_model(name), folder)
+    if name == "llama":
+        (folder / "first.onnx").unlink()
+        (folder / f"{exports.MERGED}.onnx").unlink()
+    feeds, results = {key: torch.from_numpy(array) for key, array in feeds.items()}, {}
+    for is_bound in True, False:
+        model = getattr(onnxruntime, kind).from_pretrained(folder, use_io_binding=is_bound)
+        for beams in 1, 2:
+            options = {"min_new_tokens": 20, "max_new_tokens": 20, "num_beams": beams}
+            options |= {"output_logits": True, "return_dict_in_generate": True}
+            ours, theirs = (each.generate(**feeds, **options) for each in (model, original))
+            assert torch.equal(ours.sequences, theirs.sequences)
+            results[f"logits_{is_bound}_{beams}"] = logits = torch.stack(ours.logits)
+            assert torch.allclose(logits, torch.stack(theirs.logits), atol=1e-3)
+    if engine := getattr(getattr(model, "decoder", model).session, "_engine", None):
+        assert len(engine.session._executor.programs.segments) <= 8
+    return results
+
+
+def optimum_llama(folder):
+    from tests.loops.exports import text
+
+    tokens, mask = text("llama")
+    feeds = {"input_ids": tokens[:, :5], "attention_mask": mask[:, :5]}
+    return _optimum_generates(folder, "llama", "ORTModelForCausalLM", feeds)
+
+
+def optimum_t5(folder):
+    from tests.loops.exports import source
+
+    return _optimum_generates(folder, "t5", "ORTModelForSeq2SeqLM", source("t5"))
+
+
+def optimum_whisper(folder):
+    from tests.loops.exports import source
+
+    return _optimum_generates(folder, "whisper", "ORTModelForSpeechSeq2Seq", source("whisper"))
+
+
 def fastembed(folder):
     from fastembed import TextEmbedding
     from fastembed.common.model_description import ModelSource, PoolingType

@@ -13,6 +13,7 @@ from ep_cuda.core.tensor import COLLECTED
 from ep_cuda.device.interface import chain
 from ep_cuda.executor.compile import specialise
 from ep_cuda.executor.compile.precompile import expected_kernels
+from ep_cuda.executor.io.loop_detection import LoopDetector
 from ep_cuda.executor.runtime.context import Context
 from ep_cuda.graph.analysis import schedule
 from ep_cuda.memory import packing
@@ -82,6 +83,8 @@ def _verifying(case):
             patches.enter_context(mock.patch.object(specialise, "_LONGEST_UNROLLING", 1))
             patches.enter_context(mock.patch.object(packing, "_neighbours", lambda blocks: None))
             patches.enter_context(mock.patch.object(schedule, "_MOST_WAITS", 1))
+        if case.as_if_in_loop:
+            patches.enter_context(mock.patch.object(LoopDetector, "is_in_loop", lambda *_: True))
         if case.unit_strides:
             patches.enter_context(scrambled(case.unit_strides))
         yield patches.enter_context(Verifier().watching())
@@ -185,6 +188,7 @@ def _features(case, paths, unfused_paths):
         "an output left on the device": any(segment.left_on_device for segment in segments),
         "a donated KV cache under an If": "grow_cache_in_a_branch" in case.moves
         and bool(case.calls[0].donate),
+        "a KV cache that a loop keeps": case.as_if_in_loop,
         "odd strides on axes of length 1": bool(case.unit_strides),
         "one program for many lengths": any(segment.lengths for segment in segments),
     }

@@ -62,6 +62,7 @@ class Case:
         bool  # whether loops are cut, waits shared and buffers packed as they are in very long programs
     )
     unit_strides: tuple  # if any, what the axes of length 1 of each node's inputs get in turn
+    as_if_in_loop: bool = False  # whether caches that are not donated share programs from the first call
 
     def __repr__(self):
         calls = [replace(c, feeds={n: np.shape(x) for n, x in c.feeds.items()}) for c in self.calls]
@@ -108,7 +109,22 @@ def make_case(choices, vocabulary):
     tolerances = {value.name: value.tolerance for value in returned}
     fused_twin, as_if_large = b.chance(70), b.chance(20)
     unit_strides = tuple(b.shuffled(STRIDES)) if b.chance(30) else ()
-    return Case(model, calls, tolerances, frozenset(plan.made), fused_twin, as_if_large, unit_strides)
+    if in_loop := bool(plan.caches) and b.chance(40):
+        kept = [value.name for value in plan.caches if b.chance(80)]
+        on_host = [name for name in kept if b.chance(30)]
+        calls = [
+            replace(
+                call, donate=_without(call.donate, kept), device_feeds=_without(call.device_feeds, on_host)
+            )
+            for call in calls
+        ]
+    return Case(
+        model, calls, tolerances, frozenset(plan.made), fused_twin, as_if_large, unit_strides, in_loop
+    )
+
+
+def _without(names, others):
+    return tuple(name for name in names if name not in others)
 
 
 def _size(b):

@@ -60,6 +60,8 @@ class Overwrites:
                     kept = _bytes(x for x in skipped if x.buffer is tensor.buffer)
                     changed = np.setdiff1d(_bytes(written[tensor.buffer]), kept)
                     if np.intersect1d(changed, every_byte(tensor)).size:
+                        is_kept = tensor.buffer.device_index is not None and not tensor.buffer.is_donated
+                        demand(not is_kept, f"{value.name!r} is written, but was not donated")
                         events.append((_OVERWRITTEN, value, task.node.label))
         events += [(_MADE, value, None) for value in task.node.outputs]
 

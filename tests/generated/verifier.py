@@ -95,6 +95,7 @@ class _Timeline:
         self.launches = {}  # by time, each with its segment's in-place candidates
 
     def add(self, segment, recording):
+        self._grown = recording.joined  # overwrites.py shows that only their spare rows are written
         plan, self._began = segment.memory, next(self._clock)
         self._starts[self._began] = plan
         for buffer in (PARAMETER_BLOCK, *segment.uploads):
@@ -149,7 +150,7 @@ class _Timeline:
         demand(plan.places.get(buffer) == (life.slot, life.position), f"{life} has moved")
         demand(life.slot not in _OURS or life.end <= plan.extents[life.slot], f"{life} is outside its slot")
         if writes and buffer.device_index is not None:
-            demand(buffer.is_donated, f"{life} is written, but was not donated")
+            demand(buffer.is_donated or buffer in self._grown, f"{life} is written, but was not donated")
 
     def _touch_collected(self, tensor, writes, plan, time):
         """Its parts have no buffers, so this shows only that they are there when they are read."""
@@ -172,7 +173,8 @@ class _Timeline:
         demand(all(slot in (Slot.CALLER, Slot.RESULTS) for slot, _ in places), "an output stays in the arena")
         for tensor in (tensor for result in segment.results for tensor in tensors_in(result)):
             if tensor in segment.left_on_device and tensor.buffer.device_index is not None:
-                demand(tensor.buffer.is_donated, f"{tensor.buffer.name!r} is returned, but was not donated")
+                may_share = tensor.buffer.is_donated or segment.left_on_device[tensor] is not None
+                demand(may_share, f"{tensor.buffer.name!r} is returned, but was not donated")
 
     def check_preserved(self):
         """A slot may be moved before any segment, and only what the plan lists is taken along."""

@@ -193,3 +193,19 @@ def test_a_comparison_divides_the_lengths_where_its_answer_changes(provider, cas
             past, y = session.run(None, {"past": past, "new": rows(1)})
             assert_same(y, expect(length))
     assert programs_of(session) <= 4  # for the first run, and below, at and above the limit
+
+
+def test_donated_cross_attention_caches_are_returned_where_they_lie(provider):
+    inputs = dict.fromkeys(["past", "new", "keys", "values"], rows(1))
+    shapes = {"past": [2, 3, "n", 8], "keys": [2, 3, "e", 8], "values": [2, 3, "e", 8]}
+    model = build(APPEND + "k = Identity(keys) v = Identity(values)", inputs, "present k v", shapes=shapes)
+    session = ep_cuda.InferenceSession(model, provider)
+    for length in 5, 9:
+        feeds = {"past": rows(3), "new": rows(1)} | {
+            n: session.to_device(rows(length)) for n in ("keys", "values")
+        }
+        storage = feeds["keys"]._storage
+        _, keys, values = session.run(None, feeds, donate=["keys"], on_device=["k", "v"])
+        assert keys._storage is storage and values._storage is not feeds["values"]._storage
+        assert_same([keys.numpy(), values.numpy()], [rows(length)] * 2)
+    assert programs_of(session) == 1

@@ -66,7 +66,7 @@ class OutputCopies:
         ):
             return False
         if buffer.device_index is not None:
-            return buffer.is_donated and not tensor.has_runtime_size
+            return buffer.is_donated
         is_new = buffer.contents is None and buffer.host_index is None and buffer not in self._start.places
         return self._may_keep and is_new and buffer is not COLLECTED
 
