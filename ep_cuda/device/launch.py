@@ -51,6 +51,12 @@ class BarePointer(Pointer):
     __slots__ = ()
 
 
+class SpendingPointer(Pointer):
+    """Through it a launch drops or moves what a donated input held, which a failed run then invalidates."""
+
+    __slots__ = ()
+
+
 @dataclass(slots=True, unsafe_hash=True)
 class TensorMap:
     """A TMA descriptor through which the kernel reads the tensor. Its address is baked in."""
@@ -77,6 +83,10 @@ def write(tensor: Tensor) -> Pointer:
 
 def update(tensor: Tensor) -> Pointer:
     return Pointer(tensor, Access.UPDATE)
+
+
+def spend(tensor: Tensor) -> Pointer:
+    return SpendingPointer(tensor, Access.UPDATE)
 
 
 # A pointer's position, whether the launch may write through it, and which part of the buffer.
@@ -259,6 +269,14 @@ class Launch:
     def pointers(self) -> list[Pointer]:
         pairs = zip(self._arguments.pointers, self.buffers, strict=True)
         return [Pointer(pointer.tensor.on(buffer), pointer.access) for pointer, buffer in pairs]
+
+    def spent_buffers(self) -> list[Buffer]:
+        pointers = self._arguments.pointers
+        if SpendingPointer not in map(type, pointers):
+            return []
+        return [
+            buffer for x, buffer in zip(pointers, self.buffers, strict=True) if type(x) is SpendingPointer
+        ]
 
     def views_of(self, buffer: Buffer) -> list[Tensor]:
         pointers = self._arguments.pointers

@@ -28,7 +28,7 @@ class MemoryPlan:
     decisions: list[AliasDecision]  # for each in-place candidate
     births: list[tuple[Buffer, ...]]  # for each launch, the buffers that start life in it over junk
     results: list[int]  # the bytes of each place in Slot.RESULTS
-    overwritten: list[int]  # the places in Slot.CALLER that outputs took
+    overwritten: list[int]  # the places in Slot.CALLER that outputs took, or that launches spend
     reaches_outside: bool
 
     @property
@@ -106,7 +106,8 @@ def plan_memory(
         preserved.append((Slot.COLLECTED, 0, collected.start))
     live_bytes = peak_bytes(list(blocks.values())) + collected.stop
     is_open = bool(brought or fresh) or any(slot in OUTSIDE for slot, _ in inherited.values())
-    spent = [places[buffer][1] for buffer in aliases.overwritten if roots[buffer] in callers]
+    changed = aliases.overwritten.union(*(launch.spent_buffers() for launch in launches if callers))
+    spent = [places[buffer][1] for buffer in changed if roots[buffer] in callers]
     return MemoryPlan(
         places, extents, preserved, live_bytes, decisions, births, [b.nbytes for b in fresh], spent, is_open
     )

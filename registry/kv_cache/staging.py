@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ep_cuda.core.dtypes import INT32, INT64
 from ep_cuda.core.runtime_sizes import most
 from ep_cuda.core.tensor import Tensor
-from ep_cuda.device.launch import Argument, read, update, write
+from ep_cuda.device.launch import Argument, read, spend, update, write
 from ep_cuda.registry.base.launching import THREADS, ceil_div, divisor, instance, vector_length
 from ep_cuda.registry.base.step import Step
 from ep_cuda.registry.base.strided_rows import input_rows, strided_rows
@@ -32,7 +32,7 @@ def slide_window(step: Step, cache: Cache, sequences: Sequences) -> Sequences:
         instance(_SOURCE, "slide_window", cache.k.dtype, THREADS, _LANES),
         2 * batch * heads * slices,
         THREADS,
-        tuple(strided_rows(update, x, 3) for x in (cache.k, cache.v)),
+        tuple(strided_rows(spend, x, 3) for x in (cache.k, cache.v)),
         sequences.argument,
         _window(step, capacity),
         write(last_rows),
@@ -73,6 +73,7 @@ def _launch(
     commits: bool,
 ) -> None:
     (batch, heads, staged_rows, size), capacity = staged.k.shape, caches[0].shape[2]
+    access = read if not commits else spend if is_windowed(step) else update
     parts: list[Argument] = []
     for copy, cache, keeps, index in zip(staged[:2], caches, keeps_rows, SCALES.values(), strict=True):
         scales = dense(step, step.tensor(index)) if is_quantised(step) else None
@@ -80,7 +81,7 @@ def _launch(
             scales = scales.view((heads, size), (size, 1) if scales.size > 1 else (0, 0))
         rows = (
             strided_rows(update if commits else write, copy, 3),
-            strided_rows(update if commits else read, cache, 3),
+            strided_rows(access, cache, 3),
         )
         parts.append((*rows, strided_rows(read, scales, 2), int(keeps)))
     row_vectors = ceil_div(size, vector_length(staged.k.dtype))

@@ -96,6 +96,8 @@ FAMILIES = {
         {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
     ),
 }
+# The builder takes this one's MLP for the head, and writes a file that no runtime loads.
+MISTAKEN = {"mistaken": (FAMILIES["gemma2"][0], FAMILIES["gemma2"][1] | {"intermediate_size": VOCABULARY})}
 # The builder's extra options, by the word that stands for them in a model's name.
 OPTIONS = {
     "paged": ["use_paged_attention=true", f"paged_block_size={PAGE}"],
@@ -157,11 +159,13 @@ def _cached(folder, make):
 
 
 def _checkpoint(family):
+    recipe = (FAMILIES | MISTAKEN)[family]
+
     def save(folder):
         import torch
         import transformers
 
-        kind, settings = getattr(transformers, FAMILIES[family][0]), SIZES | FAMILIES[family][1]
+        kind, settings = getattr(transformers, recipe[0]), SIZES | recipe[1]
         if "vision_config" in kind.config_class.sub_configs:
             settings = {"text_config": settings, "vision_config": _VISION}
         model = kind(kind.config_class(**settings, attn_implementation="eager")).eval()
@@ -174,8 +178,8 @@ def _checkpoint(family):
         _tokenizer(transformers).save_pretrained(folder)
 
     versions = "-".join(f"{package}-{version(package)}" for package in ("onnxruntime-genai", "transformers"))
-    recipe = zlib.crc32(repr([SIZES, FAMILIES[family]]).encode())
-    return _cached(cache_directory() / "exports" / versions / f"{family}-{recipe:08x}" / "checkpoint", save)
+    digest = zlib.crc32(repr([SIZES, recipe]).encode())
+    return _cached(cache_directory() / "exports" / versions / f"{family}-{digest:08x}" / "checkpoint", save)
 
 
 def _weights(name, initial):

@@ -172,3 +172,31 @@ def test_long_rope_changes_its_angles_where_onnxruntime_does(provider):
     assert_close(
         ours(provider, name, 1).padded(*run), onnxruntimes(name, 1).padded(*run), TOLERANCES["float32"]
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "complaint"),
+    [
+        ("mistaken-cuda-fp16", "MatMul.*float.*float16"),
+        ("lfm2-cuda-fp16-paged", "Transpose.*out of range for rank 2"),
+    ],
+)
+def test_a_file_that_onnxruntime_refuses_too(provider, name, complaint):
+    with pytest.raises(Exception, match=r"ONNXRuntimeError.*(Type Error|TypeInferenceError)"):
+        onnxruntimes(name, 1)
+    with pytest.raises(ep_cuda.Error, match=complaint):
+        ours(provider, name, 1)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_generate_continues_as_onnxruntime_would(provider, family):
+    name, prompts = (
+        f"{family}-cpu-fp32",
+        [row[:length].tolist() for row, length in zip(TOKENS, PADDED, strict=True)],
+    )
+    sequels = ep_cuda.generate(
+        ours(provider, name, 2).session, prompts, max_new_tokens=6, temperature=0, stop_tokens=[]
+    )
+    for prompt, sequel in zip(prompts, sequels.tokens(), strict=True):
+        (logits,) = onnxruntimes(name, 1).padded(np.array([prompt + sequel]), [len(prompt)], len(sequel) - 1)
+        assert sequel == logits[len(prompt) - 1 :].argmax(1).tolist()

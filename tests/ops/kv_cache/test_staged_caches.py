@@ -81,6 +81,22 @@ def test_a_donated_window_gives_what_a_full_cache_does(provider, capacity):
         caches, full = (dict(zip(PASTS, found, strict=True)) for found in (held, presents))
 
 
+@pytest.mark.parametrize("tokens", [1, 2])
+@pytest.mark.parametrize("total", [4, 9])
+def test_a_failed_run_invalidates_a_window_whose_rows_may_have_moved(provider, total, tokens):
+    feeds = operands([total], tokens, 4) | {"positions": np.full((1, tokens), 600)}
+    session = ep_cuda.InferenceSession(node(feeds, **windowed(4)), provider)
+    caches = {name: session.to_device(feeds[name]) for name in PASTS}
+    with pytest.raises(ep_cuda.Error, match="position is out of range"):
+        session.run(None, feeds | caches, donate=PASTS, on_device=True)
+    for name, cache in caches.items():
+        if total > 4:
+            with pytest.raises(ep_cuda.Error, match="donated"):
+                cache.numpy()
+        else:
+            assert_same(cache.numpy()[:, :, : total - tokens], feeds[name][:, :, : total - tokens])
+
+
 def test_a_window_that_is_not_full_costs_no_launch():
     feeds = operands([8], 1, 8)
     assert launches(node(feeds, **windowed(4)), feeds) == launches(node(feeds, local_window_size=4), feeds)
