@@ -1,5 +1,6 @@
 """Group `code`: instructions in the hot sm_90 kernels. See docs/contributing/machine-code.md."""
 
+import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -14,7 +15,7 @@ from bench.groups.sass import Code, disassemble, find_nvdisasm
 from bench.harness.figures import Figure
 from bench.harness.rig import SessionOn
 from bench.models import bert, resnet
-from ep_cuda.core.dtypes import FLOAT16, FLOAT32, Array, DType
+from ep_cuda.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT8, Array, DType
 from ep_cuda.device.kernel import HOPPER, Kernel
 from ep_cuda.device.launch import Launch
 from ep_cuda.device.recording import RecordingDevice
@@ -25,6 +26,7 @@ _MOST_FOR_GELU = 32
 _MOST_BEFORE_LOAD, _MOST_IN_EPILOGUE = 180, 400
 _MOST_IN_NORMALISING_EPILOGUE = 500
 _MOST_STEM_WORK = 1.2
+_MOST_TO_DEQUANTISE, _MOST_FOR_A_WEIGHT = 2, 3
 
 _ROWS, _HIDDEN = 32 * inference.TOKENS, bert.BERT_BASE.hidden
 # (M, K, N): BERT-base's at batch 1 and 32, and others that reach the remaining tiles.
@@ -77,7 +79,11 @@ def _kernel_of(
     )
     graph.output.append(helper.make_empty_tensor_value_info("y"))
     graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in constants.items())
-    model = helper.make_model(graph, ir_version=11, opset_imports=[helper.make_opsetid("", 23)])
+    model = helper.make_model(
+        graph,
+        ir_version=11,
+        opset_imports=[helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)],
+    )
     ((launch, _),) = _launches(model, feeds, architecture=architecture)
     return launch.kernel
 
@@ -160,6 +166,25 @@ def gemms() -> Iterator[Figure]:
         yield Figure(f"{name}, in a BatchNormalization epilogue", count, "", _MOST_IN_NORMALISING_EPILOGUE)
 
 
+def four_bits() -> Iterator[Figure]:
+    """A square layer of an 8B model, in blocks of 32. An mma takes eight weights of each lane."""
+    size, blocks = 4096, 128
+    for dtype, has_zeros, rows in itertools.product((FLOAT16, BFLOAT16), (False, True), (1, 16)):
+        constants = {"w": np.zeros((size, blocks, 16), UINT8), "scales": np.ones((size, blocks), dtype)}
+        constants |= {"zeros": np.zeros((size, blocks // 2), UINT8)} if has_zeros else {}
+        node = f"com.microsoft.MatMulNBits<K={size}, N={size}, block_size=32>(x, {', '.join(constants)})"
+        loop = disassemble(
+            _kernel_of(f"y = {node}", {"x": np.zeros((rows, size), dtype)}, constants)
+        ).main_loop()
+        weights = 8 * len(loop.matching(r"HMMA\..*")) / math.ceil(rows / 8)
+        name = f"4-bit weights{' with zero points' * has_zeros}, {dtype}, batch {rows}"
+        decoding = len(loop.matching(r"(LOP3|SHF|PRMT|HADD2|HMUL2|HFMA2|F2FP?|I2FP?|FADD|FMUL|FFMA)(\..*)?"))
+        yield Figure(f"{name}, to dequantise", decoding / weights, "a weight", _MOST_TO_DEQUANTISE)
+        yield Figure(
+            f"{name}, in all", len(loop) / weights, "a weight", _MOST_FOR_A_WEIGHT if rows == 1 else None
+        )
+
+
 def stems() -> Iterator[Figure]:
     config = replace(resnet.RESNET_50, blocks=(1,))
     model = resnet.resnet(config)
@@ -178,7 +203,7 @@ def report(*, rehearsal: bool) -> None:
         print("\nThe machine code is skipped: nvdisasm was not found.")
         return
     print("\nInstructions for sm_90:\n\n| code | count | at most |\n| --- | --- | --- |")
-    for figures in (row_ops(), layer_norms(), activations(), gemms(), stems()):
+    for figures in (row_ops(), layer_norms(), activations(), gemms(), four_bits(), stems()):
         for figure in figures:
             print(figure, flush=True)
             if rehearsal:

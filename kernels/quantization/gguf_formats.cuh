@@ -41,41 +41,60 @@ struct Block {
 };
 
 #define FORMAT(name) \
-  struct name { static DEVICE float value(Block b, Element e); }; \
+  struct name { static constexpr bool IS_LINEAR = false; static DEVICE float value(Block b, Element e); }; \
   DEVICE float name::value(Block b, Element e)
 
-FORMAT(Q1_0) { return b.field<1>(2, e) ? b.half(0) : -b.half(0); }
-FORMAT(Q2_0) { return b.half(0) * (b.field<2>(2, e) - 1); }
-FORMAT(Q4_0) { return b.half(0) * (b.field<4, 16>(2, e) - 8); }
-FORMAT(Q4_1) { return b.half(0) * b.field<4, 16>(4, e) + b.half(2); }
-FORMAT(Q5_0) { return b.half(0) * (b.field<4, 16>(6, e) + 16 * b.field<1>(2, e) - 16); }
-FORMAT(Q5_1) { return b.half(0) * (b.field<4, 16>(8, e) + 16 * b.field<1>(4, e)) + b.half(2); }
-FORMAT(Q8_0) { return b.half(0) * b.signed_byte(2 + e); }
-FORMAT(Q8_1) { return b.half(0) * b.signed_byte(4 + e); }
+// Gives the fields of element e, which is even, and of the next in the halves of a word. Its blocks lie at even addresses.
+struct BlockInPairs {
+  const u8* bytes;
 
-FORMAT(Q2_K) { return b.half(80) * (b[e / 16] & 15) * b.field<2, 32>(16, e) - b.half(82) * (b[e / 16] >> 4); }
+  template <int BITS, int RUN = 1>
+  DEVICE u32 field(u32 at, Element e) const {
+    constexpr int PER_BYTE = 8 / BITS;
+    const u8* first = bytes + (at + e / (RUN * PER_BYTE) * RUN + e % RUN);
+    const u32 both = RUN == 1 ? *first | *first << (16 - BITS) : __byte_perm(*reinterpret_cast<const u16*>(first), 0, 0x4140);
+    return both >> e / RUN % PER_BYTE * BITS & ((1 << BITS) - 1) * 0x10001;
+  }
+};
 
-FORMAT(Q3_K) {
-  const int scale = b.field<4, 8>(96, e / 16) + 16 * b.field<2, 4>(104, e / 16) - 32;
-  return b.half(108) * scale * (b.field<2, 32>(32, e) + 4 * b.field<1, 32>(0, e) - 4);
-}
+// Formats whose `code` is made of fields, and so can be read from a BlockInPairs too. MIDDLE is that of their range.
+//   value = scale * (code - MIDDLE), or with HAS_OFFSET: scale * code + offset
+#define LINEAR_FORMAT(name, middle, has_offset, code_is, scale_is, offset_is)         \
+  struct name {                                                                       \
+    static constexpr int MIDDLE = middle;                                             \
+    static constexpr bool IS_LINEAR = true, HAS_OFFSET = has_offset;                  \
+    template <class B> static DEVICE int code(B b, Element e) { return code_is; }     \
+    static DEVICE float scale(Block b, Element e) { return scale_is; }                \
+    static DEVICE float offset(Block b, Element e) { return offset_is; }              \
+    static DEVICE float value(Block b, Element e) {                                   \
+      return HAS_OFFSET ? scale(b, e) * code(b, e) + offset(b, e) : scale(b, e) * (code(b, e) - MIDDLE); \
+    }                                                                                 \
+  }
+#define SYMMETRIC(name, middle, code, scale) LINEAR_FORMAT(name, middle, false, code, scale, 0)
+#define ASYMMETRIC(name, middle, code, scale, offset) LINEAR_FORMAT(name, middle, true, code, scale, offset)
+#define FIELD(bits, run, at) (b.template field<bits, run>(at, e))
 
 // Each 32 elements have a scale and a minimum of six bits. The last four borrow the top bits of the first four.
-DEVICE float scaled_less_minimum(Block b, Element e, int code) {
-  const auto six_bits = [&](u32 which) {
-    const u32 first = b[4 + 4 * which + e / 32 % 4];
-    return e / 128 == 0 ? first & 63 : b.field<4, 4>(12, 4 * which + e / 32 % 4) + 16 * (first >> 6);
-  };
-  return b.half(0) * six_bits(0) * code - b.half(2) * six_bits(1);
+DEVICE u32 six_bits(Block b, Element e, u32 which) {
+  const u32 first = b[4 + 4 * which + e / 32 % 4];
+  return e / 128 == 0 ? first & 63 : b.field<4, 4>(12, 4 * which + e / 32 % 4) + 16 * (first >> 6);
 }
 
-FORMAT(Q4_K) { return scaled_less_minimum(b, e, b.field<4, 32>(16, e)); }
-FORMAT(Q5_K) { return scaled_less_minimum(b, e, b.field<4, 32>(48, e) + 16 * b.field<1, 32>(16, e)); }
+SYMMETRIC(Q2_0, 1, FIELD(2, 1, 2), b.half(0));
+SYMMETRIC(Q4_0, 8, FIELD(4, 16, 2), b.half(0));
+SYMMETRIC(Q5_0, 16, FIELD(4, 16, 6) | FIELD(1, 1, 2) << 4, b.half(0));
+SYMMETRIC(TQ2_0, 1, FIELD(2, 32, 0), b.half(64));
+SYMMETRIC(Q3_K, 4, FIELD(2, 32, 32) | FIELD(1, 32, 0) << 2, b.half(108) * (b.field<4, 8>(96, e / 16) + 16 * b.field<2, 4>(104, e / 16) - 32));
+SYMMETRIC(Q6_K, 32, FIELD(4, 64, 0) | FIELD(2, 32, 128) << 4, b.half(208) * b.signed_byte(192 + e / 16));
+ASYMMETRIC(Q4_1, 8, FIELD(4, 16, 4), b.half(0), b.half(2));
+ASYMMETRIC(Q5_1, 16, FIELD(4, 16, 8) | FIELD(1, 1, 4) << 4, b.half(0), b.half(2));
+ASYMMETRIC(Q2_K, 2, FIELD(2, 32, 16), b.half(80) * (b[e / 16] & 15), -(b.half(82) * (b[e / 16] >> 4)));
+ASYMMETRIC(Q4_K, 8, FIELD(4, 32, 16), b.half(0) * six_bits(b, e, 0), -(b.half(2) * six_bits(b, e, 1)));
+ASYMMETRIC(Q5_K, 16, FIELD(4, 32, 48) | FIELD(1, 32, 16) << 4, b.half(0) * six_bits(b, e, 0), -(b.half(2) * six_bits(b, e, 1)));
 
-FORMAT(Q6_K) {
-  return b.half(208) * b.signed_byte(192 + e / 16) * (b.field<4, 64>(0, e) + 16 * b.field<2, 32>(128, e) - 32);
-}
-
+FORMAT(Q1_0) { return b.field<1>(2, e) ? b.half(0) : -b.half(0); }
+FORMAT(Q8_0) { return b.half(0) * b.signed_byte(2 + e); }
+FORMAT(Q8_1) { return b.half(0) * b.signed_byte(4 + e); }
 FORMAT(Q8_K) { return __uint_as_float(b.four_bytes(0)) * b.signed_byte(4 + e); }
 
 // A byte is a fraction with up to five ternary digits. The runs of bytes are 32, 16 and 4 long.
@@ -85,8 +104,6 @@ FORMAT(TQ1_0) {
   const u32 power_of_3 = (digit & 1 ? 3 : 1) * (digit & 2 ? 9 : 1) * (digit & 4 ? 81 : 1);
   return b.half(52) * (int(b[at] * power_of_3 % 256 * 3 / 256) - 1);
 }
-
-FORMAT(TQ2_0) { return b.half(64) * (b.field<2, 32>(0, e) - 1); }
 
 // The codebook of these two holds twice the values of float4e2m1, so their scales are halved.
 FORMAT(MXFP4) {
@@ -158,4 +175,8 @@ FORMAT(IQ1_M) {
   return shifted_entry(b, e, scale, b.two_bytes(48 + e / 64 * 2) >> e / 16 % 4 * 3, b[e / 8], high, high & 8);
 }
 
+#undef FIELD
+#undef ASYMMETRIC
+#undef SYMMETRIC
+#undef LINEAR_FORMAT
 #undef FORMAT

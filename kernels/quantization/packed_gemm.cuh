@@ -72,7 +72,7 @@ struct PackedRings {
     for (int n = 0; n < AHEAD; ++n) copy_rows();
   }
 
-  // Waits for the next stage, decodes nothing yet, and returns its rows.
+  // Waits for the next stage, and gives this warp's parts and rows of it.
   DEVICE const u8* open(typename Format::Part (&parts)[Tile::STRIPS]) {
     cp_async_wait<AHEAD - 1>();
     if constexpr (Tile::MULTIPLIER == BY_WGMMA) fence_async_proxy();
@@ -125,7 +125,7 @@ struct PackedSums {
     const u32 lane = threadIdx.x % 32;
     u32 a[Tile::STRIPS][4];
     if constexpr (is_half<T>) {
-      const u32 first = shared_address(rows) + row_offset<T, Tile::ROWS>(lane / 16 * 8 + lane % 8, lane & 8);
+      const u32 first = row_offset<T, Tile::ROWS>(lane / 16 * 8 + lane % 8, lane & 8);
 #pragma unroll
       for (int step = 0; step < PART_K / 16; ++step) {
 #pragma unroll
@@ -133,7 +133,7 @@ struct PackedSums {
 #pragma unroll
         for (int n = 0; n < DOWN; n += 2) {
           u32 b[4];
-          ldmatrix<false>(b, (first ^ step * 32) + n * 8 * 128);
+          ldmatrix<false>(b, shared_address(rows) + (first ^ step * 32) + n * 8 * 128);
 #pragma unroll
           for (int i = 0; i < 2 * Tile::STRIPS; ++i) mma_sync<T>(at[i / 2 * DOWN + n + i % 2], a[i / 2], b[i % 2 * 2], b[i % 2 * 2 + 1]);
         }

@@ -99,14 +99,14 @@ struct BlockCodes {
     };
 
     template <class T>
-    static DEVICE Biased field(u32 word, int index) {
+    static DEVICE Biased field(u32 word, int index, int sign = 1) {
       using P = Pairs<T>;
       const int bit = index % FIELDS * BITS, shift = bit % (P::IS_BFLOAT ? 4 : 8), bias = 1 << (P::MANTISSA - shift);
       word >>= bit - shift;
       // The eighth bit does not fit the mantissa. It lands in the exponent of a second number instead.
       if constexpr (BITS > P::MANTISSA)
-        return {P::add(masked_into(word, 0x7f007f, P::whole(128)), masked_into(word, 0x800080, P::whole(-256))), -MIDDLE};
-      else return {masked_into(word, ((1 << BITS) - 1 << shift) * 0x10001, P::whole(bias)), bias};
+        return {P::add(masked_into(word, 0x7f007f, P::whole(sign * 128)), masked_into(word, 0x800080, P::whole(sign * -256))), -MIDDLE};
+      else return {masked_into(word, ((1 << BITS) - 1 << shift) * 0x10001, P::whole(sign * bias)), bias};
     }
 
     // Exactly the codes less their coded zero point, or else less the MIDDLE.
@@ -115,8 +115,8 @@ struct BlockCodes {
       using P = Pairs<T>;
       const Biased code = field<T>(codes.at[h * BITS / 2 + j / FIELDS], j);
       if constexpr (ZERO == CODED_ZERO) {
-        const Biased zero = field<T>(zeros.at[j / RUN / FIELDS], j / RUN);
-        return P::add(code.pair, P::twice(P::fma(zero.pair, P::whole(-1), P::whole(zero.bias - code.bias)), h));
+        const Biased zero = field<T>(zeros.at[j / RUN / FIELDS], j / RUN, -1);
+        return P::add(code.pair, P::twice(zero.bias == code.bias ? zero.pair : P::add(zero.pair, P::whole(zero.bias - code.bias)), h));
       } else {
         return code.bias == -MIDDLE ? code.pair : P::add(code.pair, P::whole(-code.bias - MIDDLE));
       }
@@ -132,21 +132,48 @@ struct GgufBlocks {
 
   struct Part {
     static constexpr int RUN = PAIRS_IN_PART;
-    template <class T> static constexpr bool HAS_PAIRS = false;
+    template <class T> static constexpr bool HAS_PAIRS = Format::IS_LINEAR;
 
     Block column;
-    u32 first;
+    u32 start;  // in a block
 
     DEVICE Part() {}
 
     DEVICE Part(const u8* tile, u32 part, const i8* codebook)
-        : column{tile + threadIdx.x % 32 / 4 * COLUMN_BYTES, codebook}, first(part * PART_K + threadIdx.x % 4 * 2) {}
+        : column{tile + threadIdx.x % 32 / 4 * COLUMN_BYTES, codebook}, start(part * PART_K) {}
 
     DEVICE float scale(int, int) const { return 1; }
 
     DEVICE float2 unscaled(int h, int j) const {
-      const Block block{column.bytes + 8 * h * COLUMN_BYTES + 8 * j / ELEMENTS * BYTES, column.codebook};
-      return {Format::value(block, Element(first, 8 * j % ELEMENTS)), Format::value(block, Element(first, 8 * j % ELEMENTS + 1))};
+      const Block b = block(h, j);
+      if constexpr (Format::IS_LINEAR) {
+        const float2 both = widen_float16_pair(codes<__half>(h, j, Format::HAS_OFFSET ? 0 : Format::MIDDLE));
+        const float factor = Format::scale(b, shared_by_lanes(j)), offset = Format::offset(b, shared_by_lanes(j));
+        return Format::HAS_OFFSET ? float2{factor * both.x + offset, factor * both.y + offset} : float2{factor * both.x, factor * both.y};
+      } else {
+        return {Format::value(b, element(j, 0)), Format::value(b, element(j, 1))};
+      }
+    }
+
+    template <class T>
+    DEVICE u32 pair(int h, int j) const {
+      using P = Pairs<T>;
+      const auto factor = [&](int h) { return Format::scale(block(h, j), shared_by_lanes(j)); };
+      const auto middle = [&](int h) { return factor(h) * Format::MIDDLE + Format::offset(block(h, j), shared_by_lanes(j)); };
+      const u32 centred = codes<T>(h, j, Format::MIDDLE), factors = P::twice(P::rounded(factor(0), factor(1)), h);
+      return Format::HAS_OFFSET ? P::fma(centred, factors, P::twice(P::rounded(middle(0), middle(1)), h)) : P::multiply(centred, factors);
+    }
+
+   private:
+    DEVICE Block block(int h, int j) const { return {column.bytes + 8 * h * COLUMN_BYTES + 8 * j / ELEMENTS * BYTES, column.codebook}; }
+    DEVICE Element element(int j, int second) const { return {start + threadIdx.x % 4 * 2, u32(8 * j % ELEMENTS + second)}; }
+    DEVICE Element shared_by_lanes(int j) const { return {start, u32(8 * j % ELEMENTS)}; }
+
+    template <class T>
+    DEVICE u32 codes(int h, int j, int less) const {
+      using P = Pairs<T>;
+      constexpr int BIAS = 1 << P::MANTISSA;
+      return P::add(Format::code(BlockInPairs{block(h, j).bytes}, element(j, 0)) | P::whole(BIAS), P::whole(-BIAS - less));
     }
   };
 };

@@ -9,7 +9,7 @@ import numpy as np
 from ep_cuda.core.dtypes import UINT8, Array
 
 # So that a piece's temporaries stay in a core's cache.
-_PIECE_BYTES = 256 << 10
+_PIECE_BYTES = 512 << 10
 _MOST_THREADS = 16
 
 

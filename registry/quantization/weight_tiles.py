@@ -143,7 +143,14 @@ def _as_block_codes(coding: Coding) -> Coding:
 
 
 def _fill(out: Array, coding: Coding, codes: Array, *factors: Array) -> None:
-    (strips, tiles, nbytes), k = out.shape, tile_format(coding).k
+    if coding.gguf in _PLAIN_GGUF:
+        blocks = codes.reshape(len(codes), -1, FORMATS[coding.gguf].nbytes)
+        coding, factors = _as_block_codes(coding), (blocks[..., :2].copy().view(FLOAT16)[..., 0],)
+        # Q4_0's nibbles are 16 apart, and Q8_0's codes signed.
+        codes = blocks[..., 2:]
+        codes = packed(np.concatenate([codes & 15, codes >> 4], 2), 4) if coding.bits == 4 else codes ^ 128
+        codes = codes.reshape(len(codes), -1)
+    (strips, tiles, nbytes), k, block = out.shape, tile_format(coding).k, min(coding.block, _LONGEST_BLOCK)
 
     def padded(matrix: Array, in_tile: int) -> Array:
         lacking = strips * STRIP - len(matrix), tiles * in_tile - matrix.shape[1]
@@ -151,32 +158,27 @@ def _fill(out: Array, coding: Coding, codes: Array, *factors: Array) -> None:
 
     def for_each_block(matrix: Array) -> Array:
         """[strips, tiles, g, block, h]"""
-        block = min(coding.block, _LONGEST_BLOCK)
-        matrix = padded(matrix.repeat(coding.block // block, 1)[:, : tiles * k // block], k // block)
-        return np.ascontiguousarray(matrix.reshape(strips, 2, 8, tiles, -1).transpose(0, 3, 2, 4, 1))
+        if coding.block > block:
+            matrix = matrix.repeat(coding.block // block, 1)
+        halves = padded(matrix[:, : tiles * k // block], k // block).reshape(strips, 2, -1)
+        both = np.stack([halves[:, 0], halves[:, 1]], -1).reshape(strips, 8, -1)
+        by_tile = both.view(f"V{2 * k // block * matrix.itemsize}").swapaxes(1, 2).copy()
+        return by_tile.view(matrix.dtype).reshape(strips, tiles, 8, -1, 2)
 
-    if coding.gguf in _PLAIN_GGUF:
-        blocks = codes.reshape(len(codes), -1, FORMATS[coding.gguf].nbytes)
-        coding, scales, codes = _as_block_codes(coding), blocks[..., :2].copy().view(FLOAT16), blocks[..., 2:]
-        # Q4_0's nibbles are 16 apart, and Q8_0's codes signed.
-        codes = packed(np.concatenate([codes & 15, codes >> 4], 2), 4) if coding.bits == 4 else codes ^ 128
-        return _fill(out, coding, codes.reshape(len(codes), -1), scales[..., 0])
     if coding.gguf:
-        columns = padded(codes, nbytes // STRIP).reshape(strips, STRIP, tiles, -1)
-        out.reshape(strips, tiles, STRIP, -1)[...] = columns.swapaxes(1, 2)
-        return None
-
-    pieces = [_in_lanes(padded(codes, k * coding.bits // 8), coding.bits), for_each_block(factors[0])]
+        pieces = [padded(codes, nbytes // STRIP).reshape(strips, STRIP, tiles, -1).swapaxes(1, 2)]
+    else:
+        pieces = [_in_lanes(padded(codes, k * coding.bits // 8), coding.bits), for_each_block(factors[0])]
     if coding.zero_point == "FLOAT_ZERO":
         pieces.append(for_each_block(factors[1]))
     elif coding.zero_point == "CODED_ZERO":
-        zeros = for_each_block(unpacked(factors[1], coding.bits)).swapaxes(3, 4)
-        halves = packed(
-            np.pad(zeros, [(0, 0)] * 4 + [(0, -zeros.shape[4] % (16 // coding.bits))]), coding.bits
-        )
-        pieces.append(np.ascontiguousarray(halves.view(np.uint16).swapaxes(3, 4)))
+        zeros = for_each_block(unpacked(factors[1], coding.bits)).astype(np.uint32)
+        fields, in_word = np.moveaxis(zeros[..., 0] | zeros[..., 1] << 16, 3, 0), 16 // coding.bits
+        words = np.zeros((strips, tiles, 8, ceil_div(len(fields), in_word)), np.uint32)
+        for n, field in enumerate(fields):
+            words[..., n // in_word] |= field << n % in_word * coding.bits
+        pieces.append(words)
     np.concatenate([piece.reshape(strips, tiles, -1).view(UINT8) for piece in pieces], 2, out=out)
-    return None
 
 
 def _in_lanes(codes: Array, bits: int) -> Array:

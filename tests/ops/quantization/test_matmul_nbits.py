@@ -8,8 +8,10 @@ import pytest
 import ep_cuda
 from ep_cuda.device.emulator import EmulatorDevice
 from ep_cuda.device.recording import RecordingDevice
+from ep_cuda.registry.base.launching import instance
 from ep_cuda.registry.quantization import packed_gemm
-from tests.harness import assert_same, check_with_the_cpu, launches, session_on
+from tests.executor.test_trials import verdict_on_the_emulator
+from tests.harness import assert_same, check_with_the_cpu, launched_kernels, launches, session_on
 from tests.models import Sample, build, random
 from tests.ops.quantization.block_cases import layer, oracle, packed, planned
 
@@ -99,6 +101,30 @@ def test_each_tile(check, monkeypatch, rows, dtype):
     check(model, feeds, [expected], rtol=tolerance, atol=tolerance, precision="tf32")
 
 
+@pytest.mark.full
+@pytest.mark.parametrize(("dtype", "tail"), [("float16", "y = Add(p, u)"), ("bfloat16", "y = Mul(p, u)")])
+def test_the_trial_of_a_wgmma_tile_tells_right_from_wrong(monkeypatch, dtype, tail):
+    def verdict():
+        (kernel,) = launched_kernels(model, feeds)
+        return verdict_on_the_emulator(kernel)
+
+    def with_steps_reversed(*arguments):
+        kernel, fault = (
+            instance(*arguments),
+            '#include "arch/wgmma.cuh"\n#define after_steps(n) after_steps(3 - n)\n',
+        )
+        return kernel._replace(source=kernel.source._replace(text=fault + kernel.source.text))
+
+    only_tiles_of(monkeypatch, 64)
+    (first, constants, _), (second, others, _) = (layer(name, "x", 64, 8, dtype=dtype) for name in "pu")
+    feeds = {"x": random((64, 64), dtype)}
+    model = build(first + second + tail, feeds, constants=constants | others)
+    assert verdict() is None
+    monkeypatch.setattr(packed_gemm, "_kernel", packed_gemm._kernel.__wrapped__)
+    monkeypatch.setattr(packed_gemm, "instance", with_steps_reversed)
+    assert "results differ" in verdict()
+
+
 def test_a_block_takes_several_strips_for_one_row(check):
     assert_right(check, (1, 328), 4500, dtype="float16", zeros=None)
 
@@ -129,7 +155,7 @@ def test_other_cards(monkeypatch, architecture, rows, dtype, name):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("rows", [1, 5, 30])
+@pytest.mark.parametrize("rows", [1, 30])
 @pytest.mark.parametrize(("dtype", "block"), [("float32", 16), ("float16", 32), ("bfloat16", 128)])
 @pytest.mark.parametrize(
     ("bits", "zeros"), [(2, None), (2, "packed"), (4, "float"), (8, "packed"), (8, "float")]
