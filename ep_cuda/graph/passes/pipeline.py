@@ -10,6 +10,7 @@ from ep_cuda.graph.passes.fusion.qkv_merge import merge_qkv
 from ep_cuda.graph.passes.fusion.regions import fuse_regions
 from ep_cuda.graph.passes.fusion.rotary import fuse_rope
 from ep_cuda.graph.passes.layout.concat_parts import place_concat_parts
+from ep_cuda.graph.passes.layout.expert_tiles import tile_expert_weights
 from ep_cuda.graph.passes.layout.image_layouts import choose_image_layouts
 from ep_cuda.graph.passes.layout.packed_tables import pack_tables, tile_weights
 from ep_cuda.graph.passes.layout.packed_weights import keep_weights_packed
@@ -47,7 +48,7 @@ _FUSING: tuple[Pass, ...] = (
     fuse_attention_transpose,
     place_concat_parts,
 )
-_ALWAYS: tuple[Pass, ...] = (pack_tables, tile_weights, lay_out_weights)
+_ALWAYS: tuple[Pass, ...] = (pack_tables, tile_weights, tile_expert_weights, lay_out_weights)
 
 
 def run_passes_before_folding(editor: Editor) -> None:

@@ -3,6 +3,7 @@
 //
 // Where groups have many routes, those are sorted by group into tiles, and a block multiplies one tile with its
 // group's weights. Atomics decide a route's place in its group, on which its sums do not depend.
+#include "experts/routes.cuh"
 #include "gemm/codecs.cuh"
 #include "gemm/simt_tiles.cuh"
 
@@ -65,16 +66,8 @@ __global__ void __launch_bounds__(THREADS) count_tiles(Pointer<i32> first_tiles,
   }
 }
 
-// Only the tiles and the slots in use are written.
-struct Routing {
-  Pointer<i32> first_tiles;
-  Pointer<u64> totals;
-  Pointer<i64> tile_groups;
-  Pointer<i64> slots;  // the route of each row of each tile
-};
-
 template <int THREADS>
-__global__ void __launch_bounds__(THREADS) place_routes(Routing routing, Pointer<u64> ranks, Selections selections, int log_tile) {
+__global__ void __launch_bounds__(THREADS) place_routes(SortedRoutes routing, Pointer<u64> ranks, Selections selections, int log_tile) {
   const i64 route = i64(blockIdx.x) * THREADS + threadIdx.x;
   if (route >= selections.count()) return;
   wait_for_predecessors();
@@ -100,19 +93,18 @@ struct Chosen {
   };
 };
 
-// The grid covers the most tiles that any routing can have.
 template <class T, int TILE, int THREAD_TILE>
 __global__ void __launch_bounds__(256, sizeof(T) == 8 ? 1 : 2)
     multiply_routed_tiles(const __grid_constant__ Tiling<Compute<T>> tiling, const __grid_constant__ Operand<T> tokens,
                           const __grid_constant__ Operand<T> weights, const __grid_constant__ Results<T> results,
-                          Routing routing, Size groups, Size routes_per_token) {
+                          SortedRoutes routing, Size routes_per_token) {
   i32 tile = blockIdx.x;
   tiling.column_tiles.split(tile);
   wait_for_predecessors();
-  if (tile >= routing.first_tiles()[groups()]) return;
-  const i64 group = routing.tile_groups()[tile];
-  const int rows = min(i64(routing.totals()[group]) - i64(tile - routing.first_tiles()[group]) * TILE, i64(TILE));
-  const i64* routes = routing.slots() + i64(tile) * TILE;
+  const SortedRoutes::Tile own = routing.tile<TILE>(tile);
+  if (own.expert == NONE) return;
+  const i64 group = own.expert, *routes = own.routes;
+  const int rows = own.rows;
   // Spare rows repeat the last, and are not stored.
   const int mn = ThreadMap<Compute<T>, TILE>::of_vectors(true).mn;
   const i64 token = routes[min(mn, rows - 1)] / routes_per_token();

@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 import ep_cuda
-from ep_cuda.registry.gemm import grouped
+from ep_cuda.registry.experts import grouped
 from tests.models import FLOATS, Sample, dtypes, one_node, random
 
 IS_KNOWN = onnx.defs.has("GroupedMatMul")

@@ -1,11 +1,9 @@
 """GroupedMatMul, the grouped GEMM of a mixture of experts. The routing stays on the device."""
 
-import numpy as np
-
-from ep_cuda.core.dtypes import FLOATS, INDICES, INT32, INT64
+from ep_cuda.core.dtypes import FLOATS, INDICES
 from ep_cuda.core.sizes import Shape
 from ep_cuda.core.tensor import Tensor
-from ep_cuda.device.launch import Argument, read, update, write
+from ep_cuda.device.launch import Argument, read, write
 from ep_cuda.registry.base.call import Call
 from ep_cuda.registry.base.checks import assume_equal
 from ep_cuda.registry.base.launching import (
@@ -19,14 +17,14 @@ from ep_cuda.registry.base.launching import (
 from ep_cuda.registry.base.op import Op
 from ep_cuda.registry.base.step import Step
 from ep_cuda.registry.base.traits import MULTIPLIES
-from ep_cuda.registry.elementwise.launches import copy_into
+from ep_cuda.registry.experts.routing import selections, sorted_routes
 from ep_cuda.registry.gemm.operands import Operand
 from ep_cuda.registry.gemm.simt import THREAD_TILES, tile_sides, tiling
 from ep_cuda.registry.gemm.split_k import GemmShape
 
 # Up to this many routes for each group, streaming each route's weights beats sorting into mostly empty tiles.
 _MOST_STREAMED_ROUTES = 2
-_SOURCE, _SORTING_KERNELS = "gemm/grouped.cu", ("rank_routes", "count_tiles", "place_routes")
+_SOURCE = "experts/grouped.cu"
 _WARP = 32
 _COALESCED_LANES = 8  # 128 contiguous bytes
 
@@ -41,12 +39,6 @@ def _grouped_shape(call: Call) -> list[Shape]:
         bias, wanted = call.shape(3), (weights[0], n)
         call.require(assume_equal(call, bias, wanted), f"the bias has shape {bias}, and not {wanted}")
     return [(*indices, n)]
-
-
-def _selections(step: Step) -> Argument:
-    indices, groups = step.tensor(2), step.tensor(1).shape[0]
-    out_of_range = step.error_word(f"a group index is out of range for {groups} groups")
-    return read(indices), int(indices.dtype == INT64), indices.size, groups, out_of_range
 
 
 def _results(step: Step, out: Tensor) -> Argument:
@@ -69,29 +61,12 @@ def _stream_routes(step: Step, out: Tensor) -> None:
         _results(step, out),
         read(tokens),
         read(step.tensor(1)),
-        _selections(step),
+        selections(step, step.tensor(2), step.tensor(1).shape[0]),
         k,
         divisor(column_blocks),
         divisor(per_token),
         multiply_adds=out.size * k,
     )
-
-
-def _sort_routes(step: Step, side: int, tiles: int) -> Argument:
-    """A Routing, into at most `tiles` tiles of `side` rows."""
-    routes, groups, log_side = step.tensor(2).size, step.tensor(1).shape[0], side.bit_length() - 1
-    ranks, totals, tile_groups, slots = (
-        step.new_scratch(INT64, (n,)) for n in (routes, groups, tiles, tiles * side)
-    )
-    first_tiles = step.new_scratch(INT32, (groups + 1,))
-    rank, count, place = (instance(_SOURCE, name, THREADS) for name in _SORTING_KERNELS)
-    selections = _selections(step)
-    copy_into(step, totals, Tensor.constant("zero", np.zeros((), INT64)).broadcast_to(totals.shape))
-    step.launch_threads(rank, routes, write(ranks), update(totals), selections)
-    step.launch(count, 1, THREADS, write(first_tiles), read(totals), groups, log_side)
-    routing = read(first_tiles), read(totals), update(tile_groups), update(slots)
-    step.launch_threads(place, routes, routing, read(ranks), selections, log_side)
-    return read(first_tiles), read(totals), read(tile_groups), read(slots)
 
 
 def _multiply_tiles(step: Step, out: Tensor) -> None:
@@ -105,8 +80,8 @@ def _multiply_tiles(step: Step, out: Tensor) -> None:
 
     sides = tile_sides(out.dtype)
     side = max(filter(is_filled, sides), default=min(sides))
-    tiles, column_tiles = (routes + groups * (side - 1)) // side, ceil_div(n, side)
-    routing = _sort_routes(step, side, tiles)
+    routing, column_tiles = sorted_routes(step, step.tensor(2), groups, side), ceil_div(n, side)
+    tiles = routing.tiles
     step.launch(
         instance(_SOURCE, "multiply_routed_tiles", out.dtype, side, THREAD_TILES[side]),
         tiles * column_tiles,
@@ -115,8 +90,7 @@ def _multiply_tiles(step: Step, out: Tensor) -> None:
         Operand(tokens.view(tokens.shape, (k, 1))).argument(1),
         Operand(weights if step.attributes["transB"] else weights.permuted([0, 2, 1])).argument(1),
         _results(step, out),
-        routing,
-        groups,
+        routing.argument,
         out.shape[1],
         multiply_adds=out.size * k,
     )

@@ -1,0 +1,1 @@
+"""Mixtures of experts, whose routing stays on the device."""
