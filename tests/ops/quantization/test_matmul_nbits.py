@@ -10,7 +10,6 @@ from ep_cuda.device.emulator import EmulatorDevice
 from ep_cuda.device.recording import RecordingDevice
 from ep_cuda.registry.base.launching import instance
 from ep_cuda.registry.quantization import packed_gemm
-from tests.executor.test_trials import verdict_on_the_emulator
 from tests.harness import assert_same, check_with_the_cpu, launched_kernels, launches, session_on
 from tests.models import Sample, build, random
 from tests.ops.quantization.block_cases import layer, oracle, packed, planned
@@ -104,6 +103,8 @@ def test_each_tile(check, monkeypatch, rows, dtype):
 @pytest.mark.full
 @pytest.mark.parametrize(("dtype", "tail"), [("float16", "y = Add(p, u)"), ("bfloat16", "y = Mul(p, u)")])
 def test_the_trial_of_a_wgmma_tile_tells_right_from_wrong(monkeypatch, dtype, tail):
+    from tests.executor.test_trials import verdict_on_the_emulator  # it imports this module, for its samples
+
     def verdict():
         (kernel,) = launched_kernels(model, feeds)
         return verdict_on_the_emulator(kernel)
