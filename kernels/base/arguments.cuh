@@ -17,12 +17,23 @@ using i128 = __int128;
 
 #define DEVICE __device__ __forceinline__
 
+// Lets the next launches start.
+DEVICE void admit_successors() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 // Programmatic dependent launch: a kernel that calls this may start while the launches before it still run. Until a
 // thread has called it, it may read only constants and the parameter block, and write no global memory.
-// The next launches are let in afterwards, so that only one generation of them waits on the multiprocessors.
+// The next launches are let in afterwards, so that only one generation of them waits on the multiprocessors. A kernel
+// that defines EP_ADMITS_SUCCESSORS lets them in itself, later.
 DEVICE void wait_for_predecessors() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+#ifndef EP_ADMITS_SUCCESSORS
+  admit_successors();
 #endif
 }
 

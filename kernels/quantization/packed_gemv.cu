@@ -3,24 +3,10 @@
 //
 // A block takes neighbouring strips, which are one stream of stages, and each warp an equal run of that stream. A run may
 // end inside a strip, so the warps' sums meet in shared memory, where they are added in a fixed order.
-#include "base/arguments.cuh"
-
+//
 // The next launch is let in only once this one has asked for all its weights. Its first weights then travel while the
 // one drains and the other starts, when the memory would be idle, instead of competing with ours.
-DEVICE void wait_only() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-DEVICE void admit_successors() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-#endif
-}
-
-#define wait_for_predecessors wait_only  // also in the prologue of the rows
-
+#define EP_ADMITS_SUCCESSORS
 #include "gemm/epilogue.cuh"
 #include "gemm/input_rows.cuh"
 #include "quantization/weight_tiles.cuh"
