@@ -9,7 +9,7 @@ from ep_cuda.core.dtypes import FLOAT32, FLOATS, UINT8, Array, DType
 from ep_cuda.registry.base.call import Call
 from ep_cuda.registry.base.checks import require_shape
 from ep_cuda.registry.base.launching import ceil_div
-from ep_cuda.registry.experts.layer import Layer, Matrices, X, bits_of, shapes_of
+from ep_cuda.registry.experts.layer import Layer, Matrices, bits_of, shapes_of
 from ep_cuda.registry.quantization.packed_codes import packed, unpacked
 from ep_cuda.registry.quantization.prepacked import SM80, k_multiple, unprepacked
 
@@ -60,7 +60,7 @@ class Stored(NamedTuple):
         is_same = bits_of(call, layer.first[-1].name) == bits_of(call, "fc1")
         call.require(is_same, "fc1 and fc3 must have as many bits")
         call.require(matrices.k * bits % 8 == 0, f"the rows of {matrices.name} are not whole bytes")
-        stored = Stored(matrices, code, bits, fixed_block or block, _order(call, layer, matrices))
+        stored = Stored(matrices, code, bits, fixed_block or block, _order(call, layer))
         stored._check(call, layer.experts)
         return stored
 
@@ -137,28 +137,33 @@ class Stored(NamedTuple):
             require_shape(call, matrices.zeros, f"{name}_zero_points", (experts, *rows_bytes))
 
 
-def _order(call: Call, layer: Layer, matrices: Matrices) -> Order:
-    """By default onnxruntime's CPU and CUDA providers each assume their own. Its builder's shapes tell."""
+def _order(call: Call, layer: Layer) -> Order:
     kind, given = call.attributes["quant_type"], call.attributes["weights_prepacked"]
     shapes = [(call.shape(each.weights), *shapes_of(call, layer.experts, each)) for each in layer.matrices]
+    is_plain = all(shape == plain for shape, plain, _ in shapes)
+    is_transposed = all(shape == transposed for shape, _, transposed in shapes)
     if KINDS[kind][0] == E2M1:
-        is_transposed = all(shape == transposed for shape, _, transposed in shapes)
         call.require(
             is_transposed, f"quant_type {kind} needs weights of shape (experts, inputs, outputs / 2)"
         )
         return Order.K_MAJOR if kind == "nvfp4" and given == 1 else Order.N_MAJOR
-    is_plain = any(shape != transposed for shape, _, transposed in shapes)
-    if kind != "int" or given == 0 or (given == -1 and is_plain):
-        return Order.K_MAJOR
     widths = [(each, bits_of(call, each.name)) for each in layer.matrices]
     fits = all(bits != 3 and each.k % k_multiple(SM80) == each.n * bits % 64 == 0 for each, bits in widths)
-    if given == -1 and (not fits or call.dtype(X) == FLOAT32):  # the CUDA provider could not run it
+    if kind != "int" or given == 0 or (given == -1 and not fits):
         return Order.K_MAJOR
-    call.require(fits, f"{matrices.name} has sizes or bits that cannot have been prepacked")
+    call.require(fits, "the experts have sizes or bits that cannot have been prepacked")
+    if given == 1:
+        return Order.PREPACKED
+    # Unless told, onnxruntime's CPU provider takes codes for plain and its CUDA provider for prepacked.
+    # The builder gives prepacked ones the transposed shape, but before 0.15 not if a column was one block.
+    is_for_cpu = call.has(layer.second.scales) and call.dtype(layer.second.scales) == FLOAT32
+    has_blocks = call.attributes.get("block_size", 0) > 0
+    if is_plain and (is_for_cpu or (has_blocks and not is_transposed)):
+        return Order.K_MAJOR
     call.require(
-        given == 1 or any(shape != plain for shape, plain, _ in shapes),
-        "the experts' matrices are square, so their layout is unknown. Set weights_prepacked to 1 "
-        "if the model was built for CUDA, and else to 0",
+        is_transposed and not is_plain and not is_for_cpu,
+        "the file does not say how the experts' weights are laid out. Set the attribute weights_prepacked "
+        "to 1 if the model was built for CUDA, and else to 0",
     )
     return Order.PREPACKED
 

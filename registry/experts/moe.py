@@ -11,8 +11,8 @@ from ep_cuda.registry.base.declaration import MICROSOFT, Declaration
 from ep_cuda.registry.base.launching import is_aligned, vector_length
 from ep_cuda.registry.base.op import Op
 from ep_cuda.registry.base.step import Step
-from ep_cuda.registry.base.traits import MULTIPLIES
-from ep_cuda.registry.experts.layer import ACTIVATIONS, Layer, Matrices, X
+from ep_cuda.registry.base.traits import Traits
+from ep_cuda.registry.experts.layer import ACTIVATIONS, LOGITS, Layer, Matrices, X
 from ep_cuda.registry.experts.projections import (
     FEW_ROWS,
     Product,
@@ -24,6 +24,8 @@ from ep_cuda.registry.experts.reference import compute
 from ep_cuda.registry.gemm.tiles import FIRST_WITH_CP_ASYNC, K_TILE_BYTES, MmaTile
 
 DTYPES = frozenset({FLOAT16, BFLOAT16, FLOAT32})
+# Rounding the logits could change the choice of experts.
+TRAITS = Traits(multiplies=True, needs_digits=(LOGITS,), stay_float32=(LOGITS,))
 ATTRIBUTES: dict[str, Any] = {
     "k": 1,
     "activation_type": "relu",
@@ -81,7 +83,7 @@ OPS = [
         domain=MICROSOFT,
         since=1,
         dtypes=(DTYPES,),
-        traits=MULTIPLIES,
+        traits=TRAITS,
         shape=lambda call: [Layer.of(call).output_shape(call)],
         lower=_lower,
     )

@@ -15,7 +15,6 @@ from ep_cuda.registry.base.declaration import MICROSOFT, Declaration
 from ep_cuda.registry.base.launching import is_aligned, vector_length
 from ep_cuda.registry.base.op import Op
 from ep_cuda.registry.base.step import Step
-from ep_cuda.registry.base.traits import Traits
 from ep_cuda.registry.elementwise.launches import copy_into
 from ep_cuda.registry.experts import moe
 from ep_cuda.registry.experts.codes import E4M3, E8M0, KINDS, Stored
@@ -27,6 +26,7 @@ from ep_cuda.registry.quantization.packed_gemm import packed_tiles
 from ep_cuda.registry.quantization.weight_tiles import TiledWeights, TileFormat
 
 _CODES, _SCALES = frozenset({UINT8, E4M3}), moe.DTYPES | {E8M0, E4M3}
+_ALL_INPUTS, _ROUNDED_INPUTS = frozenset(range(21)), {X, 4, 7, 10}  # to float16: the rows and the biases
 _STATIC_SHARED_BYTES = 1024  # the routes of a tile, and the padding after them
 
 
@@ -95,7 +95,7 @@ QMOE = Op(
     since=1,
     dtypes=(moe.DTYPES, _CODES | _SCALES),
     accepts=lambda call: all(call.inputs[n].data is not None for n in quantised_positions() if call.has(n)),
-    traits=Traits(multiplies=True, stay_float32=range(15, 19)),
+    traits=replace(moe.TRAITS, stay_float32=_ALL_INPUTS - _ROUNDED_INPUTS),
     shape=_shape,
     lower=_lower,
 )

@@ -97,6 +97,17 @@ def test_against_onnxruntime(check, options):
     check_with_the_cpu(check, model, feeds, expected, **tolerances_of(expected[0]))
 
 
+def test_half_precision_does_not_change_the_choice_of_experts(check):
+    feeds, constants, attributes = case(3, 40, 72, "float32", **GPT_OSS)
+    feeds["logits"] = 1 + random((3, 7)) / 2**14  # which are all 1 in float16
+    model, expected = (
+        model_of("MoE", feeds, constants, **attributes),
+        expected_of(feeds | constants, attributes),
+    )
+    assert "experts_mma<__half" in "".join(launches(model, feeds, precision="fp16"))
+    check(model, feeds, [expected], precision="fp16", **tolerances_of(expected, "tf32"))
+
+
 def test_weights_that_are_fed_and_have_the_transposed_shape(check):
     """onnxruntime's first schema named the axes the other way round, for the same bytes."""
     feeds, constants, attributes = case(3, 40, 72)

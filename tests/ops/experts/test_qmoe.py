@@ -4,7 +4,7 @@ import pytest
 
 import ep_cuda
 from ep_cuda.device.emulator import EmulatorDevice
-from tests.harness import assert_same, check_with_the_cpu, session_on
+from tests.harness import assert_same, check_with_the_cpu, launches, session_on
 from tests.models import Sample, dtypes, random
 from tests.ops.experts.cases import (
     GPT_OSS,
@@ -189,11 +189,34 @@ def test_prepacked_weights_are_told_by_their_shape(check, said):
     check_qmoe(check, feeds, constants, attributes | said, expected)
 
 
-def test_square_matrices_must_say_whether_they_are_prepacked(check):
-    feeds, constants, attributes, expected = case(2, 64, 64, block_size=32)
-    check_qmoe(check, feeds, constants, attributes | {"weights_prepacked": 0}, expected)
-    with pytest.raises(ep_cuda.Error, match="Set weights_prepacked"):
-        ep_cuda.InferenceSession(model_of("QMoE", feeds, constants, **attributes), "emulator")
+@pytest.mark.parametrize(
+    ("dtype", "options", "is_transposed"),
+    [
+        pytest.param("float16", {"block_size": 32}, False, id="square"),
+        pytest.param("float16", GPT_OSS, False, marks=FULL, id="as-older-builders-wrote-gpt-oss"),
+        pytest.param("float32", GPT_OSS | {"block_size": 32}, True, marks=FULL, id="float32-for-cuda"),
+    ],
+)
+def test_a_layout_that_could_be_either_must_be_stated(provider, dtype, options, is_transposed):
+    feeds, plain, attributes, expected = case(2, 64, 64, dtype, **options)
+    codes = {name: prepacked(plain[name]) for name in ("w1", "w2")}
+    codes = {name: x if is_transposed else x.reshape(plain[name].shape) for name, x in codes.items()}
+    with pytest.raises(ep_cuda.Error, match="Set the attribute weights_prepacked"):
+        ep_cuda.InferenceSession(model_of("QMoE", feeds, plain | codes, **attributes), provider)
+    for said, constants in enumerate([plain, plain | codes]):
+        model = model_of("QMoE", feeds, constants, weights_prepacked=said, **attributes)
+        found = ep_cuda.InferenceSession(model, provider, precision="fp32").run(None, feeds)
+        assert_same(found, [expected], **tolerances_of(expected))
+
+
+@FULL
+@pytest.mark.parametrize("options", [GPT_OSS, {"quant_type": "fp4", "has_mixing": True}], ids=named)
+def test_a_float32_file_in_half_precision(provider, options):
+    feeds, constants, attributes, expected = case(2, 64, 64, "float32", **options)
+    model = model_of("QMoE", feeds, constants, **attributes)
+    session = ep_cuda.InferenceSession(model, provider, precision="fp16", cpu_fallback=False)
+    assert_same(session.run(None, feeds), [expected], **tolerances_of(expected, "tf32"))
+    assert "experts_packed<__half" in "".join(launches(model, feeds, precision="fp16"))
 
 
 @pytest.mark.parametrize("options", [{"block_size": 32}, {"quant_type": "fp4"}], ids=named)
