@@ -96,6 +96,17 @@ FAMILIES = {
         {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
     ),
 }
+_ROUTED = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 192}
+MIXTURES = {
+    "qwen3.5moe": (
+        "Qwen3_5MoeForConditionalGeneration",
+        _QWEN3_5 | _ROUTED | {"shared_expert_intermediate_size": 64},
+    ),
+    "lfm2moe": (
+        "Lfm2MoeForCausalLM",
+        _ROUTED | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 0},
+    ),
+}
 # The builder takes this one's MLP for the head, and writes a file that no runtime loads.
 MISTAKEN = {"mistaken": (FAMILIES["gemma2"][0], FAMILIES["gemma2"][1] | {"intermediate_size": VOCABULARY})}
 # The builder's extra options, by the word that stands for them in a model's name.
@@ -108,6 +119,10 @@ OPTIONS = {
     "pruned": ["prune_lm_head=true"],
     "graph": ["enable_cuda_graph=true"],
     "mxfp4": ["moe_quant_type=mxfp4"],
+    "experts8": ["moe_quant_type=int8"],
+    "experts2": ["moe_quant_type=int2", "qmoe_block_size=64"],
+    "rawexperts": ["qmoe_weights_prepacked=0"],
+    "percolumn": ["qmoe_block_size=0"],
     "deltanet": ["linear_attn_op=gated_delta_net"],
 }
 _TWICE_MXFP4 = [0, 1, 2, 3, 4, 6, 8, 12]
@@ -159,7 +174,7 @@ def _cached(folder, make):
 
 
 def _checkpoint(family):
-    recipe = (FAMILIES | MISTAKEN)[family]
+    recipe = (FAMILIES | MIXTURES | MISTAKEN)[family]
 
     def save(folder):
         import torch
@@ -171,10 +186,11 @@ def _checkpoint(family):
         model = kind(kind.config_class(**settings, attn_implementation="eager")).eval()
         with torch.no_grad():
             for name, parameter in model.named_parameters():
-                parameter.copy_(torch.from_numpy(_weights(name, parameter.numpy())).bfloat16())
+                parameter.copy_(torch.from_numpy(_weights(family, name, parameter.numpy())).bfloat16())
             np.save(folder / "logits.npy", model(torch.from_numpy(TOKENS), use_cache=False).logits.numpy())
         model.save_pretrained(folder)
-        _save_experts_as_mxfp4(model, folder)
+        if family == "gptoss":
+            _save_experts_as_mxfp4(model, folder)
         _tokenizer(transformers).save_pretrained(folder)
 
     versions = "-".join(f"{package}-{version(package)}" for package in ("onnxruntime-genai", "transformers"))
@@ -182,20 +198,20 @@ def _checkpoint(family):
     return _cached(cache_directory() / "exports" / versions / f"{family}-{digest:08x}" / "checkpoint", save)
 
 
-def _weights(name, initial):
+def _weights(family, name, initial):
     """Matrices lie on the grid of 4-bit blocks, so one set of logits serves every precision."""
     rng = np.random.default_rng(zlib.crc32(name.encode()))
     if "norm" in name:  # whether it multiplies by the weight, or by 1 more
         return initial + rng.integers(-16, 17, initial.shape) / 64
-    is_expert = "experts" in name
-    shape = initial.mT.shape if is_expert else initial.shape
+    is_mxfp4 = "experts" in name and family == "gptoss"
+    shape = initial.mT.shape if is_mxfp4 else initial.shape
     if len(shape) < 2 or "bias" in name or shape[-1] % 32:
         return rng.normal(0, 1 if "sinks" in name else 0.3, initial.shape)
-    levels = [n for n in range(-7, 8) if not is_expert or abs(n) in _TWICE_MXFP4]
+    levels = [n for n in range(-7, 8) if not is_mxfp4 or abs(n) in _TWICE_MXFP4]
     codes = rng.choice(levels, (initial.size // 32, 32))
     codes[np.arange(len(codes)), rng.integers(0, 32, len(codes))] = -8
     matrix = codes.reshape(shape) / (64 if shape[-1] <= 128 else 128)
-    return np.ascontiguousarray(matrix.mT if is_expert else matrix)
+    return np.ascontiguousarray(matrix.mT if is_mxfp4 else matrix)
 
 
 def _save_experts_as_mxfp4(model, folder):
@@ -210,10 +226,9 @@ def _save_experts_as_mxfp4(model, folder):
             codes = np.searchsorted(_TWICE_MXFP4, abs(blocks) / units[..., None]) + 8 * (blocks < 0)
             tensors[f"{name}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).astype(np.uint8, order="C")
             tensors[f"{name}_scales"] = (np.log2(2 * units) + 127).astype(np.uint8, order="C")
-    if tensors:
-        save_file(tensors, folder / "experts.safetensors")
-        index = {"weight_map": dict.fromkeys(tensors, "experts.safetensors")}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    save_file(tensors, folder / "experts.safetensors")
+    index = {"weight_map": dict.fromkeys(tensors, "experts.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
 def _tokenizer(transformers):
