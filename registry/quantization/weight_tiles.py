@@ -21,7 +21,7 @@ STRIP, PART_K = 16, 64
 # A pass's note on a node whose weights it has tiled: their N.
 TILED_COLUMNS = "tiled columns"
 _SOURCE = "quantization/weight_tiles.cu"
-_LONGEST_BLOCK = 128  # a longer one repeats its scale
+LONGEST_BLOCK = 128  # a longer one repeats its scale
 _WARPS = 8
 # These are a float16 scale and then codes of this many bits, and so can take the quicker BlockCodes.
 _PLAIN_GGUF = {"gguf:q4_0": 4, "gguf:q8_0": 8}
@@ -54,7 +54,7 @@ def tile_format(coding: Coding) -> TileFormat:
         k = max(elements, PART_K)
         arguments = f"{struct}, {elements}, {nbytes}"
         return TileFormat("GgufBlocks", arguments, k, STRIP * k // elements * nbytes, codebook)
-    block = min(coding.block, _LONGEST_BLOCK)
+    block = min(coding.block, LONGEST_BLOCK)
     k = max(block, PART_K)
     scales = STRIP * k // block * coding.dtype.itemsize
     zeros = {"FLOAT_ZERO": scales, "CODED_ZERO": 32 * ceil_div(k // block * coding.bits, 16)}
@@ -100,7 +100,7 @@ class TiledWeights(NamedTuple):
 def tiled_on_device(step: Step, table: BlockTable, order: ActOrder, k: int, prepacked: int) -> TiledWeights:
     """For weights that no pass has tiled, such as inputs. Their own K is `k`."""
     coding, (n, stored_k), form = table.coding, table.shape, tile_format(table.coding)
-    tiles, block = ceil_div(len(order.sources), form.k), min(coding.block, _LONGEST_BLOCK)
+    tiles, block = ceil_div(len(order.sources), form.k), min(coding.block, LONGEST_BLOCK)
     step.reserve_table(MIXED_COLUMNS * max(tiles * form.k, stored_k))
     places = np.full((MIXED_COLUMNS, tiles * form.k), -1, INT32)
     (used,) = np.nonzero(order.sources < k)
@@ -150,7 +150,7 @@ def _fill(out: Array, coding: Coding, codes: Array, *factors: Array) -> None:
         codes = blocks[..., 2:]
         codes = packed(np.concatenate([codes & 15, codes >> 4], 2), 4) if coding.bits == 4 else codes ^ 128
         codes = codes.reshape(len(codes), -1)
-    (strips, tiles, nbytes), k, block = out.shape, tile_format(coding).k, min(coding.block, _LONGEST_BLOCK)
+    (strips, tiles, nbytes), k, block = out.shape, tile_format(coding).k, min(coding.block, LONGEST_BLOCK)
 
     def padded(matrix: Array, in_tile: int) -> Array:
         lacking = strips * STRIP - len(matrix), tiles * in_tile - matrix.shape[1]

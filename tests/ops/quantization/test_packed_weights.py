@@ -102,16 +102,33 @@ def test_gguf_layers_merge_and_an_embedding_shares_their_bytes(check):
     check(model, feeds, [expected.astype(np.float32)], rtol=1e-5, atol=1e-5)
 
 
+@needs_gguf
+@pytest.mark.parametrize(
+    ("stored", "step", "is_packed"),
+    [
+        ("float16", "Identity(w)", True),
+        ("float32", "CastLike(w, x)", True),
+        ("bfloat16", "CastLike(w, x)", False),  # the model asks for that rounding
+    ],
+)
+def test_steps_between_gguf_and_its_layer(stored, step, is_packed):
+    nodes, constants, _ = gguf("q4_0", 64, 512, stored)
+    feeds = {"x": np.zeros((1, 512), np.float16)}
+    model = build(nodes + f"v = {step}  y = Gemm <transB = 1> (x, v)", feeds, constants=constants, opset=29)
+    assert planned(model, feeds)["launches"][-1]["kernel"].startswith("matvec_packed") == is_packed
+
+
+def levels(shape, codes, seed):
+    return ((random(shape, "uint8", seed) >> 4).astype(np.int8) - 8 * (codes == "int4")).astype(codes)
+
+
 @pytest.mark.parametrize(
     ("codes", "has_zeros", "is_transposed"),
     [("int4", False, False), ("uint4", True, True), ("uint4", False, False)],
 )
 def test_qdq_with_four_bits(check, codes, has_zeros, is_transposed):
-    def levels(shape, seed):
-        return ((random(shape, "uint8", seed) >> 4).astype(np.int8) - 8 * (codes == "int4")).astype(codes)
-
-    constants = {"q": levels((192, 48), 0), "s": random((6, 48)) / 64} | (
-        {"z": levels((6, 48), 1)} if has_zeros else {}
+    constants = {"q": levels((192, 48), codes, 0), "s": random((6, 48)) / 64} | (
+        {"z": levels((6, 48), codes, 1)} if has_zeros else {}
     )
     nodes = f"w = DequantizeLinear <axis = {-is_transposed}, block_size = 32> ({', '.join(constants)}) "
     if is_transposed:
@@ -125,6 +142,31 @@ def test_qdq_with_four_bits(check, codes, has_zeros, is_transposed):
     report = planned(model, feeds)
     assert [launch["kernel"].partition("<")[0] for launch in report["launches"]] == ["matvec_packed"]
     assert report["weight_bytes"] < 0.7 * constants["q"].size
+    check(model, feeds, ReferenceEvaluator(model).run(None, feeds), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "scales", "is_packed"),
+    [
+        ("axis = 0, block_size = 376", (1, 48), True),  # as onnxruntime quantises channel-wise
+        ("axis = 0, block_size = 96", (4, 48), True),
+        ("axis = -1", (48,), True),
+        ("axis = 0", (), True),
+        ("axis = 0", (376,), False),
+        ("axis = 0, block_size = 24", (16, 48), False),
+        ("axis = 1, block_size = 16", (376, 3), False),
+    ],
+)
+def test_qdq_at_each_granularity(check, attributes, scales, is_packed):
+    constants = {
+        "q": levels((376, 48), "uint4", 0),
+        "s": random(scales) / 64,
+        "z": levels(scales, "uint4", 1),
+    }
+    feeds = {"x": random((1, 376))}
+    nodes = f"w = DequantizeLinear <{attributes}> (q, s, z)  y = MatMul(x, w)"
+    model = build(nodes, feeds, constants=constants)
+    assert (planned(model, feeds)["weight_bytes"] < 0.7 * constants["q"].size) == is_packed
     check(model, feeds, ReferenceEvaluator(model).run(None, feeds), rtol=1e-5, atol=1e-5)
 
 

@@ -3,6 +3,7 @@
 That is MATMUL_NBITS with a note of its Coding, and codes in their plain order.
 """
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from ep_cuda.core.dtypes import FLOAT32, UINT8, Array
 from ep_cuda.graph.ir.editor import Editor
 from ep_cuda.graph.ir.facts import Origin, Task
 from ep_cuda.registry.base.declaration import MICROSOFT
+from ep_cuda.registry.base.launching import ceil_div
 from ep_cuda.registry.gemm.gemv import GEMV_DTYPES
 from ep_cuda.registry.quantization.act_order import ONE_MORE_ZERO, ActOrder
 from ep_cuda.registry.quantization.block_gathers import tile_gather
@@ -22,7 +24,7 @@ from ep_cuda.registry.quantization.matmul_nbits import BIAS, G_IDX, MATMUL_NBITS
 from ep_cuda.registry.quantization.packed_codes import in_pairs
 from ep_cuda.registry.quantization.packed_gemm import packed_tiles
 from ep_cuda.registry.quantization.prepacked import unprepacked
-from ep_cuda.registry.quantization.weight_tiles import tile_format, tiled
+from ep_cuda.registry.quantization.weight_tiles import LONGEST_BLOCK, tile_format, tiled
 
 
 class _Weights(NamedTuple):
@@ -108,12 +110,12 @@ def _dequantised(
     if matrix is None or len(editor.shape(matrix) or ()) != 2 or editor.dtype(matrix) not in GEMV_DTYPES:
         return None
     dtype = editor.dtype(matrix)
-    while task := editor.producer(matrix, "Transpose", "Cast"):
+    while task := editor.producer(matrix, "Transpose", "Cast", "CastLike", "Identity"):
         matrix = task.node.inputs[0]
         if task.node.op_type == "Transpose":
             k_axis = task.node.attributes.get("perm", (1, 0))[k_axis]
-        elif matrix is None or editor.dtype(matrix) != FLOAT32:  # a rounding that the model asks for
-            return None
+        elif matrix is None or editor.dtype(matrix) not in (FLOAT32, dtype):
+            return None  # a rounding that the model asks for
     if not (task := editor.producer(matrix, "DequantizePacked", "DequantizeLinear")) or not task.shapes:
         return None
     arrays = [editor.array(value) for value in task.node.inputs if value]
@@ -136,15 +138,28 @@ def _gguf(task: Task, k_axis: int, coding: Coding, *tables: Array) -> tuple[Codi
 def _four_bit_levels(
     task: Task, k_axis: int, coding: Coding, *tables: Array
 ) -> tuple[Coding, list[Array]] | None:
-    """As onnxruntime's quantiser writes them in its QDQ format."""
-    block, axis = task.node.attributes.get("block_size", 0), task.node.attributes.get("axis", 1)
+    """As quantisers write them in the QDQ format, with a scale for each block, each column or all."""
     codes, scales, *zeros = (table if k_axis else table.T for table in tables)
-    if codes.dtype.name not in ("int4", "uint4") or not is_legal_block(block) or axis % 2 != k_axis:
+    if codes.dtype.name not in ("int4", "uint4") or scales.dtype not in (FLOAT32, coding.dtype):
         return None
-    if scales.ndim != 2 or scales.size == 1 or scales.dtype not in (FLOAT32, coding.dtype):
+    (n, k), span = codes.shape, task.node.attributes.get("block_size", 0)
+    is_along_k = task.node.attributes.get("axis", 1) % 2 == k_axis
+    if scales.size > 1 and is_along_k != bool(span):
         return None
+    span = span or k
+    # The longest block in which the scale never changes.
+    block = math.gcd(span, LONGEST_BLOCK) if span < k else LONGEST_BLOCK
+    if not is_legal_block(block):
+        return None
+
+    def for_each_block(factors: Array) -> Array:
+        if factors.size == 1:
+            return np.full((n, ceil_div(k, block)), factors.ravel()[0])
+        return factors.reshape(n, -1).take(np.arange(0, k, block) // span, 1)
+
     # Bytes imply a zero point of 8, which only signed codes get by being shifted.
     if codes.dtype.name == "uint4" and not zeros:
-        zeros = [np.zeros(scales.shape, codes.dtype)]
+        zeros = [np.zeros((), codes.dtype)]
     coding = coding._replace(zeros=UINT8 if zeros else None, block=block)
-    return coding, [in_pairs(codes), scales.astype(coding.dtype, copy=False), *map(in_pairs, zeros)]
+    scales, zeros = for_each_block(scales.astype(coding.dtype)), [in_pairs(for_each_block(x)) for x in zeros]
+    return coding, [in_pairs(codes), scales, *zeros]
