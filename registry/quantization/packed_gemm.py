@@ -84,7 +84,7 @@ class PackedTile:
 
 _FMA_TILES = (PackedTile(8, "FMA", 2, 4, 2, 900),)
 _FEW_ROWS = PackedTile(16, "MMA", 2, 5, 2, 220)
-_TF32_TILES = (_FEW_ROWS, PackedTile(64, "MMA", 1, 3, 2, 1000))
+_TF32_TILES = (replace(_FEW_ROWS, part_cycles=480), PackedTile(64, "MMA", 1, 3, 2, 1000))
 _MMA_TILES = (_FEW_ROWS, PackedTile(64, "MMA", 1, 4, 2, 480), PackedTile(128, "MMA", 1, 4, 2, 880))
 _WGMMA_TILES = (
     _FEW_ROWS,

@@ -1,5 +1,6 @@
 """MatMulNBits, against its definition and onnxruntime."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -235,6 +236,17 @@ def test_weights_keep_their_size_and_nothing_is_expanded(bits, block, zeros):
     report = planned(build(nodes, feeds, constants=constants), feeds)
     assert report["weight_bytes"] <= 1.1 * sum(x.nbytes for x in constants.values())
     assert len(report["launches"]) == 1
+
+
+@pytest.mark.parametrize(("rows", "tile"), [(2, 16), (16, 16), (2048, 64)])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_rows_take_the_tensor_cores_and_a_prompt_tall_tiles(dtype, rows, tile):
+    nodes = "y = com.microsoft.MatMulNBits <K = 4096, N = 4096, block_size = 32> (x, codes, scales)"
+    constants = {"codes": np.zeros((4096, 128, 16), np.uint8), "scales": np.ones((4096, 128), dtype)}
+    feeds = {"x": np.zeros((rows, 4096), dtype)}
+    (launch,) = planned(build(nodes, feeds, constants=constants), feeds)["launches"]
+    found = re.search(r"PackedTile<(\d+), BY_(WG)?MMA", launch["kernel"])
+    assert found and tile <= int(found[1]) <= max(rows, tile)
 
 
 def test_no_rows(check):
