@@ -12,9 +12,7 @@ from ep_cuda.registry.experts.codes import E2M1, E4M3, Stored
 from ep_cuda.registry.experts.layer import Gating, Layer, Matrices, X
 from ep_cuda.registry.quantization.block_tables import Coding
 from ep_cuda.registry.quantization.packed_codes import packed
-from ep_cuda.registry.quantization.weight_tiles import STRIP, TileFormat, tile_format, tiled
-
-_LONGEST_BLOCK = 128  # a longer one repeats its scale
+from ep_cuda.registry.quantization.weight_tiles import LONGEST_BLOCK, STRIP, TileFormat, tile_format, tiled
 
 
 class Tiled(NamedTuple):
@@ -73,7 +71,7 @@ def _tile_projection(
 def _coding_and_format(call: Call, stored: Sequence[Stored]) -> tuple[Coding, TileFormat]:
     """Float codes are laid out as integers of their width are."""
     first = stored[0]
-    block = min(first.block or _LONGEST_BLOCK, _LONGEST_BLOCK)
+    block = min(first.block or LONGEST_BLOCK, LONGEST_BLOCK)
     if first.code == UINT8:
         zeros = UINT8 if any(call.has(each.matrices.zeros) for each in stored) else None
         coding = Coding(call.dtype(first.matrices.scales), UINT8, zeros, first.held_bits, block)

@@ -6,6 +6,7 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 import ep_cuda
+from ep_cuda.core.errors import ModelError
 from tests.models import Sample, build, dtypes, random
 from tests.ops.quantization.block_cases import layer, oracle, planned
 from tests.ops.quantization.test_gguf import FORMATS
@@ -185,6 +186,14 @@ def test_a_tied_embedding_has_no_copy_of_its_own(check, zeros):
     model = build(nodes, feeds, "e y", constants)
     assert_packed(model, feeds, constants, ["gather_tiles", "matmul_packed"], precision="fp32")
     check(model, feeds, oracle(model, feeds), rtol=1e-5, atol=1e-5)
+
+
+def test_an_embedding_that_is_tied_to_prepacked_weights_is_refused():
+    """The builder writes that, and no runtime gets the embeddings out of it."""
+    (nodes, constants), feeds = tied(), {"ids": np.array([5])}
+    model = build(nodes.replace("<K", "<weight_prepacked = 1, K"), feeds, "y", constants)
+    with pytest.raises(ModelError, match="shared_embeddings=false"):
+        planned(model, feeds)
 
 
 def test_an_index_beyond_a_tied_embedding(provider):

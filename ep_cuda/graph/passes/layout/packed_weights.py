@@ -11,13 +11,14 @@ import numpy as np
 import onnx_ir as ir
 
 from ep_cuda.core.dtypes import FLOAT32, UINT8, Array
+from ep_cuda.core.errors import ModelError
 from ep_cuda.graph.ir.editor import Editor
 from ep_cuda.graph.ir.facts import Origin, Task
 from ep_cuda.registry.base.declaration import MICROSOFT
 from ep_cuda.registry.base.launching import ceil_div
 from ep_cuda.registry.gemm.gemv import GEMV_DTYPES
 from ep_cuda.registry.quantization.act_order import ONE_MORE_ZERO, ActOrder
-from ep_cuda.registry.quantization.block_gathers import tile_gather
+from ep_cuda.registry.quantization.block_gathers import BLOCK_GATHER, tile_gather
 from ep_cuda.registry.quantization.block_tables import CODING, Coding, is_legal_block
 from ep_cuda.registry.quantization.gguf import FORMATS
 from ep_cuda.registry.quantization.matmul_nbits import BIAS, G_IDX, MATMUL_NBITS, groups_of
@@ -36,6 +37,7 @@ class _Weights(NamedTuple):
 def keep_weights_packed(editor: Editor) -> None:
     made: dict[Hashable, _Weights] = {}
     sorted_rows: dict[Hashable, ir.Value] = {}
+    lookups = [task for task in editor if task.op is BLOCK_GATHER]
     for task in editor:
         node = task.node
         # What follows from constants alone is folded instead.
@@ -44,7 +46,7 @@ def keep_weights_packed(editor: Editor) -> None:
         ):
             continue
         if (node.domain, node.op_type) == (MICROSOFT, "MatMulNBits"):
-            _sort_codes(editor, task, sorted_rows)
+            _sort_codes(editor, task, sorted_rows, lookups)
         elif editor.is_op(task, "MatMul", "Gemm"):
             _multiply_packed(editor, task, made)
         elif editor.is_op(task, "Gather") and node.attributes["axis"] in (0, -2):
@@ -59,7 +61,9 @@ def _replace(
     editor.add_fused(MATMUL_NBITS, *inputs, like=task, outputs=task.node.outputs)
 
 
-def _sort_codes(editor: Editor, task: Task, sorted_rows: dict[Hashable, ir.Value]) -> None:
+def _sort_codes(
+    editor: Editor, task: Task, sorted_rows: dict[Hashable, ir.Value], lookups: Sequence[Task]
+) -> None:
     """Undoes prepacking and g_idx. Layers with the same g_idx share their sorted rows, and so may merge."""
     rows, *given, g_idx, bias = (*task.node.inputs, None, None, None)[:6]
     values, call = [value for value in given if value], editor.call(task)
@@ -70,6 +74,12 @@ def _sort_codes(editor: Editor, task: Task, sorted_rows: dict[Hashable, ir.Value
     tables = as_given = [table.reshape(n, -1) for table in tables]
     if layout := call.attributes["weight_prepacked"]:
         tables = [unprepacked(tables[0], coding.bits, layout), *tables[1:]]
+        if _is_looked_up(editor, as_given[0], lookups) and not np.array_equal(tables[0], as_given[0]):
+            raise ModelError(
+                f"A GatherBlockQuantized reads the prepacked weights of {task.node.label} as if they were "
+                "plain, which scrambles the embeddings. Build the model with shared_embeddings=false, or "
+                "without matmulnbits_weights_prepacked."
+            )
     if call.has(G_IDX) and not (order := ActOrder.of(groups_of(call), coding.block)).is_plain(
         k, coding.block
     ):
@@ -83,6 +93,11 @@ def _sort_codes(editor: Editor, task: Task, sorted_rows: dict[Hashable, ir.Value
         for value, table, before in zip(values, tables, as_given, strict=True)
     ]
     _replace(editor, task, rows, _Weights(coding, values, k), bias)
+
+
+def _is_looked_up(editor: Editor, codes: Array, lookups: Sequence[Task]) -> bool:
+    tables = (editor.array(task.node.inputs[0]) for task in lookups)
+    return any(table is not None and np.array_equal(table, codes) for table in tables)
 
 
 def _multiply_packed(editor: Editor, task: Task, made: dict[Hashable, _Weights]) -> None:
