@@ -42,7 +42,7 @@ class TileFormat(NamedTuple):
     @property
     def is_plain(self) -> bool:
         """Whether decoding it takes few registers."""
-        return self.struct == "BlockCodes"
+        return self.struct != "GgufBlocks"
 
 
 @functools.cache

@@ -1,10 +1,13 @@
+import re
+
 import numpy as np
 import onnxruntime
 import pytest
 
 import ep_cuda
+from bench.groups.sass import disassemble
 from ep_cuda.device.emulator import EmulatorDevice
-from tests.harness import assert_same, check_with_the_cpu, launches, session_on
+from tests.harness import assert_same, check_with_the_cpu, launched_kernels, launches, session_on
 from tests.models import Sample, dtypes, random
 from tests.ops.experts.cases import (
     GPT_OSS,
@@ -229,6 +232,20 @@ def test_weights_stay_packed_and_only_the_chosen_are_read(options):
     assert (len(report["launches"]), report["host_syncs"]) == (3, 0)
     assert report["weight_bytes"] <= 1.1 * in_file
     assert 2 <= sum(launch.bytes_read for launch in device.profiles) / in_file * EXPERTS < 3
+
+
+@pytest.mark.disassembly
+@pytest.mark.parametrize("options", [{"block_size": 32}, {"quant_type": "fp4"}], ids=named)
+def test_a_token_takes_a_tight_loop_of_which_two_blocks_are_resident(options):
+    feeds, constants, attributes, _ = case(1, 128, 128, **GPT_OSS, **options)
+    kernels = launched_kernels(model_of("QMoE", feeds, constants, **attributes), feeds, cubins=True)
+    _, *projections = kernels
+    assert len(projections) == 2
+    for kernel in projections:
+        assert re.search(r"PackedTile<[^>]*, 2>", kernel.expression)
+        loop = disassemble(kernel, 90).main_loop()
+        # With the copies and the MMAs. A thread decodes four weights for each of those.
+        assert len(loop) <= 3.25 * 4 * len(loop.matching("HMMA.*"))
 
 
 @pytest.mark.parametrize("kind", ["fp4", "fp8"])
