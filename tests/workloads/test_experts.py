@@ -6,7 +6,8 @@ import pytest
 
 import ep_cuda
 from ep_cuda.device.emulator import EmulatorDevice
-from tests.harness import session_on
+from tests.harness import assert_same, session_on
+from tests.ops.experts.cases import model_of, tolerances_of
 from tests.workloads.genai_builder import MIXTURES, TOKENS, built, transformers_logits
 from tests.workloads.test_genai_models import (
     PADDED,
@@ -62,6 +63,33 @@ def test_generate_takes_what_onnxruntime_finds_likeliest(provider, name):
         logits = logits[len(prompt) - 1 :]
         shortfalls = logits.max(1) - logits[range(STEPS), sequel]
         assert shortfalls.max() <= TOLERANCES["float16"] * logits.std()
+
+
+def test_a_layer_of_phi_gives_the_result_of_transformers(provider):
+    """The builder cannot read this class, and onnxruntime has no sparse mixer for the CPU."""
+    import torch
+    from onnxruntime_genai.models.quantization.cuda_quantizer import CudaQuantizer
+    from transformers.models.phimoe.modeling_phimoe import PhimoeConfig, PhimoeSparseMoeBlock
+
+    rng = np.random.default_rng(0)
+    layer = PhimoeSparseMoeBlock(PhimoeConfig(hidden_size=128, intermediate_size=192)).eval()
+    # Logits that float16 holds, of which some are near enough to share.
+    x, router = rng.integers(0, 4, (1, 20, 128)) / 2, rng.integers(0, 3, (16, 128)) / 16
+    with torch.no_grad():
+        layer.router.weight.copy_(torch.from_numpy(router))
+        for matrices in layer.experts.parameters():
+            matrices.copy_(torch.from_numpy(rng.integers(-7, 8, matrices.shape) / 64))
+            matrices[..., 0] = -8 / 64
+        expected = layer(torch.from_numpy(x).float()).half().numpy()
+    constants, gate_and_up = {}, layer.experts.gate_up_proj.chunk(2, 1)
+    for name, matrices in zip("132", (*gate_and_up, layer.experts.down_proj), strict=True):
+        quantised = (CudaQuantizer.qmoe_per_channel_quantize(each, 4, prepack=True) for each in matrices)
+        codes, scales = map(np.stack, zip(*quantised, strict=True))
+        constants |= {f"w{name}": codes, f"s{name}": scales.astype(np.float16)}
+    feeds = {"x": np.float16(x), "logits": np.float16(x[0] @ router.T)}
+    model = model_of("QMoE", feeds, constants, k=2, activation_type="silu", use_sparse_mixer=1)
+    found = ep_cuda.InferenceSession(model, provider, cpu_fallback=False).run(None, feeds)
+    assert_same(found, [expected], **tolerances_of(expected))
 
 
 @pytest.mark.parametrize(
