@@ -12,6 +12,7 @@ import zlib
 from importlib.metadata import version
 
 import numpy as np
+from filelock import FileLock
 
 from ep_cuda.device.cache import cache_directory
 
@@ -34,7 +35,8 @@ SIZES = {
 TOKENS = np.random.default_rng(0).integers(3, VOCABULARY, (2, 32))
 
 _LOCAL_AND_GLOBAL = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
-_GEMMA = _LOCAL_AND_GLOBAL | {"query_pre_attn_scalar": 64}
+# The builder rounds the root of the hidden size, which scales the embeddings, to two decimals.
+_GEMMA = _LOCAL_AND_GLOBAL | {"query_pre_attn_scalar": 64, "hidden_size": 256}
 _LONG_ROPE = {
     "type": "longrope",
     "rope_theta": 1e4,
@@ -165,11 +167,13 @@ def _spell_for_the_builder(config):
 
 
 def _cached(folder, make):
-    if not (folder / "done").exists():
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        make(folder)
-        (folder / "done").touch()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):  # against pytest's other workers
+        if not (folder / "done").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            make(folder)
+            (folder / "done").touch()
     return folder
 
 
