@@ -23,7 +23,9 @@ def _gated_rms_norm(function: FunctionBuilder) -> list[str]:
     function.require(
         groups * int(size) == int(width) > 0, f"rows of {width} do not divide into groups of {size}"
     )
-    x, gate = (function.add("Reshape", _wide(function, n), [*kept, groups, int(size)]) for n in (0, 2))
+    # No reshape stands between the casts and the norm, so they are one kernel.
+    grouped = (function.add("Reshape", function.input(n), [*kept, groups, int(size)]) for n in (0, 2))
+    x, gate = (function.cast(rows, function.dtype(0), FLOAT32) for rows in grouped)
     y = function.add("RMSNormalization", x, _wide(function, 1), epsilon=function.attributes["epsilon"])
     opened = function.add("Sigmoid", gate)
     if function.attributes["activation"] != "sigmoid":

@@ -40,7 +40,9 @@ def concatenated_shape(call: Call, shapes: Sequence[Shape], axis: int) -> Shape:
         call.require(len(shape) == len(first), complaint)
         for other, (a, b) in enumerate(zip(first, shape, strict=True)):
             call.require(other == axis or a == b, complaint)
-    return (*first[:axis], sum(shape[axis] for shape in shapes), *first[axis + 1 :])
+    # A fixed size tells later rules more than the name that a KV cache's input may have for it.
+    sizes = [next((n for n in alike if isinstance(n, int)), alike[0]) for alike in zip(*shapes, strict=True)]
+    return (*sizes[:axis], sum(shape[axis] for shape in shapes), *sizes[axis + 1 :])
 
 
 def concatenate_into(step: Step, out: Tensor, parts: Sequence[Tensor], axis: int) -> None:
