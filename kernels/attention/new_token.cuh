@@ -146,12 +146,14 @@ struct ReadyToken {
 
 // The token comes last among the keys. With HAS_LENGTHS each sequence has its own number of them, as in
 // GroupQueryAttention, and the rows after both those and the `kept_rows` become zeros.
-template <class T, bool HAS_LENGTHS_, class Norm, class Rotation>
+// It may come in a narrower type than the KV cache's.
+template <class T, class Source_, bool HAS_LENGTHS_, class Norm, class Rotation>
 struct NewToken {
+  using Source = Source_;
   static constexpr bool APPENDS = true, HAS_LENGTHS = HAS_LENGTHS_;
 
   StridedRows<T, 3> k, v;
-  StridedRows<T, 2> sources[3];  // of Q, K and V
+  StridedRows<Source, 2> sources[3];  // of Q, K and V
   StridedRows<i32, 1> last_positions;
   Size past_rows, kept_rows;
   ErrorWord bad_length;
@@ -163,20 +165,21 @@ struct NewToken {
 // Every block computes them, so that none waits for another, and one of those that share a head `appends`.
 template <class T, class Token, int ROWS, int LANES>
 struct NewRows {
+  using Source = typename Token::Source;
   static constexpr int N = vector_length<T>, COLUMNS = LANES * N, KEY = ROWS, VALUE = ROWS + 1;
 
   const Token& token;
   const int row = threadIdx.x / LANES, column = threadIdx.x % LANES * N;
   const bool exists, appends;
   T* const staged;  // this lane's column of the first row
-  const T* source;
+  const Source* source;
   T* cache;
   i64 pitch;
   const i32* last_position;
   int place, past_rows, kept_rows, present_rows;  // `place` is the new token's row, or -1
   typename decltype(Token::norm)::template Lane<T, LANES> norm;
   typename decltype(Token::rope)::template Lane<T, LANES> rope;
-  Packed<T> x;
+  Packed<Source, N> given;
 
   DEVICE NewRows(const Token& token, int batch, int head, int key_head, int key_size, int value_size, int keys, int longest, bool appends)
       : token(token),
@@ -198,7 +201,7 @@ struct NewRows {
   DEVICE void load() {
     int last = place;
     if constexpr (Token::HAS_LENGTHS) last = *last_position;
-    if (exists) x.load(source);
+    if (exists) given.load(source);
     norm.load();
     if constexpr (Token::HAS_LENGTHS) {
       place = u32(last) < u32(min(place, past_rows) + 1) ? last : -1;
@@ -210,6 +213,9 @@ struct NewRows {
   // Afterwards any thread may `read` them.
   DEVICE void finish(int warp) {
     if (warp * (32 / LANES) <= VALUE) {
+      Packed<T> x;
+      if constexpr (is_same<Source, T>) x = given;
+      else x = Packed<T>::of([&](int n) { return given.at(n); });
       x = rope(norm(x));
       if (row <= VALUE) x.template store<SHARED>(staged + row * COLUMNS);
       if (appends && place >= 0) x.store(cache + place * pitch);

@@ -2,9 +2,9 @@
 #include "attention/rotary.cuh"
 
 // Rows are indexed as [batch, head, token] or [batch, token, head], whichever order the output has.
-template <class T, int THREADS, class Index>
+template <class T, class Angle, int THREADS, class Index>
 __global__ void __launch_bounds__(THREADS, 4)
-    rotate_pairs(StridedRows<T, 3> out, StridedRows<T, 3> in, StridedRows<T, 3> cosines, StridedRows<T, 3> sines,
+    rotate_pairs(StridedRows<T, 3> out, StridedRows<T, 3> in, StridedRows<Angle, 3> cosines, StridedRows<Angle, 3> sines,
                  StridedRows<i64, 3> positions, Size cache_rows, Size cosine_stride, Size sine_stride, Size tasks,
                  Divisor row_tasks, Divisor inner_rows, Divisor outer_rows, Rotation rotation, ErrorWord bad_position) {
   Index batch = Index(blockIdx.x) * THREADS + threadIdx.x;

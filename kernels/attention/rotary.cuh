@@ -21,11 +21,11 @@ struct Rotation {
   }
 
   // Unless `is_cached`, the rows of cosines and sines are not read.
-  template <class T, class Index, class Reader = Unchanged>
-  DEVICE void rotate(Index task, T* target, const T* source, const T* cosine_row, const T* sine_row, bool is_cached,
+  template <class T, class Angle, class Index, class Reader = Unchanged>
+  DEVICE void rotate(Index task, T* target, const T* source, const Angle* cosine_row, const Angle* sine_row, bool is_cached,
                      Reader reader = {}) const {
     constexpr int N = vector_length<T>;
-    const auto rotate_pair = [](T& x, T& y, T cosine, T sine) {
+    const auto rotate_pair = [](T& x, T& y, Angle cosine, Angle sine) {
       const float real = widen(cosine) * widen(x) - widen(sine) * widen(y);
       y = convert<T>(widen(sine) * widen(x) + widen(cosine) * widen(y));
       x = convert<T>(real);

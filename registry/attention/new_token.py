@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ep_cuda.core.dtypes import FLOAT32
+from ep_cuda.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from ep_cuda.core.runtime_sizes import common_factor
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import Argument, read, update
@@ -48,7 +48,8 @@ class Lengths(NamedTuple):
 
 
 class NewToken(NamedTuple):
-    sources: Sequence[Tensor]  # Q, K and V as [batch, head, element]
+    dtype: DType  # of the KV cache
+    sources: Sequence[Tensor] = ()  # Q, K and V as [batch, head, element], in that type or a narrower one
     norm: HeadNorm | None = None
     rope: Rope | None = None
     lengths: Lengths | None = None  # without them it takes the last row of the KV cache
@@ -57,7 +58,7 @@ class NewToken(NamedTuple):
     def suits_kernel(self) -> bool:
         """Whether each thread finds its elements as aligned vectors."""
         dtype, rope = self.sources[0].dtype, self.rope
-        vector = vector_length(dtype)
+        vector = vector_length(self.dtype)
         runs = [(x, vector) for x in (*self.sources, *(self.norm.weights if self.norm else ()))]
         if rope:
             if rope.rotated % (vector if rope.interleaved else 2 * vector):
@@ -66,18 +67,23 @@ class NewToken(NamedTuple):
             runs += (rope.cosines, angles), (rope.sines, angles)
         pairs = *([self.norm.weights] if self.norm else []), *([rope[:2]] if rope else [])
         has_types = all(a.dtype == b.dtype and a.dtype in (dtype, FLOAT32) for a, b in pairs)
-        return (
-            has_types and all(x.dtype == dtype for x in self.sources) and all(_in_runs(*run) for run in runs)
-        )
+        is_held = all(x.dtype == dtype for x in self.sources) and is_kept_by(dtype, self.dtype)
+        return has_types and is_held and all(_in_runs(*run) for run in runs)
 
     def parameter_and_argument(self, k: Tensor, v: Tensor) -> tuple[str, Argument]:
         """The NewToken<...> for a KV cache."""
         (norm_type, norm), (rope_type, rope) = _norm(self.norm), _rope(self.rope)
         lengths = (strided_rows(read, self.lengths[0], 1), *self.lengths[1:]) if self.lengths else _NO_LENGTHS
-        name = f"NewToken<{cuda_type(k.dtype)}, {_spelled(bool(self.lengths))}, {norm_type}, {rope_type}>"
+        types = ", ".join(cuda_type(x.dtype) for x in (k, self.sources[0]))
+        name = f"NewToken<{types}, {_spelled(bool(self.lengths))}, {norm_type}, {rope_type}>"
         caches = (strided_rows(update, x, 3) for x in (k, v))
         sources = (strided_rows(read, x, 2) for x in self.sources)
         return name, (*caches, *sources, *lengths, norm, rope)
+
+
+def is_kept_by(source: DType, target: DType) -> bool:
+    """Whether the kernel can take elements from one type to the other. precision="fp16" widens them."""
+    return source == target or (source in (FLOAT16, BFLOAT16) and target == FLOAT32)
 
 
 def _in_runs(tensor: Tensor, length: int) -> bool:

@@ -10,7 +10,7 @@ from ep_cuda.core.runtime_sizes import most
 from ep_cuda.core.sizes import Shape
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import Argument, read, write
-from ep_cuda.registry.attention.new_token import Rope
+from ep_cuda.registry.attention.new_token import Rope, is_kept_by
 from ep_cuda.registry.attention.spelling import spelling
 from ep_cuda.registry.base.call import Call
 from ep_cuda.registry.base.checks import require_broadcast, require_shape
@@ -87,7 +87,7 @@ def _lower(step: Step) -> list[Tensor]:
     error = step.error_word(f"a position is out of range for a cache of {cache_rows} rows")
     tasks = math.prod(target.shape[:3]) * row_tasks
     step.launch_threads(
-        instance("attention/rotary.cu", "rotate_pairs", x.dtype, THREADS, index_type(out)),
+        instance("attention/rotary.cu", "rotate_pairs", x.dtype, caches[0].dtype, THREADS, index_type(out)),
         most(tasks),
         strided_rows(write, target, 3),
         strided_rows(read, source, 3),
@@ -113,7 +113,7 @@ def _for_any_position(angles: Tensor) -> Tensor:
 
 def _roles(formula: Formula) -> tuple[int, ...] | None:
     """Which operands are the sines and the two other factors, if it is no more than a rotation."""
-    found = spelling(formula, len(formula.dtypes) - 1, formula.dtype)
+    found = spelling(formula, len(formula.dtypes) - 1, formula.operands[0])
     for sines, a, b in itertools.permutations(range(2, 5)):
         if found == f"Add(Mul(v0,v1,v{sines}),Mul(v{a},v{b}))" and len(formula.operands) == 5:
             return sines, a, b
@@ -139,7 +139,7 @@ def fused_rope(formula: Formula, distance: int) -> Op:
         first, *others = (in_pairs(tensor, out.shape) for tensor in operands)
         swapped = first.sliced(-2, 1, 2, -1)
         map_into(step, formula.functor, in_pairs(out, out.shape), [swapped, *others])
-        if roles and out.size and out.dtype == first.dtype:
+        if roles and out.size and is_kept_by(first.dtype, out.dtype):
             sines, *factors = (operands[n] for n in roles)
             if len(cosines := [factor for factor in factors if factor != operands[0]]) == 1:
                 rope = Rope(
@@ -152,17 +152,16 @@ def fused_rope(formula: Formula, distance: int) -> Op:
     return op.made_from(formula, distance)
 
 
-OPS = [
-    Op(
-        name="RotaryEmbedding",
-        since=23,
-        dtypes=(*[FLOATS - {FLOAT64}] * 3, frozenset({INT64})),
-        traits=HALF_SAFE,
-        shape=_shape,
-        lower=_lower,
-        takes_runtime_sizes=True,
-        reads=Layout.STRIDED,
-        writes=Layout.STRIDED,
-        may_inplace=((_X, 0),),
-    )
-]
+ROTARY_EMBEDDING = Op(
+    name="RotaryEmbedding",
+    since=23,
+    dtypes=(*[FLOATS - {FLOAT64}] * 3, frozenset({INT64})),
+    traits=HALF_SAFE,
+    shape=_shape,
+    lower=_lower,
+    takes_runtime_sizes=True,
+    reads=Layout.STRIDED,
+    writes=Layout.STRIDED,
+    may_inplace=((_X, 0),),
+)
+OPS = [ROTARY_EMBEDDING]

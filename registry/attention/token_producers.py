@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import Launch
-from ep_cuda.registry.attention.new_token import HeadNorm, NewToken, Rope
+from ep_cuda.registry.attention.new_token import HeadNorm, NewToken, Rope, is_kept_by
 from ep_cuda.registry.attention.rotary import RopeNote
 from ep_cuda.registry.attention.score_rule import constants_of
 from ep_cuda.registry.attention.spelling import spelling
@@ -30,31 +30,36 @@ class _Row(NamedTuple):
 
 def appended_token(producers: Producers, q: Tensor, k: Tensor, v: Tensor) -> NewToken | None:
     """For a KV cache whose last row another launch writes. Takes that launch, and those before it."""
-    key, value = (_written(producers, x.selected(2, x.shape[2] - 1)) for x in (k, v))
-    if not (key and value) or value.rope or key.launches == value.launches:
+    # The blocks read all other rows while that one is written, so none of them may be the same.
+    if k.buffer is v.buffer or 0 in (k.strides[2], v.strides[2]):
         return None
-    if key.rope:
-        query = _written(producers, q)
-        return query and _taken(producers, NewToken(()), query, key, value, [q])
-    return _after_any_rope(producers, NewToken(()), _Row(q), key, value)
+    key, value = (_written(producers, x.selected(2, x.shape[2] - 1)) for x in (k, v))
+    if not (key and value) or value.rope:
+        return None
+    token = NewToken(k.dtype)
+    if not key.rope and key.source.dtype == q.dtype:
+        return _after_any_rope(producers, token, _Row(q), key, value, [])
+    if not (query := _written(producers, q)):
+        return None
+    return (_taken if key.rope or query.rope else _after_any_rope)(producers, token, query, key, value, [q])
 
 
 def transformed_token(producers: Producers, token: NewToken) -> NewToken | None:
     """For one that is appended anyway."""
     query, key, value = map(_Row, token.sources)
-    return None if token.norm else _after_any_rope(producers, token, query, key, value)
+    return None if token.norm else _after_any_rope(producers, token, query, key, value, [])
 
 
 def _after_any_rope(
-    producers: Producers, token: NewToken, query: _Row, key: _Row, value: _Row
+    producers: Producers, token: NewToken, query: _Row, key: _Row, value: _Row, unwritten: Sequence[Tensor]
 ) -> NewToken | None:
     rotated = [query.source, key.source]
     a, b = (None if token.rope else _written(producers, x) for x in rotated)
     if a and b and a.rope:
-        b = b._replace(launches=(*key.launches, *b.launches))
-        if found := _taken(producers, token, a, b, value, rotated):
+        a, b = (x._replace(launches=(*after.launches, *x.launches)) for x, after in ((a, query), (b, key)))
+        if found := _taken(producers, token, a, b, value, [*unwritten, *rotated]):
             return found
-    return _taken(producers, token, query, key, value, [])
+    return _taken(producers, token, query, key, value, unwritten)
 
 
 def _taken(
@@ -68,7 +73,9 @@ def _taken(
         choices.insert(0, (a, b, [*unwritten, query.source, key.source]))
     for a, b, gone in choices:
         norm = HeadNorm((a.norm[0], b.norm[0]), (a.norm[1], b.norm[1])) if a.norm and b.norm else None
-        found = NewToken((a.source, b.source, value.source), norm, token.rope or a.rope, token.lengths)
+        found = token._replace(
+            sources=(a.source, b.source, value.source), norm=norm, rope=token.rope or a.rope
+        )
         launches = {*a.launches, *b.launches, *value.launches}
         if launches and found.suits_kernel and producers.take(launches, [x.buffer for x in gone]):
             return found
@@ -76,7 +83,7 @@ def _taken(
 
 
 def _written(producers: Producers, target: Tensor) -> _Row | None:
-    """By a copy, by RoPE, or by RoPE of the first elements and a copy of the others."""
+    """By a copy or a cast, by RoPE, or by RoPE of the first elements and a copy of the others."""
     size = target.shape[2]
     first = _piece(producers, target)
     if first is None or (width := first.source.shape[2]) == size:
@@ -99,9 +106,10 @@ def _piece(producers: Producers, target: Tensor) -> _Row | None:
                 continue
         elif (job := recording.elementwise.get(position)) and job.functor == CONVERSION:
             out, source = job.out, job.operands[0]
-            if out.dtype != source.dtype:
+            if out.dtype == source.dtype:
+                source = replace(source, dtype=target.dtype)  # a copy moves bits
+            elif out.dtype != target.dtype or not is_kept_by(source.dtype, out.dtype):
                 continue
-            source = replace(source, dtype=target.dtype)  # a copy moves bits
         else:
             continue
         if out.offset != target.offset or not isinstance(out.size, int) or out.size % (batch * heads):

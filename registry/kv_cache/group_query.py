@@ -96,7 +96,7 @@ def _decode(step: Step, y: Tensor, sources: Sequence[Tensor], cache: Cache, sequ
         rope = Rope(cosines, sines, 2 * pairs, is_interleaved(step), rows, positions)
     norm = HeadNorm(weights, epsilons(step)) if weights else None
     token, attention = (
-        NewToken([x.selected(2, 0) for x in sources], norm, rope),
+        NewToken(cache.k.dtype, [x.selected(2, 0) for x in sources], norm, rope),
         _attention(step, y, sources[Q], cache, None, longest),
     )
     if len(weights) == 1 or not takes_new_token(attention, token):

@@ -66,3 +66,15 @@ def test_into_a_cache(check):
     feeds = FEEDS | {"past": random((2, 3, 4, 16))}
     model = graph(HEADS + SLICES + TURN + SUM + " z = Concat<axis=2>(past, y)", feeds, "z")
     verify(check, model, feeds, 1)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "to", "count"),
+    [("y", 10, 1), pytest.param("y r", 10, 3, marks=pytest.mark.full), ("y", 11, 3)],
+    ids=["back", "also returned", "to another type"],
+)
+def test_the_op_between_casts(check, outputs, to, count):
+    feeds = {"x": FEEDS["x"].astype("float16"), "cos": random((2, 3, 6)), "sin": random((2, 3, 6), seed=1)}
+    nodes = f"""w = Cast<to=1>(x) r = RotaryEmbedding<rotary_embedding_dim=12>(w, cos, sin)
+                y = Cast<to={to}>(r)"""
+    verify(check, graph(nodes, feeds, outputs, opset=23), feeds, count, tolerance=1e-3)

@@ -174,15 +174,48 @@ def test_one_launch_transforms_appends_and_attends(provider, rope, norm, attenti
     shapes = dict.fromkeys(PASTS, (batch, 3, "past", SIZE)) | {"mask": (batch, 1, 1, "total")}
     case = token(rope, norm, attention, batch, past)
     model, feeds, answers = model_and_answers(*case, dtype, "y keys values", shapes=shapes)
+    assert_one_launch(provider, model, feeds, answers, TOLERANCES[dtype])
+
+
+def assert_one_launch(provider, model, feeds, answers, tolerance):
     session = ep_cuda.InferenceSession(model, provider, precision="fp32", cpu_fallback=False)
     feeds |= {name: session.to_device(feeds[name]) for name in PASTS}
     y, *presents = session.run(None, feeds, donate=PASTS)
-    tolerance = TOLERANCES[dtype]
     assert_same([y, *map(np.asarray, presents)], answers, tolerance, tolerance)
 
-    feeds |= dict(zip(PASTS, presents, strict=True)) | {"mask": np.zeros((batch, 1, 1, past + 2), dtype)}
+    feeds |= dict(zip(PASTS, presents, strict=True)) | {
+        "mask": np.pad(feeds["mask"], [(0, 0)] * 3 + [(0, 1)])
+    }
     report = session.explain(feeds, donate=PASTS).to_dict()
     assert templates(launch["kernel"] for launch in report["launches"]) == ["attend_token"]
+
+
+@pytest.mark.parametrize(
+    ("rope", "norm"),
+    [
+        ("halves", "none"),
+        pytest.param("pairs", "spelled", marks=full),
+        pytest.param("table", "op", marks=full),
+        pytest.param("none", "none", marks=full),
+    ],
+)
+def test_halves_go_into_a_float_cache_in_that_launch_too(provider, rope, norm):
+    """As under precision="fp16"."""
+    nodes, feeds, constants = token(rope, norm, past=5)
+    feeds["q"], feeds["mask"] = feeds["q"][:, :3], feeds["mask"] / 4
+    nodes = (
+        nodes.removesuffix(ATTENTIONS["concat"])
+        + """
+        qs = Mul(qr, #0.125) qwide = Cast<to=1>(qs) kwide = Cast<to=1>(kr) vw = Cast<to=1>(v)
+        keys = Concat<axis=2>(past_k, kwide) values = Concat<axis=2>(past_v, vw)
+        t = Transpose<perm=[0, 1, 3, 2]>(keys) s = MatMul(qwide, t) m = Add(s, mask) p = Softmax(m)
+        y = MatMul(p, values)"""
+    )
+    feeds, constants = as_type("float16", feeds), as_type("float16", constants)
+    feeds |= {name: feeds[name].astype("float32") for name in (*PASTS, "mask")}
+    shapes = dict.fromkeys(PASTS, (2, 3, "past", SIZE)) | {"mask": (2, 1, 1, "total")}
+    model = graph(nodes, feeds, "y keys values", constants, opset=23, shapes=shapes)
+    assert_one_launch(provider, model, feeds, expected(model, feeds), TOLERANCES["float16"])
 
 
 def test_a_past_that_is_not_donated_is_copied_first(check):
@@ -194,6 +227,11 @@ def test_what_others_need_is_still_stored(check, needed):
     verify(check, *token(norm="op", past=5), "float32", f"y keys values {needed}")
 
 
+REPEATED_ROW = f"last = Slice(keys, {{5}}, {{6}}, {{2}}) same = Expand(last, {{2, 3, 6, {SIZE}}})"
+BACKWARDS = "back = Slice(keys, {5}, {-9}, {2}, {-1})"
+BOTH_ENDS = "all = Concat<axis=2>(v, past_k, kr) back = Slice(all, {6}, {-9}, {2}, {-1})"
+
+
 @pytest.mark.parametrize(
     ("old", "new", "shape"),
     [
@@ -203,6 +241,10 @@ def test_what_others_need_is_still_stored(check, needed):
         ("= Add(", "= Sub(", (1,)),
         ("y = Attention(qr, keys, values, mask)", "m = CumSum(keys, axis) y = Attention(qr, keys, m)", (1,)),
         ("y = Attention(qr, keys, values, mask)", "y = Attention(qr, keys, keys)", (1,)),
+        ("y = Attention(qr, keys, values, mask)", "y = Attention<is_causal=1>(qr, keys, values)", (1,)),
+        ("y = Attention(qr, keys, values, mask)", f"{REPEATED_ROW} y = Attention(qr, same, values)", (1,)),
+        ("y = Attention(qr, keys, values, mask)", f"{BACKWARDS} y = Attention(qr, back, values)", (1,)),
+        ("y = Attention(qr, keys, values, mask)", f"{BOTH_ENDS} y = Attention(qr, all, back)", (1,)),
     ],
 )
 def test_what_only_resembles_a_token_is_right_too(check, old, new, shape):
@@ -234,3 +276,82 @@ def test_group_query_attention_takes_over_a_rope_before_it(check):
         *before, last = launches(model, narrow)
         assert "Rope<" in last
         assert not any("Mul" in kernel for kernel in before)
+
+
+def whole_layer(batch, size, rotated, interleaved, past=6):
+    """Llama's, with norms of its heads. Returns the nodes, the feeds and the constants."""
+    hidden, widths = 96, {"q": 4 * size, "k": 2 * size, "v": 2 * size, "gate": 128, "up": 128}
+    shapes = {name: (hidden, width) for name, width in widths.items()}
+    shapes |= {"o": (4 * size, hidden), "down": (128, hidden)}
+    constants = {f"w_{x}": random(s, seed=n) / s[0] ** 0.5 for n, (x, s) in enumerate(shapes.items())}
+    constants |= {"g": 1 + random((hidden,)) / 4, "of_head": 1 + random((size,)) / 4}
+    angles = random((40, rotated // 2))
+    constants |= {"cos": np.cos(angles), "sin": np.sin(angles)}
+    feeds = {"x": random((batch, 1, hidden)), "positions": np.arange(batch)[:, None] * 2}
+    feeds |= {name: random((batch, 2, past, size), seed=n) for n, name in enumerate(PASTS)}
+    rope = f"RotaryEmbedding<interleaved={interleaved}, rotary_embedding_dim={rotated}>"
+    nodes = ["n = RMSNormalization(x, g)"]
+    nodes += (
+        f"{x}0 = MatMul(n, w_{x}) {x}1 = Reshape({x}0, {{0, 1, -1, {size}}}) "
+        f"{x} = Transpose<perm=[0, 2, 1, 3]>({x}1)"
+        for x in "qkv"
+    )
+    nodes += (f"{x}n = RMSNormalization({x}, of_head) {x}r = {rope}({x}n, cos, sin, positions)" for x in "qk")
+    nodes.append("""keys = Concat<axis=2>(past_k, kr) values = Concat<axis=2>(past_v, v)
+        heads = Attention(qr, keys, values) a = Reshape(heads, {0, 1, -1}) o = MatMul(a, w_o) sum = Add(x, o)
+        m = RMSNormalization(sum, g) gate = MatMul(m, w_gate) up = MatMul(m, w_up) s = Sigmoid(gate)
+        silu = Mul(gate, s) h = Mul(silu, up) down = MatMul(h, w_down) y = Add(sum, down)""")
+    return " ".join(nodes), feeds, constants
+
+
+def run_layer(provider, case, dtype, outputs):
+    """With all that can be donated, so that outputs lie over operands. Returns the launches."""
+    shapes = {name: (*case[1][name].shape[:2], "past", case[1][name].shape[3]) for name in PASTS}
+    model, feeds, answers = model_and_answers(*case, dtype, f"keys values {outputs}", shapes=shapes)
+    session, donated = ep_cuda.InferenceSession(model, provider, precision="fp32"), ["x", *PASTS]
+    found = session.run(
+        None, feeds | {name: session.to_device(feeds[name]) for name in donated}, donate=donated
+    )
+    tolerance = 2 * TOLERANCES[dtype]  # of two halves of a layer
+    assert_same(list(map(np.asarray, found)), answers, tolerance, tolerance)
+    feeds |= dict(zip(PASTS, found, strict=False))
+    return session.explain(feeds, donate=PASTS).to_dict()["launches"]
+
+
+@pytest.mark.parametrize(
+    ("batch", "size", "rotated", "interleaved", "dtype", "count"),
+    [
+        (1, 64, 64, 0, "float16", 5),
+        *(
+            pytest.param(*case, marks=full)
+            for case in [
+                *((batch, 64, 64, 0, "float16", 5) for batch in (2, 3, 8, 9, 16)),
+                (17, 64, 64, 0, "float16", 7),  # no longer a GEMV
+                (5, 80, 32, 0, "float16", 5),
+                (2, 96, 96, 1, "bfloat16", 5),
+                (3, 256, 64, 0, "float16", 5),
+                (7, 72, 24, 1, "float32", 5),
+                (2, 72, 72, 0, "float16", None),  # half a head is no whole vectors
+                (2, 36, 12, 0, "float16", None),
+            ]
+        ),
+    ],
+)
+def test_a_layer_takes_five_launches(provider, batch, size, rotated, interleaved, dtype, count):
+    launched = run_layer(provider, whole_layer(batch, size, rotated, interleaved), dtype, "y")
+    assert count in (len(launched), None)
+
+
+@full
+@pytest.mark.parametrize("needed", ["n sum m", "q0 v", "qn", "kr", "a h"])
+def test_a_layer_that_also_returns_what_lies_between(provider, needed):
+    run_layer(provider, whole_layer(3, 64, 64, 0), "float16", f"y {needed}")
+
+
+def test_a_loop_collects_what_a_prologue_computes(check):
+    feeds, constants = layer(3, 72, 72)
+    nodes = """y, norms = Loop(count, "", x) <body = body (int64 i, bool go, float[3, 1, 72] h)
+        => (bool on, float[3, 1, 72] next, float[3, 1, 72] n) {
+            on = Identity(go) n = RMSNormalization(h, g) p = MatMul(n, w) next = Add(p, h)
+        }>"""
+    verify(check, nodes, feeds, constants | {"count": i64(3)}, "float32", "y norms")

@@ -8,7 +8,7 @@ from ep_cuda.graph.passes.fusion.gated_mlp import fuse_gated_mlps
 from ep_cuda.graph.passes.fusion.groups import fuse_row_reductions, merge_regions
 from ep_cuda.graph.passes.fusion.qkv_merge import merge_qkv
 from ep_cuda.graph.passes.fusion.regions import fuse_regions
-from ep_cuda.graph.passes.fusion.rotary import fuse_rope
+from ep_cuda.graph.passes.fusion.rotary import fuse_rope, fuse_rope_casts
 from ep_cuda.graph.passes.layout.concat_parts import place_concat_parts
 from ep_cuda.graph.passes.layout.expert_tiles import tile_expert_weights
 from ep_cuda.graph.passes.layout.image_layouts import choose_image_layouts
@@ -35,6 +35,7 @@ _FUSING: tuple[Pass, ...] = (
     fuse_attention,
     canonicalise_views,  # those that attention put around itself
     fuse_attention_cast,
+    fuse_rope_casts,
     skip_expands,
     fuse_stems,
     choose_image_layouts,

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from ep_cuda.core.dtypes import FLOAT16, FLOAT32, ONNX_CODES
 from ep_cuda.core.sizes import Shape, are_same, is_one, product
 from ep_cuda.graph.analysis.rearrangement import Rearrangement
 from ep_cuda.graph.ir.editor import Editor
@@ -21,7 +22,8 @@ _HEADS = -3
 def unscaled(editor: Editor, value: ir.Value, like: Task) -> tuple[ir.Value, float]:
     """A value and a constant whose product is `value`."""
     for source, how, _ in sources_of(editor, value):
-        if (task := editor.producer(source, "Mul", "Div")) is None:
+        scaled = _before_widening(editor, source)
+        if (task := editor.producer(scaled, "Mul", "Div")) is None:
             continue
         a, b = task.node.reads
         if editor.is_op(task, "Mul") and editor.array(a) is not None:
@@ -30,9 +32,18 @@ def unscaled(editor: Editor, value: ir.Value, like: Task) -> tuple[ir.Value, flo
         factor = scalar.item() if scalar is not None and scalar.size == 1 else 0
         if not _FACTORS[0] <= abs(factor) <= _FACTORS[1]:
             break
+        if scaled is not source:
+            (a,) = editor.add("Cast", a, like=like, to=ONNX_CODES[FLOAT32])
         if plain := rearranged(editor, a, how, like):
             return plain, 1 / factor if editor.is_op(task, "Div") else factor
     return value, 1.0
+
+
+def _before_widening(editor: Editor, value: ir.Value) -> ir.Value:
+    """precision="fp16" widens Q for a float32 KV cache."""
+    cast = editor.producer(value, "Cast")
+    widens = cast and (editor.dtype(cast.node.reads[0]), editor.dtype(value)) == (FLOAT16, FLOAT32)
+    return cast.node.reads[0] if cast and widens else value
 
 
 def unrepeated(

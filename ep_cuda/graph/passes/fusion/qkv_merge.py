@@ -52,7 +52,11 @@ def _gains(editor: Editor, linear: Linear) -> bool:
             return False
         values = []
         for value, task in readers:
-            if not (task.op and task.op.reads is Layout.STRIDED and editor.is_on_device(task)):
+            if not (task.op and editor.is_on_device(task)):
+                return False
+            # A norm of each head becomes a generated row kernel, which reads any view.
+            is_on_heads = task.op.row_formula and value is not linear.result
+            if not (is_on_heads or task.op.reads is Layout.STRIDED):
                 return False
             if region_of(editor, task) and gemm_behind(editor, value, task):
                 return False

@@ -6,15 +6,32 @@ The halves may also be the even and the odd columns, stacked and flattened again
 import numpy as np
 import onnx_ir as ir
 
-from ep_cuda.core.dtypes import FLOATS
+from ep_cuda.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS
 from ep_cuda.core.sizes import are_same
 from ep_cuda.graph.ir.editor import Editor
 from ep_cuda.graph.ir.facts import Task
 from ep_cuda.graph.passes.fusion.columns import columns_of
 from ep_cuda.graph.passes.fusion.regions import Region, RegionBuilder, region_of
 from ep_cuda.graph.passes.rewriting import before_reshape, is_reshape, rewrites
-from ep_cuda.registry.attention.rotary import fused_rope
+from ep_cuda.registry.attention.rotary import ROTARY_EMBEDDING, fused_rope
 from ep_cuda.registry.base.formula import Formula, Functor
+
+
+@rewrites("RotaryEmbedding")
+def fuse_rope_casts(editor: Editor, task: Task) -> None:
+    """The kernel computes in float32 anyway, so only the angles need be that wide."""
+    (x, *others), result = task.node.inputs, task.node.outputs[0]
+    widening, narrowing = editor.producer(x, "Cast"), editor.only_reader(result, "Cast")
+    if (
+        widening
+        and narrowing
+        and task.shapes
+        and editor.is_on_device(task)
+        and editor.dtype(result) == FLOAT32
+    ):
+        source, outputs = widening.node.reads[0], narrowing.node.outputs
+        if editor.dtype(source) == editor.dtype(outputs[0]) in (FLOAT16, BFLOAT16):
+            editor.add_fused(ROTARY_EMBEDDING, source, *others, like=task, outputs=outputs)
 
 
 @rewrites("Concat")
