@@ -171,6 +171,37 @@ def test_qdq_at_each_granularity(check, attributes, scales, is_packed):
     check(model, feeds, ReferenceEvaluator(model).run(None, feeds), rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("form", "options"),
+    [
+        ("QOperator", {}),
+        ("QOperator", {"bits": 2, "block_size": 32}),
+        ("QOperator", {"bits": 8, "is_symmetric": True}),
+        ("QDQ", {"block_size": 32}),
+        ("QDQ", {"is_symmetric": True, "channel_wised_quantize": True}),
+    ],
+    ids=str,
+)
+def test_what_onnxruntimes_quantiser_writes(check, form, options):
+    from onnxruntime.quantization import QuantFormat
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    feeds = {"x": random((3, 384))}
+    plain = build("[layer] y = MatMul(x, w)", feeds, constants={"w": random((384, 160)) / 20})
+    quantiser = MatMulNBitsQuantizer(plain, quant_format=QuantFormat[form], **options)
+    quantiser.process()
+    model = quantiser.model.model
+    assert planned(model, feeds)["weight_bytes"] <= 1.1 * model.ByteSize()
+    check(
+        model,
+        feeds,
+        ReferenceEvaluator(model).run(None, feeds) if form == "QDQ" else oracle(model, feeds),
+        rtol=1e-5,
+        atol=1e-5,
+    )
+
+
 def tied(dtype="float32", zeros=None):
     """As onnxruntime-genai's builder ties them."""
     head, constants, _ = layer("y", "e", 192, 48, zeros=zeros, dtype=dtype)
