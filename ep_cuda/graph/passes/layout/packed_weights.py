@@ -170,7 +170,8 @@ def _four_bit_levels(
     def for_each_block(factors: Array) -> Array:
         if factors.size == 1:
             return np.full((n, ceil_div(k, block)), factors.ravel()[0])
-        return factors.reshape(n, -1).take(np.arange(0, k, block) // span, 1)
+        spread: Array = factors.reshape(n, -1).take(np.arange(0, k, block) // span, 1)
+        return spread
 
     # Bytes imply a zero point of 8, which only signed codes get by being shifted.
     if codes.dtype.name == "uint4" and not zeros:
