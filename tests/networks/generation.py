@@ -36,10 +36,10 @@ def onnxruntimes(model, prompts, count):
     return list(map(sequel, prompts))
 
 
-def costs_of_a_thousand_tokens(model):
+def costs_of_a_thousand_tokens(model, **options):
     """The model's launches for a token, the programs, and the kernels compiled after the first two tokens."""
     device = RecordingDevice()
-    session = session_on(device, model, cpu_fallback=False)
+    session = session_on(device, model, cpu_fallback=False, **options)
     compiled = []
     for _ in ep_cuda.generate(session, range(9), max_new_tokens=1 + 1000):
         compiled.append(len(device.functions))

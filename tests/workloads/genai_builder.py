@@ -120,6 +120,8 @@ OPTIONS = {
     "unwindowed": ["windowed_kv_cache=false"],
     "pruned": ["prune_lm_head=true"],
     "graph": ["enable_cuda_graph=true"],
+    "qdq": ["use_qdq=true"],
+    "normsapart": ["fuse_qk_norm_gqa=false"],
     "mxfp4": ["moe_quant_type=mxfp4"],
     "experts8": ["moe_quant_type=int8"],
     "experts2": ["moe_quant_type=int2", "qmoe_block_size=64"],
@@ -138,7 +140,18 @@ def built(name):
     """The folder of FAMILY-TARGET-PRECISION[-OPTION...], which is kept in the cache."""
     family, target, precision, *options = name.split("-")
     source = _checkpoint(family)
+    return _built(source, source.parent / name, target, precision, options)
 
+
+def published(repository, target, precision):
+    """The folder of a real model."""
+    from huggingface_hub import snapshot_download
+
+    folder = _exports() / repository / f"{target}-{precision}"
+    return _built(snapshot_download(repository), folder, target, precision, ())
+
+
+def _built(source, destination, target, precision, options):
     def build(folder):
         from onnxruntime_genai.models import builder
 
@@ -149,7 +162,7 @@ def built(name):
             _spell_for_the_builder(parsed["hf_details"]["hf_config"])
             builder.create_model(*arguments, **parsed)
 
-    return _cached(source.parent / name, build)
+    return _cached(destination, build)
 
 
 def transformers_logits(family):
@@ -197,9 +210,13 @@ def _checkpoint(family):
             _save_experts_as_mxfp4(model, folder)
         _tokenizer(transformers).save_pretrained(folder)
 
-    versions = "-".join(f"{package}-{version(package)}" for package in ("onnxruntime-genai", "transformers"))
     digest = zlib.crc32(repr([SIZES, recipe]).encode())
-    return _cached(cache_directory() / "exports" / versions / f"{family}-{digest:08x}" / "checkpoint", save)
+    return _cached(_exports() / f"{family}-{digest:08x}" / "checkpoint", save)
+
+
+def _exports():
+    versions = "-".join(f"{package}-{version(package)}" for package in ("onnxruntime-genai", "transformers"))
+    return cache_directory() / "exports" / versions
 
 
 def _weights(family, name, initial):

@@ -48,4 +48,4 @@ def test_a_layer_takes_four_packed_products_for_a_token(path, precision):
     kernels = [launch["kernel"] for launch in report["launches"]]
     assert sum(kernel.startswith("matvec") for kernel in kernels) == 4 * 30 + 1
     assert sum(kernel.startswith("matvec_packed") for kernel in kernels) >= 4 * 30
-    assert len(kernels) <= 290
+    assert len(kernels) <= 160

@@ -6,10 +6,13 @@ The tokens are fixed, so each step can be compared: a prompt past the sliding wi
 import json
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
 import ep_cuda
+from ep_cuda.device.recording import RecordingDevice
+from tests.harness import session_on
 from tests.workloads.genai_builder import (
     FAMILIES,
     PAGE,
@@ -24,6 +27,7 @@ pytestmark = pytest.mark.workload
 STEPS, PADDED, UNPADDED = 20, (12, 7), (12, 12)
 # Their states take in padding too, so for transformers' logits a batch must have none.
 RECURRENT = ("lfm2", "qwen3.5")
+WINDOWED = [family for family, (_, config) in FAMILIES.items() if "sliding_window" in config]
 # The root mean square of the error at any one position, over that of the logits: some roundings of the type.
 TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2}
 _DTYPES = {"float": "float32"}
@@ -43,7 +47,8 @@ class Decoder:
         self.inputs = [port.name for port in session.get_inputs()]
         config = json.loads((folder / "genai_config.json").read_text())["model"]["decoder"]
         sizes = {"batch_size": batch, "kv_cache_dim": config["head_size"], "past_sequence_length": 0}
-        sizes |= {"past_sliding_length": WINDOW + 2, "block_size": PAGE}
+        ops = {node.op_type for node in onnx.load(folder / "model.onnx", load_external_data=False).graph.node}
+        sizes |= {"past_sliding_length": (WINDOW + 2) * ("GroupQueryAttention" in ops), "block_size": PAGE}
         sizes |= dict.fromkeys(("num_blocks", "num_blocks_windowed"), 2 * batch)
         self.state = {}
         for port in session.get_inputs():
@@ -108,8 +113,9 @@ def ours(provider, name, batch, donates=True):
 
 
 def onnxruntimes(name, batch):
-    folder = built(name)
-    return Decoder(onnxruntime.InferenceSession(folder / "model.onnx"), folder, batch)
+    folder, options = built(name), onnxruntime.SessionOptions()
+    options.enable_mem_reuse = False  # which trips over the Casts that it inserts for float16
+    return Decoder(onnxruntime.InferenceSession(folder / "model.onnx", options), folder, batch)
 
 
 def assert_close(found, expected, tolerance):
@@ -118,22 +124,19 @@ def assert_close(found, expected, tolerance):
         assert errors.max() < tolerance, errors
 
 
+def names(families, *kinds):
+    return [f"{family}-{kind}" for family in families for kind in kinds]
+
+
 @pytest.mark.parametrize(
     "name",
     [
-        *(
-            f"{family}-{kind}"
-            for family in FAMILIES
-            for kind in ("cuda-fp16", "cuda-bf16", "cuda-int4", "cpu-int4")
-        ),
-        *(
-            "llama-cuda-int4-prepacked",
-            "llama-cuda-int4-bf16",
-            "gemma2-cuda-int4-bf16",
-            "gptoss-cuda-int4-mxfp4",
-        ),
-        *("gemma2-cuda-fp16-unwindowed", "qwen3.5-cuda-fp16-deltanet"),
-        *("llama-cpu-fp16", "llama-cpu-bf16", "qwen3-cpu-fp16"),
+        *names(FAMILIES, "cuda-fp16", "cuda-bf16", "cuda-int4", "cpu-int4"),
+        *names(["llama", "qwen2", "qwen3", "phi4", "lfm2"], "cpu-fp16", "cpu-bf16"),
+        *names(["llama"], "cuda-int4-prepacked", "cuda-int4-prepacked90", "cuda-int8", "cpu-int4-qdq"),
+        *names(["llama", "gemma2"], "cuda-int4-bf16"),
+        *("gemma2-cuda-fp16-unwindowed", "gptoss-cuda-int4-mxfp4"),
+        *("qwen3-cuda-fp16-graph", "qwen3-cuda-fp16-normsapart", "qwen3.5-cuda-fp16-deltanet"),
     ],
 )
 def test_the_logits_of_transformers(provider, name):
@@ -142,11 +145,19 @@ def test_the_logits_of_transformers(provider, name):
     assert_close(found, transformers_logits(family), TOLERANCES[decoder.dtype])
 
 
+@pytest.mark.parametrize("name", names(WINDOWED, "cpu-fp16", "cpu-bf16"))
+def test_where_the_builder_leaves_out_the_window_the_logits_of_onnxruntime(provider, name):
+    """It has no bfloat16 on the CPU, but the weights are the same in float16."""
+    expected = onnxruntimes(name.replace("bf16", "fp16"), 2).padded(TOKENS, PADDED, STEPS)
+    decoder = ours(provider, name, 2)
+    assert_close(decoder.padded(TOKENS, PADDED, STEPS), expected, TOLERANCES[decoder.dtype])
+
+
 @pytest.mark.parametrize(
     "name",
     [
-        *(f"{family}-cuda-fp16-paged" for family in ("llama", "qwen3", "qwen3.5", "gptoss")),
-        "gemma2-cuda-bf16-paged",
+        *names([family for family in FAMILIES if family != "lfm2"], "cuda-fp16-paged"),
+        *("gemma2-cuda-bf16-paged", "llama-cuda-int4-paged"),
     ],
 )
 def test_paged_models(provider, name):
@@ -179,13 +190,38 @@ def test_long_rope_changes_its_angles_where_onnxruntime_does(provider):
     [
         ("mistaken-cuda-fp16", "MatMul.*float.*float16"),
         ("lfm2-cuda-fp16-paged", "Transpose.*out of range for rank 2"),
+        ("qwen3.5-cpu-fp16", "nothing computes 'past_key_values.0.key'"),
+        ("qwen3.5-cpu-bf16", "nothing computes 'past_key_values.0.key'"),
+        ("llama-cuda-fp32", "nothing in 'main_graph' computes its output 'present.0.key'"),
     ],
 )
 def test_a_file_that_onnxruntime_refuses_too(provider, name, complaint):
-    with pytest.raises(Exception, match=r"ONNXRuntimeError.*(Type Error|TypeInferenceError)"):
+    with pytest.raises(Exception, match=r"ONNXRuntimeError.*Load model from"):
         onnxruntimes(name, 1)
     with pytest.raises(ep_cuda.Error, match=complaint):
         ours(provider, name, 1)
+
+
+# Of the two layers, as docs/models.md has them.
+LAUNCHES = dict.fromkeys(["llama", "qwen2", "qwen3", "phi4"], 5 + 5)
+LAUNCHES |= {"mistral": 6 + 6, "phi3": 6 + 6, "gemma2": 6 + 5, "gemma3": 6 + 5, "gptoss": 9 + 8}
+LAUNCHES |= {"lfm2": 7 + 5, "qwen3.5": 15 + 7 + 4}  # the last make its angles, once for all layers
+
+
+@pytest.mark.parametrize("name", names(FAMILIES, "cuda-fp16", "cuda-bf16", "cuda-int4", "cpu-int4"))
+def test_the_launches_of_a_token_past_the_window(name):
+    session = session_on(RecordingDevice(), built(name) / "model.onnx", cpu_fallback=False)
+    decoder = Decoder(session, built(name), 1, donates=True)
+    decoder.padded(TOKENS, PADDED[:1], 1)
+    ones, mask = np.ones((1, 1), np.int64), np.ones((1, PADDED[0] + 2), np.int64)
+    feeds = {
+        "input_ids": ones,
+        "attention_mask": mask,
+        "position_ids": decoder.positions(ones),
+    } | decoder.state
+    report = session.explain({name: feeds[name] for name in decoder.inputs}, donate=list(decoder.state))
+    outside = 3  # the mask's sum, the embedding and the head
+    assert len(report.to_dict()["launches"]) <= outside + LAUNCHES[name.partition("-")[0]]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

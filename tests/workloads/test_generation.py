@@ -1,5 +1,7 @@
 """Real decoders generate what onnxruntime does, from an empty cache that is donated."""
 
+import itertools
+
 import pytest
 from tokenizers import Tokenizer
 
@@ -7,6 +9,7 @@ import ep_cuda
 from ep_cuda.examples import chat, common
 from tests.networks import generation
 from tests.workloads import exports
+from tests.workloads.genai_builder import published
 
 pytestmark = [pytest.mark.workload, pytest.mark.download]
 BOTH = ["torchscript", "dynamo"]
@@ -32,9 +35,19 @@ def test_the_same_32_tokens_as_onnxruntime(provider, model, exporter):
         assert generation.ours(session, prompts, 32) == generation.onnxruntimes(path, prompts, 32)
 
 
-@pytest.mark.parametrize("exporter", BOTH)
-def test_what_a_thousand_tokens_of_smollm2_cost(exporter):
-    launches, programs, compiles = generation.costs_of_a_thousand_tokens(exports.SMOLLM2.exported(exporter))
+@pytest.mark.parametrize(
+    ("exporter", "precision"),
+    [
+        *itertools.product([*BOTH, "dynamo-23"], ["tf32", "fp16"]),
+        *itertools.product(["builder"], ["fp16", "int4"]),
+    ],
+)
+def test_what_a_thousand_tokens_of_smollm2_cost(exporter, precision):
+    if exporter == "builder":
+        path, options = published(exports.SMOLLM2.repository, "cuda", precision) / "model.onnx", {}
+    else:
+        path, options = exports.SMOLLM2.exported(exporter), {"precision": precision}
+    launches, programs, compiles = generation.costs_of_a_thousand_tokens(path, **options)
     assert 0 < launches <= 160
     assert programs <= 12
     assert compiles == 0

@@ -142,6 +142,7 @@ HALF_SIZES = {
     "ResNet-50": (exports.RESNET, (1, 64, 64)),
     "distilgpt2": (exports.DISTILGPT2, (2, 3, 0)),
     "SmolLM2": (exports.SMOLLM2, (2, 3, 0)),
+    "SmolLM2's token": (exports.SMOLLM2, (2, 1, 6)),
 }
 
 
