@@ -90,7 +90,8 @@ def generate(
         give the settings that are None. Without them decoding is greedy, and has no stop token.
     """
     if not isinstance(session, InferenceSession):
-        raise InputError(f"session must be an ep_cuda.InferenceSession, not {type(session).__name__}.")
+        kind = f"{type(session).__module__}.{type(session).__name__}"  # onnxruntime's has the same name
+        raise InputError(f"session must be an ep_cuda.InferenceSession, not {kind}.")
     if max_new_tokens is not None and not (is_whole(max_new_tokens) and max_new_tokens >= 0):
         raise InputError(f"max_new_tokens must be a whole number from 0, not {max_new_tokens!r}.")
     if not (is_whole(chunk_size) and chunk_size > 0):

@@ -71,15 +71,25 @@ class Chat:
         self, session: InferenceSession, messages: Sequence[Message], **options: Any
     ) -> Generator[str, None, None]:
         """The text of each token. `options` are those of `generate`."""
-        from tokenizers.decoders import DecodeStream
-
         prompt, (config, decoder) = self.prompt(messages), described(session, None)
         ends = {token for token in self._stop_tokens(config.stop_tokens) if 0 <= token < decoder.vocabulary}
-        stream = DecodeStream(prompt, skip_special_tokens=True)  # it holds back a character that is not whole
         with generate(session, prompt, stop_tokens=ends, **options) as steps:
-            for (token,) in steps:
-                if token not in ends:
-                    yield stream.step(self._tokenizer, token) or ""
+            yield from self._decoded(prompt, (token for (token,) in steps if token not in ends))
+
+    def _decoded(self, earlier: list[Any], tokens: Iterable[int | None]) -> Generator[str, None, None]:
+        """A token's text depends on those before it, and a character may take several.
+
+        The tokenizer's own DecodeStream raises if a broken character follows a token that is a byte.
+        """
+        pending, decode = [], self._tokenizer.decode
+        for token in tokens:
+            pending.append(token)
+            before, after = decode(earlier), decode(earlier + pending)
+            if after == before or after.endswith("\N{REPLACEMENT CHARACTER}"):
+                yield ""
+                continue
+            yield after[len(before) :] if after.startswith(before) else decode(pending)
+            earlier, pending = pending, []
 
     def _stop_tokens(self, configured: Iterable[int]) -> set[int]:
         """Files often omit the one with which the template ends an answer. Without any, all special ones."""

@@ -71,7 +71,7 @@ class Config:
 
     @property
     def context(self) -> int | None:
-        return self._size("model.context_length", "max_position_embeddings", "n_positions")
+        return self._size("model.context_length", "max_position_embeddings", "n_positions", "max_seq_len")
 
     @property
     def head_size(self) -> int | None:

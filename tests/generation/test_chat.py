@@ -80,6 +80,33 @@ def test_without_a_template_the_text_is_continued(tmp_path, prompts):
     assert (result.stdout, prompts) == ("ab\n", ["<s>x:"]) and "no chat template" in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("prompt", "answer", "expected"),
+    [
+        ("b\n", ["<0xE2>", "<0x82>", "<0xAC>", "<s>", "▁a", "b"], "€ ab"),
+        ("b\n", ["<0xE2>", "▁a", "b"], "\ufffd ab"),
+        ("b\ufffd", ["▁a", "b"], " ab"),
+    ],
+    ids=["whole", "broken", "in the prompt"],
+)
+def test_characters_that_a_tokenizer_spells_in_bytes(tmp_path, prompt, answer, expected):
+    """As those of Llama 2, Mistral, Phi-3 and Gemma do."""
+    words = [*(f"<0x{n:02X}>" for n in range(256)), "▁a", "b", "<s>", "</s>"]
+    tokenizer = Tokenizer(models.BPE({word: n for n, word in enumerate(words)}, [], byte_fallback=True))
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "</s>"}')
+    tokens = [tokenizer.encode(prompt).ids[-1], *map(words.index, [*answer, "</s>"])]
+    successors = np.zeros(len(words), int)
+    successors[tokens[:-1]] = tokens[1:]
+    onnx.save(following(successors), tmp_path / "model.onnx")
+    result = invoke("chat", tmp_path, prompt, "-p", "cpu")
+    assert (result.exit_code, result.stdout) == (0, f"{expected}\n")
+
+
 def run_with_stdin(monkeypatch, folder, text, is_terminal):
     stdin = io.StringIO(text)
     stdin.isatty = lambda: is_terminal
