@@ -1,6 +1,7 @@
 """`ep-cuda chat`."""
 
 import contextlib
+import io
 import sys
 from collections.abc import Callable, Generator
 from dataclasses import asdict, dataclass
@@ -61,6 +62,10 @@ def chat(
     from ep_cuda.generation.api import described
     from ep_cuda.generation.chat import Chat, tokenizer_near
 
+    if not prompt and sys.stdin is None:
+        raise InputError("stdin is closed. Give the prompt as an argument.")
+    if not prompt and isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace")  # a file may be in another encoding
     require_device(provider, options.device_id)
     model = _model_in(folder)
     if not (tokenizer := tokenizer_near(model)):

@@ -112,7 +112,10 @@ class _Graph:
             raise _no_decoder("it takes no KV cache. If it is a language model, export it with its past")
         for past in pasts:
             if past.name not in found:
-                raise _no_decoder(f"its input {past.name!r} is none of {ROLES}, nor a cache that it returns")
+                raise _no_decoder(
+                    f"its input {past.name!r} is none of {', '.join(ROLES)}, nor a cache that it returns. "
+                    "An encoder-decoder, for one, needs a loop around `run`"
+                )
         return found
 
     def _cache(self, past: Port, present: str) -> Cache:

@@ -108,7 +108,7 @@ def test_characters_that_a_tokenizer_spells_in_bytes(tmp_path, prompt, answer, e
 
 
 def run_with_stdin(monkeypatch, folder, text, is_terminal):
-    stdin = io.StringIO(text)
+    stdin = io.TextIOWrapper(io.BytesIO(text.encode(errors="surrogateescape")), "utf-8")
     stdin.isatty = lambda: is_terminal
     monkeypatch.setattr(sys, "stdin", stdin)
     with pytest.raises(SystemExit) as ending:
@@ -116,9 +116,9 @@ def run_with_stdin(monkeypatch, folder, text, is_terminal):
     assert ending.value.code == 0
 
 
-def test_a_pipe_is_one_prompt(tmp_path, monkeypatch, prompts):
-    run_with_stdin(monkeypatch, saved(tmp_path), "one\ntwo\n", False)
-    assert prompts == ["<s>user:one\ntwo<end>assistant:"]
+def test_a_pipe_is_one_prompt_whatever_its_bytes(tmp_path, monkeypatch, prompts):
+    run_with_stdin(monkeypatch, saved(tmp_path), "one\ntwo\udcff\n", False)
+    assert prompts == ["<s>user:one\ntwo\ufffd<end>assistant:"]
 
 
 def test_a_conversation_survives_ctrl_c_and_a_full_context(tmp_path, monkeypatch, capsys, prompts):
