@@ -1,4 +1,4 @@
-"""A tiny grouped-query decoder, generating with its cache donated."""
+"""A tiny grouped-query decoder, generating with its cache on the device."""
 
 import itertools
 
@@ -31,7 +31,7 @@ def test_the_same_tokens_as_onnxruntime(provider, lengths):
 def test_a_thousand_tokens_take_few_programs_and_no_compile():
     launches, programs, compiles = generation.costs_of_a_thousand_tokens(tiny())
     assert 0 < launches <= 5 * TINY.layers + 10
-    assert (programs, compiles) == (4, 0)  # for the prompt, and for room for 256, 512 and 1,024 rows
+    assert (programs, compiles) == (2, 0)  # for the prompt, and for the steps, whose room is reserved
 
 
 def test_a_token_writes_only_its_own_rows_of_the_cache():
