@@ -36,7 +36,7 @@ def new_cache(
 
 
 def can_drop_rows(cache: Cache, length: int) -> bool:
-    """Whether the last of so many tokens can be taken back. A window drops none of its own until it is full."""
+    """Whether the last of so many tokens can be taken back. A window drops no row until it is full."""
     return cache.only_grows or bool(cache.window and cache.axis and length <= cache.window + _WINDOW_SLACK)
 
 

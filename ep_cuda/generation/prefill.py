@@ -1,8 +1,8 @@
 """Fills a batch's caches with all but the last token of each prompt.
 
 These runs ask only for the caches, so the head is not computed. The last tokens then take an ordinary step.
-No token ever attends to padding: it follows a row's tokens, and is dropped afterwards. A state or a full window
-cannot drop anything, so a model that has one takes the prompts of each length apart.
+No token ever attends to padding: it follows a row's tokens, and is dropped afterwards. A state or a full
+window cannot drop anything, so a model that has one takes the prompts of each length apart.
 """
 
 import itertools
