@@ -27,6 +27,7 @@ _MOST_BEFORE_LOAD, _MOST_IN_EPILOGUE = 180, 400
 _MOST_IN_NORMALISING_EPILOGUE = 500
 _MOST_STEM_WORK = 1.2
 _MOST_TO_DEQUANTISE, _MOST_FOR_A_WEIGHT = 2, 3
+_MOST_TO_DEQUANTISE_Q4_K = 2.2  # its scales are quantised too
 
 _ROWS, _HIDDEN = 32 * inference.TOKENS, bert.BERT_BASE.hidden
 # (M, K, N): BERT-base's at batch 1 and 32, and others that reach the remaining tiles.
@@ -67,7 +68,11 @@ def _launches(
 
 
 def _kernel_of(
-    nodes: str, feeds: Mapping[str, Array], constants: Mapping[str, Array], architecture: int = HOPPER
+    nodes: str,
+    feeds: Mapping[str, Array],
+    constants: Mapping[str, Array],
+    architecture: int = HOPPER,
+    opset: int = 23,
 ) -> Kernel:
     """The one kernel of some nodes in ONNX's text syntax."""
     graph = onnx.parser.parse_graph(f"g () => () {{ {nodes} }}")
@@ -82,7 +87,7 @@ def _kernel_of(
     model = helper.make_model(
         graph,
         ir_version=11,
-        opset_imports=[helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)],
+        opset_imports=[helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)],
     )
     ((launch, _),) = _launches(model, feeds, architecture=architecture)
     return launch.kernel
@@ -173,16 +178,28 @@ def four_bits() -> Iterator[Figure]:
         constants = {"w": np.zeros((size, blocks, 16), UINT8), "scales": np.ones((size, blocks), dtype)}
         constants |= {"zeros": np.zeros((size, blocks // 2), UINT8)} if has_zeros else {}
         node = f"com.microsoft.MatMulNBits<K={size}, N={size}, block_size=32>(x, {', '.join(constants)})"
-        loop = disassemble(
-            _kernel_of(f"y = {node}", {"x": np.zeros((rows, size), dtype)}, constants)
-        ).main_loop()
-        weights = 8 * len(loop.matching(r"HMMA\..*")) / math.ceil(rows / 8)
-        name = f"4-bit weights{' with zero points' * has_zeros}, {dtype}, batch {rows}"
-        decoding = len(loop.matching(r"(LOP3|SHF|PRMT|HADD2|HMUL2|HFMA2|F2FP?|I2FP?|FADD|FMUL|FFMA)(\..*)?"))
-        yield Figure(f"{name}, to dequantise", decoding / weights, "a weight", _MOST_TO_DEQUANTISE)
-        yield Figure(
-            f"{name}, in all", len(loop) / weights, "a weight", _MOST_FOR_A_WEIGHT if rows == 1 else None
+        kernel = _kernel_of(f"y = {node}", {"x": np.zeros((rows, size), dtype)}, constants)
+        yield from _for_a_weight(f"4-bit weights{' with zero points' * has_zeros}, {dtype}", kernel, rows)
+    for rows in (1, 16) if onnx.defs.has("DequantizePacked") else ():
+        attributes = (
+            f'format = "gguf:q4_k", shape = [{size}, {size}], output_dtype = {onnx.TensorProto.FLOAT16}'
         )
+        nodes = f"w = DequantizePacked <{attributes}> (blocks)  y = Gemm <transB = 1> (x, w)"
+        constants = {"blocks": np.zeros(size * size // 256 * 144, UINT8)}
+        kernel = _kernel_of(nodes, {"x": np.zeros((rows, size), FLOAT16)}, constants, opset=29)
+        yield from _for_a_weight("GGUF's Q4_K, float16", kernel, rows, _MOST_TO_DEQUANTISE_Q4_K)
+
+
+def _for_a_weight(
+    subject: str, kernel: Kernel, rows: int, most: float = _MOST_TO_DEQUANTISE
+) -> Iterator[Figure]:
+    loop, name = disassemble(kernel).main_loop(), f"{subject}, batch {rows}"
+    weights = 8 * len(loop.matching(r"HMMA\..*")) / math.ceil(rows / 8)
+    decoding = len(loop.matching(r"(LOP3|SHF|PRMT|HADD2|HMUL2|HFMA2|F2FP?|I2FP?|FADD|FMUL|FFMA)(\..*)?"))
+    yield Figure(f"{name}, to dequantise", decoding / weights, "a weight", most)
+    yield Figure(
+        f"{name}, in all", len(loop) / weights, "a weight", _MOST_FOR_A_WEIGHT if rows == 1 else None
+    )
 
 
 def stems() -> Iterator[Figure]:

@@ -21,6 +21,29 @@ struct TiledWeights {
   Size is_constant;  // then it may be read while the launches before still run
 };
 
+// A pair of codes, each plus `bias`. They become numbers without a conversion: they stay where they are in the
+// mantissa, under the exponent that makes their lowest bit worth one.
+struct Biased {
+  u32 pair;
+  int bias;
+};
+
+template <class T, int BITS>
+DEVICE Biased biased_field(u32 word, int index, int sign = 1) {
+  using P = Pairs<T>;
+  const int bit = index % (16 / BITS) * BITS, shift = bit % (P::IS_BFLOAT ? 4 : 8), bias = 1 << (P::MANTISSA - shift);
+  word >>= bit - shift;
+  // The eighth bit does not fit the mantissa. It lands in the exponent of a second number instead.
+  if constexpr (BITS > P::MANTISSA)
+    return {P::add(masked_into(word, 0x7f007f, P::whole(sign * 128)), masked_into(word, 0x800080, P::whole(sign * -256))), -128};
+  else return {masked_into(word, ((1 << BITS) - 1 << shift) * 0x10001, P::whole(sign * bias)), bias};
+}
+
+template <int N>
+DEVICE void load_words(Vector<u32, N>& words, const u8* all, u32 index) {
+  words = load_aligned<N, SHARED>(reinterpret_cast<const u32*>(all) + index * N);
+}
+
 // weight = (code - zero point) * scale, with one of each for BLOCK of K. A tile holds:
 //   codes   for each part and lane, its words of column g and then of g + 8. The halves of a word hold the halves of
 //           FIELDS pairs, so one mask takes out a pair. With 8 bits, the two columns are 512 bytes apart.
@@ -51,10 +74,10 @@ struct BlockCodes {
       const u32 lane = threadIdx.x % 32;
       Vector<u32, TOGETHER> pieces[BITS / TOGETHER];
 #pragma unroll
-      for (int n = 0; n < BITS / TOGETHER; ++n) load(pieces[n], tile + part * PART_BYTES + n * 512, lane);
+      for (int n = 0; n < BITS / TOGETHER; ++n) load_words(pieces[n], tile + part * PART_BYTES + n * 512, lane);
       memcpy(&codes, pieces, sizeof(codes));
-      load(scales, tile + SCALES, lane / 4);
-      if constexpr (ZERO != IMPLIED_ZERO) load(zeros, tile + ZEROS, lane / 4);
+      load_words(scales, tile + SCALES, lane / 4);
+      if constexpr (ZERO != IMPLIED_ZERO) load_words(zeros, tile + ZEROS, lane / 4);
     }
 
     DEVICE float scale(int h, int j) const { return factor(scales, h, j); }
@@ -78,11 +101,6 @@ struct BlockCodes {
     }
 
    private:
-    template <int N>
-    static DEVICE void load(Vector<u32, N>& words, const u8* all, u32 index) {
-      words = load_aligned<N, SHARED>(reinterpret_cast<const u32*>(all) + index * N);
-    }
-
     static DEVICE float factor(const Factors& words, int h, int j) {
       Vector<Scale, 2 * BLOCKS> factors;
       memcpy(&factors, &words, sizeof(factors));
@@ -91,35 +109,82 @@ struct BlockCodes {
 
     DEVICE float beyond_zero(int h, int j) const { return MIDDLE - factor(zeros, h, j); }
 
-    // A pair of codes, each plus `bias`. They become numbers without a conversion: they stay where they are in the
-    // mantissa, under the exponent that makes their lowest bit worth one.
-    struct Biased {
-      u32 pair;
-      int bias;
-    };
-
-    template <class T>
-    static DEVICE Biased field(u32 word, int index, int sign = 1) {
-      using P = Pairs<T>;
-      const int bit = index % FIELDS * BITS, shift = bit % (P::IS_BFLOAT ? 4 : 8), bias = 1 << (P::MANTISSA - shift);
-      word >>= bit - shift;
-      // The eighth bit does not fit the mantissa. It lands in the exponent of a second number instead.
-      if constexpr (BITS > P::MANTISSA)
-        return {P::add(masked_into(word, 0x7f007f, P::whole(sign * 128)), masked_into(word, 0x800080, P::whole(sign * -256))), -MIDDLE};
-      else return {masked_into(word, ((1 << BITS) - 1 << shift) * 0x10001, P::whole(sign * bias)), bias};
-    }
-
     // Exactly the codes less their coded zero point, or else less the MIDDLE.
     template <class T>
     DEVICE u32 centred(int h, int j) const {
       using P = Pairs<T>;
-      const Biased code = field<T>(codes.at[h * BITS / 2 + j / FIELDS], j);
+      const Biased code = biased_field<T, BITS>(codes.at[h * BITS / 2 + j / FIELDS], j);
       if constexpr (ZERO == CODED_ZERO) {
-        const Biased zero = field<T>(zeros.at[j / RUN / FIELDS], j / RUN, -1);
+        const Biased zero = biased_field<T, BITS>(zeros.at[j / RUN / FIELDS], j / RUN, -1);
         return P::add(code.pair, P::twice(zero.bias == code.bias ? zero.pair : P::add(zero.pair, P::whole(zero.bias - code.bias)), h));
       } else {
         return code.bias == -MIDDLE ? code.pair : P::add(code.pair, P::whole(-code.bias - MIDDLE));
       }
+    }
+  };
+};
+
+// GGUF's Q4_K: weight = code * scale + offset for each 32 of K, where both are six bits times a float16 unit. A tile holds:
+//   codes      as BlockCodes has them
+//   multiples  for each part, g and block, a byte for each of the two columns' scales and then for their offsets
+//   units      for each g, those of the two columns' scales and then of their offsets
+template <int ELEMENTS>
+struct TwoLevelCodes {
+  static constexpr int TILE_K = ELEMENTS, PART_BYTES = STRIP * PART_K / 2;
+  static constexpr int MULTIPLES = TILE_K / PART_K * PART_BYTES, UNITS = MULTIPLES + TILE_K, TILE_BYTES = UNITS + 4 * STRIP;
+
+  struct Part {
+    static constexpr int RUN = PAIRS_IN_PART / 2, SCALE = 0, OFFSET = 1;
+    template <class T> static constexpr bool HAS_PAIRS = true;
+
+    Vector<u32, 4> codes;
+    Vector<u32, 2> multiples, units;
+
+    DEVICE Part() {}
+
+    DEVICE Part(const u8* tile, u32 part, const i8*) {
+      const u32 lane = threadIdx.x % 32;
+      load_words(codes, tile + part * PART_BYTES, lane);
+      load_words(multiples, tile + MULTIPLES + part * PART_K, lane / 4);
+      load_words(units, tile + UNITS, lane / 4);
+    }
+
+    DEVICE float scale(int, int) const { return 1; }
+
+    DEVICE float2 unscaled(int h, int j) const {
+      const float2 both = widen_float16_pair(code<__half>(h, j, 0));
+      const float factor = exact(SCALE, h, j), offset = exact(OFFSET, h, j);
+      return {fmaf(both.x, factor, offset), fmaf(both.y, factor, offset)};
+    }
+
+    template <class T>
+    DEVICE u32 pair(int h, int j) const {
+      using P = Pairs<T>;
+      if constexpr (P::IS_BFLOAT) {  // with so few digits, the rounded offset must be that of the middle code
+        const auto middle = [&](int h) { return fmaf(exact(SCALE, h, j), 8, exact(OFFSET, h, j)); };
+        return P::fma(code<T>(h, j, 8), P::twice(P::rounded(exact(SCALE, 0, j), exact(SCALE, 1, j)), h), P::twice(P::rounded(middle(0), middle(1)), h));
+      } else {
+        const auto rounded = [&](int which) { return P::twice(P::multiply(multiple(which, j), units.at[which]), h); };
+        return P::fma(code<T>(h, j, 0), rounded(SCALE), rounded(OFFSET));
+      }
+    }
+
+   private:
+    template <class T>
+    DEVICE u32 code(int h, int j, int less) const {
+      const Biased biased = biased_field<T, 4>(codes.at[2 * h + j / 4], j);
+      return Pairs<T>::add(biased.pair, Pairs<T>::whole(-biased.bias - less));
+    }
+
+    // Of both columns, in float16.
+    DEVICE u32 multiple(int which, int j) const {
+      using P = Pairs<__half>;
+      return P::add(__byte_perm(multiples.at[j / RUN], P::whole(1024), which ? 0x5352 : 0x5150), P::whole(-1024));
+    }
+
+    DEVICE float exact(int which, int h, int j) const {
+      const float2 times = widen_float16_pair(multiple(which, j)), unit = widen_float16_pair(units.at[which]);
+      return h ? times.y * unit.y : times.x * unit.x;
     }
   };
 };

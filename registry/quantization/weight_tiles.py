@@ -1,4 +1,4 @@
-"""Lays quantised weights out as kernels/quantization/weight_tiles.cuh describes, in as many bytes."""
+"""Lays quantised weights out as kernels/quantization/weight_tiles.cuh describes, in about as many bytes."""
 
 import functools
 import math
@@ -25,6 +25,7 @@ LONGEST_BLOCK = 128  # a longer one repeats its scale
 _WARPS = 8
 # These are a float16 scale and then codes of this many bits, and so can take the quicker BlockCodes.
 _PLAIN_GGUF = {"gguf:q4_0": 4, "gguf:q8_0": 8}
+_TWO_LEVEL_GGUF = "gguf:q4_k"
 
 
 class TileFormat(NamedTuple):
@@ -49,6 +50,9 @@ class TileFormat(NamedTuple):
 def tile_format(coding: Coding) -> TileFormat:
     if coding.gguf in _PLAIN_GGUF:
         return tile_format(_as_block_codes(coding))
+    if coding.gguf == _TWO_LEVEL_GGUF:
+        k = coding.block
+        return TileFormat("TwoLevelCodes", str(k), k, STRIP * (k // 2 + k // 16 + 4))
     if coding.gguf:
         struct, elements, nbytes, codebook = FORMATS[coding.gguf]
         k = max(elements, PART_K)
@@ -165,7 +169,10 @@ def _fill(out: Array, coding: Coding, codes: Array, *factors: Array) -> None:
         by_tile = both.view(f"V{2 * k // block * matrix.itemsize}").swapaxes(1, 2).copy()
         return by_tile.view(matrix.dtype).reshape(strips, tiles, 8, -1, 2)
 
-    if coding.gguf:
+    if coding.gguf == _TWO_LEVEL_GGUF:
+        block_bytes = FORMATS[coding.gguf].nbytes
+        pieces = _two_levels(padded(codes, block_bytes).reshape(strips * STRIP, tiles, block_bytes))
+    elif coding.gguf:
         pieces = [padded(codes, nbytes // STRIP).reshape(strips, STRIP, tiles, -1).swapaxes(1, 2)]
     else:
         pieces = [_in_lanes(padded(codes, k * coding.bits // 8), coding.bits), for_each_block(factors[0])]
@@ -179,6 +186,25 @@ def _fill(out: Array, coding: Coding, codes: Array, *factors: Array) -> None:
             words[..., n // in_word] |= field << n % in_word * coding.bits
         pieces.append(words)
     np.concatenate([piece.reshape(strips, tiles, -1).view(UINT8) for piece in pieces], 2, out=out)
+
+
+def _two_levels(blocks: Array) -> list[Array]:
+    """The pieces of TwoLevelCodes, from Q4_K's blocks as [columns, tiles, bytes]."""
+    columns, tiles, _ = blocks.shape
+    units = blocks[..., :4].copy().view(np.uint16) ^ np.array(
+        [0, 0x8000], np.uint16
+    )  # it subtracts its offsets
+    # Of the eight scales and the eight offsets, the last four borrow the top bits of the first four.
+    first, nibbles = blocks[..., 4:12].reshape(columns, tiles, 2, 4), blocks[..., 12:16]
+    multiples = np.concatenate([first & 63, np.stack([nibbles & 15, nibbles >> 4], 2) | first >> 6 << 4], 3)
+    runs = blocks[..., 16:].reshape(columns, -1, 32)
+    codes = packed(np.concatenate([runs & 15, runs >> 4], 2), 4).reshape(columns, -1)
+    return [
+        _in_lanes(codes, 4),
+        # From [strips, h, g, tiles, scale or offset, parts, blocks]
+        np.ascontiguousarray(multiples.reshape(-1, 2, 8, tiles, 2, 4, 2).transpose(0, 3, 5, 2, 6, 4, 1)),
+        np.ascontiguousarray(units.reshape(-1, 2, 8, tiles, 2).transpose(0, 3, 2, 4, 1)),
+    ]
 
 
 def _in_lanes(codes: Array, bits: int) -> Array:

@@ -64,6 +64,11 @@ def test_a_row_times_each_format(check, name):
             pytest.param(*each, marks=pytest.mark.full)
             for each in [
                 ("q4_k", 300, "float16"),
+                ("q4_k", 5, "float16"),
+                ("q4_k", 1, "float32"),
+                ("q4_k", 3, "float32"),
+                ("q4_k", 1, "bfloat16"),
+                ("q4_k", 70, "bfloat16"),
                 ("iq4_nl", 3, "float32"),
                 ("q4_0", 40, "bfloat16"),
                 ("q5_k", 1, "float32"),
@@ -77,7 +82,7 @@ def test_rows_times_gguf(check, name, rows, dtype):
 
 @needs_gguf
 @pytest.mark.parametrize("options", [{}, {"precision": "fp16"}, {"fuse": False}], ids=str)
-@pytest.mark.parametrize("name", ["q4_0", "q6_k"])
+@pytest.mark.parametrize("name", ["q4_0", "q4_k", "q6_k"])
 def test_gguf_keeps_its_size(name, options):
     nodes, constants, _ = gguf(name, 64, 512)
     feeds = {"x": np.zeros((2048, 512), np.float32)}
@@ -85,6 +90,18 @@ def test_gguf_keeps_its_size(name, options):
     report = planned(model, feeds, **options)
     assert sum(launch["kernel"].startswith("matmul_packed") for launch in report["launches"]) == 1
     assert report["weight_bytes"] <= 1.1 * constants["w_bytes"].nbytes
+
+
+@needs_gguf
+@pytest.mark.parametrize("name", dtypes(FORMATS, ["q4_k"]))
+def test_an_embedding_is_dequantised_exactly(check, name):
+    nodes, constants, table = gguf(name, 21, 512)
+    feeds = {"ids": np.arange(21)[::-1].copy()}
+    model = build(nodes + "y = Gather(w, ids)", feeds, constants=constants, opset=29)
+    assert [launch["kernel"].partition("<")[0] for launch in planned(model, feeds)["launches"]] == [
+        "gather_tiles"
+    ]
+    check(model, feeds, [table[::-1]], rtol=0, atol=0)
 
 
 @needs_gguf
