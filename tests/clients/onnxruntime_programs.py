@@ -70,7 +70,8 @@ def _optimum_generates(folder, name, kind, feeds):
 
     from tests.loops import exports
 
-    exports.export(name, original := exports.random_model(name), folder)
+    exports.export(name, exports.random_model(name), folder)
+    original = exports.random_model(name)  # the exporter changes the one that it is given
     if name == "llama":
         (folder / "first.onnx").unlink()
         (folder / f"{exports.MERGED}.onnx").unlink()
@@ -80,7 +81,9 @@ def _optimum_generates(folder, name, kind, feeds):
         for beams in 1, 2:
             options = {"min_new_tokens": 20, "max_new_tokens": 20, "num_beams": beams}
             options |= {"output_logits": True, "return_dict_in_generate": True}
-            ours, theirs = (each.generate(**feeds, **options) for each in (model, original))
+            # transformers 4.57 sizes T5's cache by the encoder's layers, which are fewer here.
+            theirs = original.generate(**feeds, **options, use_cache=name != "t5")
+            ours = model.generate(**feeds, **options)
             assert torch.equal(ours.sequences, theirs.sequences)
             results[f"logits_{is_bound}_{beams}"] = logits = torch.stack(ours.logits)
             assert torch.allclose(logits, torch.stack(theirs.logits), atol=1e-3)
