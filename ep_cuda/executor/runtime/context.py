@@ -174,7 +174,8 @@ class Context:
     def _staged(self, segment: Segment, run: Run, turn: int | None = None) -> Binding:
         binding, _ = self._bindings.get(segment) or self._bind(segment, run)
         if segment.memory.results and not run.results:
-            run.results = [self.arrays.take(nbytes, self.stream) for nbytes in segment.memory.results]
+            # In Python 3.11 a comprehension is a closure, by which a kept exception would hold the stream.
+            run.results = list(map(self.arrays.take, segment.memory.results, itertools.repeat(self.stream)))
         binding.stage(run, turn)
         return binding
 
