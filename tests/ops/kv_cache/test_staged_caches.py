@@ -82,15 +82,17 @@ def test_a_donated_window_gives_what_a_full_cache_does(provider, capacity):
 
 
 @pytest.mark.parametrize("tokens", [1, 2])
-@pytest.mark.parametrize("total", [4, 9])
-def test_a_failed_run_invalidates_a_window_whose_rows_may_have_moved(provider, total, tokens):
-    feeds = operands([total], tokens, 4) | {"positions": np.full((1, tokens), 600)}
+@pytest.mark.parametrize("capacity", [4, 4096])
+def test_a_failed_run_invalidates_a_window_whose_rows_may_have_moved(provider, capacity, tokens):
+    """No length that shares this run's program fills the larger one."""
+    total = 9
+    feeds = operands([total], tokens, capacity) | {"positions": np.full((1, tokens), 600)}
     session = ep_cuda.InferenceSession(node(feeds, **windowed(4)), provider)
     caches = {name: session.to_device(feeds[name]) for name in PASTS}
     with pytest.raises(ep_cuda.Error, match="position is out of range"):
         session.run(None, feeds | caches, donate=PASTS, on_device=True)
     for name, cache in caches.items():
-        if total > 4:
+        if total > capacity:
             with pytest.raises(ep_cuda.Error, match="donated"):
                 cache.numpy()
         else:
