@@ -5,6 +5,7 @@ No token ever attends to padding: it follows a row's tokens, and is dropped afte
 window cannot drop anything, so a model that has one takes the prompts of each length apart.
 """
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ep_cuda.core.dtypes import Array
+from ep_cuda.core.errors import InputError
 from ep_cuda.device.arrays import DeviceArray
 from ep_cuda.executor.run_queue import RunQueue
 from ep_cuda.executor.runtime.context import Context
@@ -58,9 +60,18 @@ class Prefill:
         return caches
 
     def _run(self, prompts: Sequence[Array], capacity: int) -> _Caches:
+        """A model with a square causal mask takes several tokens only without a past, and so in one run."""
+        length, size = max(map(len, prompts)) - 1, max(self._chunk_size // len(prompts), 1)
+        # A merged decoder's branch with a past was traced for single tokens, and may not even complain.
+        if length > size and HAS_PAST not in self._decoder.inputs:
+            with contextlib.suppress(InputError):  # any other cause will recur
+                return self._run_chunks(prompts, capacity, size)
+        return self._run_chunks(prompts, capacity, max(length, size))
+
+    def _run_chunks(self, prompts: Sequence[Array], capacity: int, size: int) -> _Caches:
         decoder, batch, length = self._decoder, len(prompts), max(map(len, prompts)) - 1
         caches = self._queue.call(self._allocate, batch, capacity, {})
-        ends = self._chunk_ends(batch, length)
+        ends = self._chunk_ends(size, length)
         tokens = np.stack([prompt.take(np.arange(ends[-1]), mode="clip") for prompt in prompts])
         names = [cache.present for cache in decoder.caches.values()]
         for start, end in itertools.pairwise(ends):
@@ -72,13 +83,11 @@ class Prefill:
                 caches[name] = truncated(caches[name], cache.axis, length)
         return caches
 
-    def _chunk_ends(self, batch: int, length: int) -> list[int]:
+    def _chunk_ends(self, size: int, length: int) -> list[int]:
         """From 0. The last may lie beyond `length`, so that prompts of similar lengths share a program."""
-        decoder, size = self._decoder, max(self._chunk_size // batch, 1)
+        decoder = self._decoder
         if (decoder.inputs[TOKENS].shape or ())[1:] == (1,):
             return list(range(length + 1))
-        if HAS_PAST in decoder.inputs:  # its branch with a past was traced for single tokens
-            size = max(length, 1)
         first, limit = size, decoder.context or 2 * length + _LEAST_GRANULE
         if decoder.switch is not None and length >= decoder.switch:
             first = max(size, decoder.switch + 1)  # all keys must be turned by the tables for long texts

@@ -117,6 +117,20 @@ def test_a_cache_is_filled_again_where_the_model_changes_its_tables(any_provider
     )
 
 
+def test_a_model_with_a_square_mask_takes_its_prompts_in_one_run(any_provider):
+    """As the builder's files without GroupQueryAttention do, it expands [new, new] to [new, total]."""
+    model = summing()
+    (new,) = (node for node in model.graph.node if node.name == "new")
+    new.input[0] = "masked"
+    more = """g () => () { count = Shape <start = 1> (input_ids)  total = Shape <start = 1> (attention_mask)
+        square = Concat <axis = 0> (count, count)  wide = Concat <axis = 0> (count, total)
+        zeros = ConstantOfShape(square)  bias = Expand(zeros, wide)  nothing = ReduceSum <keepdims = 0> (bias)
+        masked = Add(number, nothing) }"""
+    model.graph.node.extend(onnx.parser.parse_graph(more).node)
+    tokens = generation.ours(opened(any_provider, model), PROMPTS, 4, chunk_size=8)
+    assert tokens == [sums(prompt, 4) for prompt in PROMPTS]
+
+
 def test_a_model_that_cannot_be_told_of_padding_takes_each_length_apart(provider):
     nodes = """number = Cast <to = 1> (input_ids)  present = Concat <axis = 1> (past, number)
         length = Shape <start = 1> (present)  zero = Mul(input_ids, none)  word = Add(zero, length)
