@@ -90,7 +90,7 @@ def test_the_parts_of_a_concat_are_written_side_by_side(check, axis):
     model = build(
         f"a = Add(p, q)  b = Round(r)  y = Concat <axis = {axis}> (a, b)  z = ReduceMin(y)", feeds, "y z"
     )
-    with mock.patch("ep_cuda.executor.compile.assemble.mergeable_runs", lambda recording: ()):
+    with mock.patch("ep_cuda.executor.compile.assemble.mergeable_runs", lambda *_: ()):
         assert waits(planned(model, feeds)) == {"a": set(), "b": set(), "z": {"a", "b"}}
         y = np.concatenate([feeds["p"] + feeds["q"], feeds["r"].round()], axis)
         check(model, feeds, [y, y.min(keepdims=True)])

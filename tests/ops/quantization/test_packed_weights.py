@@ -188,6 +188,15 @@ def test_qdq_at_each_granularity(check, attributes, scales, is_packed):
     check(model, feeds, ReferenceEvaluator(model).run(None, feeds), rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize("length", [1, 48])
+def test_a_bias_whose_length_is_not_known_at_load(check, length):
+    constants = {"q": levels((64, 48), "int4", 0), "s": random((48,)) / 64}
+    feeds = {"x": random((2, 64)), "b": random((length,))}
+    model = build("w = DequantizeLinear(q, s)  y = Gemm(x, w, b)", feeds, constants=constants)
+    model.graph.input[1].type.tensor_type.shape.dim[0].dim_param = "length"
+    check(model, feeds, ReferenceEvaluator(model).run(None, feeds), rtol=1e-5, atol=1e-5)
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("form", "options"),

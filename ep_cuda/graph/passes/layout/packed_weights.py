@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from ep_cuda.core.dtypes import FLOAT32, UINT8, Array
 from ep_cuda.core.errors import ModelError
+from ep_cuda.core.sizes import provable
 from ep_cuda.graph.ir.editor import Editor
 from ep_cuda.graph.ir.facts import Origin, Task
 from ep_cuda.registry.base.declaration import MICROSOFT
@@ -104,8 +105,10 @@ def _multiply_packed(editor: Editor, task: Task, made: dict[Hashable, _Weights])
     (rows, matrix, bias), attributes = (*task.node.inputs, None)[:3], task.node.attributes
     if attributes.get("transA") or attributes.get("alpha", 1) != 1 or not task.shapes:
         return
-    if bias and (attributes["beta"] != 1 or editor.shape(bias) != task.shapes[0][-1:]):
-        return
+    if bias:
+        shape = editor.shape(bias) or ()
+        if attributes["beta"] != 1 or len(shape) != 1 or not provable(shape[0] == task.shapes[0][-1]):
+            return
     if weights := _dequantised(editor, matrix, int(bool(attributes.get("transB"))), made):
         _replace(editor, task, rows, weights, bias)
 
