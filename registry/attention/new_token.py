@@ -98,7 +98,7 @@ def _spelled(flag: bool) -> str:
 def _norm(norm: HeadNorm | None) -> tuple[str, Argument]:
     if norm is None:
         return _ABSENT
-    members = *map(read, norm.weights), *map(np.float32, norm.epsilons)
+    members: tuple[Argument, ...] = *map(read, norm.weights), *map(np.float32, norm.epsilons)
     return f"HeadNorm<{cuda_type(norm.weights[0].dtype)}>", members
 
 
