@@ -85,7 +85,8 @@ class RunQueue:
 
     def call(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
         """`work(context, *arguments)` under the session lock, without waiting for the runs."""
-        return self._lock.take(_call, work, arguments, backlog=self._backlog)
+        result: _Result = self._lock.take(_call, work, arguments, backlog=self._backlog)
+        return result
 
     def close(self) -> None:
         """Safe in a finaliser. If the session is busy, its next call lets go of what the runs use."""

@@ -74,9 +74,9 @@ class Chat:
         prompt, (config, decoder) = self.prompt(messages), described(session, None)
         ends = {token for token in self._stop_tokens(config.stop_tokens) if 0 <= token < decoder.vocabulary}
         with generate(session, prompt, stop_tokens=ends, **options) as steps:
-            yield from self._decoded(prompt, (token for (token,) in steps if token not in ends))
+            yield from self._decoded(prompt, (t for (t,) in steps if t is not None and t not in ends))
 
-    def _decoded(self, earlier: list[Any], tokens: Iterable[int | None]) -> Generator[str, None, None]:
+    def _decoded(self, earlier: list[int], tokens: Iterable[int]) -> Generator[str, None, None]:
         """A token's text depends on those before it, and a character may take several.
 
         The tokenizer's own DecodeStream raises if a broken character follows a token that is a byte.
@@ -95,7 +95,8 @@ class Chat:
         """Files often omit the one with which the template ends an answer. Without any, all special ones."""
         added = self._tokenizer.get_added_tokens_decoder()
         special = {number for number, token in added.items() if token.special}
-        found = {*configured, self._tokenizer.token_to_id(self._named_tokens.get("eos_token", ""))} - {None}
+        named = self._tokenizer.token_to_id(self._named_tokens.get("eos_token", ""))
+        found = set(configured) if named is None else {*configured, named}
         if self._template is not None:
             turns = [{"role": "user", "content": "question"}, {"role": "assistant", "content": "answer"}]
             with contextlib.suppress(InputError):

@@ -203,7 +203,7 @@ class _Specialiser:
         if self._visits and max(self._visits, len(self._recording.launches)) >= _LONGEST_UNROLLING:
             return self._finish((), (), ())
         self._visits += 1
-        results = [value and self._value(value) for value in body.results]
+        results = [None if value is None else self._value(value) for value in body.results]
         for value in body.computed:
             self._values.pop(value, None)
         self._callers.pop()
