@@ -22,7 +22,7 @@ Order = Sequence[Sequence[int]]  # a graph's edges: for each node, the earlier o
 
 # cudaMalloc's guarantee, kept by every device and by every buffer in the arena.
 ALIGNMENT = 256
-# A block may use more dynamic shared memory only after Function.allow_shared.
+# A block may use more shared memory, static and dynamic together, only after Function.allow_shared.
 DEFAULT_SHARED_LIMIT = 48 * 1024
 
 
@@ -62,7 +62,7 @@ class Function:
     needs_regions = False  # whether its launches must say which memory they may reach
 
     def allow_shared(self, nbytes: int) -> None:
-        """Opt in to launches with up to `nbytes` of dynamic shared memory."""
+        """Opt in to launches with up to `nbytes` of dynamic shared memory. It never lowers the limit."""
 
     def encode(self, layout: TmaLayout, address: int) -> bytes:
         """A TMA descriptor, as an argument of this function."""

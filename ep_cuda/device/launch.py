@@ -21,7 +21,7 @@ from ep_cuda.device.argument_layout import (
     Token,
     layout_of,
 )
-from ep_cuda.device.interface import DEFAULT_SHARED_LIMIT, Access, BoundLaunch, Dim3, Function, Region, Stream
+from ep_cuda.device.interface import Access, BoundLaunch, Dim3, Function, Region, Stream
 from ep_cuda.device.kernel import Kernel, Parameter
 from ep_cuda.device.library import LibraryCall
 from ep_cuda.device.tensor_map import TENSOR_MAP_BYTES, TmaLayout
@@ -327,7 +327,7 @@ def bind(
     if function.needs_regions:
         regions += () if word_address else regions_of(launch, function, address_of)
         unwritten = tuple((address_of(buffer), buffer.nbytes) for buffer in undefined)
-    if launch.shared_bytes > DEFAULT_SHARED_LIMIT:
+    if launch.shared_bytes:  # however few, since the kernel's static ones count towards the default limit
         function.allow_shared(launch.shared_bytes)
     return BoundLaunch(
         function, launch.grid, launch.block, launch.shared_bytes, bytes(packed), tuple(regions), unwritten

@@ -72,6 +72,19 @@ def test_a_norm_is_the_prologue_of_a_gemv(check, norm, rows, k, columns, dtype):
     assert verify(check, f"{NORMS[norm]} y = MatMul(n, w)", *layer(rows, k, columns), dtype) == ["matvec"]
 
 
+def test_rows_that_need_more_shared_memory_only_beside_the_kernels_own(provider):
+    """Six take all of the 48 KiB that a block gets unasked. Fewer rows then use the same kernel."""
+    feeds, constants = (as_type("float16", arrays) for arrays in layer(6, 4096, 64))
+    nodes = f"{NORMS['RMSNorm']} y = MatMul(n, w)"
+    model, feeds, (answer,) = model_and_answers(nodes, feeds, constants, "float16")
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "rows"
+    session = ep_cuda.InferenceSession(model, provider)
+    for rows in (6, 2, 6):
+        (found,) = session.run(None, {"x": feeds["x"][:rows]})
+        np.testing.assert_allclose(found, answer[:rows], TOLERANCES["float16"], TOLERANCES["float16"])
+    assert templates(launches(model, feeds)) == ["matvec"]
+
+
 def test_the_prologue_stores_what_others_need(check):
     """As in Gemma, where the residual lies between two norms."""
     feeds, constants = layer(3, 72, 2200)

@@ -41,7 +41,7 @@ class EmulatedFunction(Function):
                 f"{nbytes} dynamic and {self._static_shared} static bytes of shared memory exceed "
                 f"the {limit} of sm_{self._architecture}"
             )
-        self._allowed_shared = nbytes
+        self._allowed_shared = max(self._allowed_shared, nbytes)
 
     def encode(self, layout: TmaLayout, address: int) -> bytes:
         return encode_tensor_map(layout, address)
