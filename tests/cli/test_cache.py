@@ -215,3 +215,18 @@ def test_a_decoder_compiles_nothing_while_its_kv_cache_grows(folder, compiled, m
         (past,) = session.run(None, test_kv_caches.feeds_for(past, rows(1, token)), donate=["past"])
     np.testing.assert_array_equal(past.numpy(), -np.concatenate([rows(1, n) for n in range(260)], 2))
     assert not compiled
+
+
+def test_nor_does_a_loop_that_donates_nothing(folder, compiled, monkeypatch):
+    model = folder.parent / "decoder.onnx"
+    onnx.save(test_kv_caches.model_of(test_kv_caches.APPEND), model)
+    document("cache", "fill", model, *H100, "--device-arrays", "--range", "n=0..8", "-s", "s=1,t=1")
+    compiled.clear()
+    MockCuda().install(monkeypatch)
+    session, rows = ep_cuda.InferenceSession(model), test_kv_caches.rows
+    for place, on_device in (np.asarray, False), (session.to_device, True):
+        past, others = place(rows(0)), {"new": place(rows(1)), "mask": place(np.ones((2, 1), np.int64))}
+        for _ in range(8):
+            (past,) = session.run(None, {"past": past} | others, on_device=on_device)
+        assert past.shape[2] == 8
+    assert not compiled

@@ -20,6 +20,7 @@ from ep_cuda.core.dtypes import STORABLE
 from ep_cuda.device.interface import Device
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.executor.program.parameter_block import ParameterBlock
+from ep_cuda.executor.program.segments import Segment
 from ep_cuda.executor.tuning.trials import kernels_for_trials
 from ep_cuda.registry.base.target import Target
 from ep_cuda.session import InferenceSession
@@ -60,14 +61,25 @@ class Workload:
         kernels: dict[Kernel, None] = {}
         depends_on_data = False
         with session:
-            for sizes in counting(self.sizes, "Planning runs"):
-                for feeds, keywords in self._calls(session, sizes):
-                    for segment in session.explain(feeds, **keywords)._segments:
-                        kernels |= dict.fromkeys(ParameterBlock(segment).kernels)
-                        depends_on_data |= bool(segment.pause and any(segment.pause.keyed))
+            for segment in self._segments(session):
+                kernels |= dict.fromkeys(ParameterBlock(segment).kernels)
+                depends_on_data |= bool(segment.pause and any(segment.pause.keyed))
         target = Target(device.multiprocessors, device.architecture, permits_tf32=True)
         device.load([*kernels, *kernels_for_trials(kernels, target)])
         return depends_on_data
+
+    def _segments(self, session: InferenceSession) -> Iterator[Segment]:
+        """Once a session has recognised a decoding loop, the same runs take other programs and kernels."""
+        yield from self._planned(session, "Planning runs")
+        programs = session._executor.programs
+        if programs.subgraph(None, {}).analysis.kv_caches.appends:
+            programs.loops.assume_loop()
+            yield from self._planned(session, "Planning them as a loop")
+
+    def _planned(self, session: InferenceSession, activity: str) -> Iterator[Segment]:
+        for sizes in counting(self.sizes, activity):
+            for feeds, keywords in self._calls(session, sizes):
+                yield from session.explain(feeds, **keywords)._segments
 
     def _calls(self, session: InferenceSession, sizes: Sequence[str]) -> Iterator[tuple[dict[str, Any], ...]]:
         """Feeds and keywords. A kernel that touches an array on the device is another instance."""

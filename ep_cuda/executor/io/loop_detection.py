@@ -17,6 +17,11 @@ class LoopDetector:
         self.ends: collections.deque[int] = collections.deque(maxlen=_REMEMBERED_RUNS)
         self._has_seen_one = False
 
+    def assume_loop(self) -> None:
+        """For planning: as if a loop had run."""
+        self._has_seen_one = True
+        self.ends.append(0)
+
     def is_in_loop(self, kv_caches: KVCaches, values: Sequence[Any], remembers: bool) -> bool:
         # Another file may compute an encoder-decoder's first token, so that this one sees no start.
         if self._has_seen_one or kv_caches.encoder_length:
