@@ -23,7 +23,7 @@ from ep_cuda.executor.io.device_feeds import arrays_in, invalidate
 from ep_cuda.executor.io.feeds import check_names
 from ep_cuda.executor.io.input_binding import DonationMode, bind_device_feeds, bind_kv_caches, convert_feeds
 from ep_cuda.executor.io.request import Request
-from ep_cuda.executor.program.run import Run, Watcher
+from ep_cuda.executor.program.run import Watcher
 from ep_cuda.executor.program.segments import Segment, SegmentCache
 from ep_cuda.executor.report.report import Report
 from ep_cuda.executor.runtime import results
@@ -191,10 +191,10 @@ def start_run(
     names: Sequence[str],
     feeds: Mapping[str, Any],
     donate: Collection[str],
-) -> tuple[list[Any], Run]:
+) -> tuple[list[Any], Request]:
     """For a RunQueue. The outputs stay on the device, and the donated arrays valid: the run needs them."""
     request = _request(programs, context, _Call(feeds, names, donate, True))
-    return _walk(programs, context, request), request.run
+    return _walk(programs, context, request), request
 
 
 def _path(programs: ProgramCache, context: Context | None, call: _Call) -> list[Segment]:

@@ -9,6 +9,7 @@ from ep_cuda.device.interface import BoundLaunch
 from ep_cuda.device.launch import launch_all
 from ep_cuda.executor.compile.program_cache import ProgramCache
 from ep_cuda.executor.executor import Executor, start_run
+from ep_cuda.executor.io.request import Request
 from ep_cuda.executor.program.run import Run
 from ep_cuda.executor.program.segments import Segment
 from ep_cuda.executor.runtime.backlog import Backlog
@@ -38,9 +39,12 @@ class RunQueue:
 
     def run(self, names: Sequence[str], feeds: Mapping[str, Any], carried: Sequence[str]) -> list[Any]:
         """The outputs stay on the device. The last ones succeed the `carried` inputs, which are donated."""
-        outputs, run, segment = self._lock.take(self._start, names, feeds, carried, backlog=self._backlog)
+        outputs, request, segment = self._lock.take(self._start, names, feeds, carried, backlog=self._backlog)
+        run = request.run
         # Two runs in a row show that the feeds change as the program expects them to.
         is_steady = segment is self._segment and run.position == self._run.position + 1
+        # What the host had to fetch for the key, such as the token, may have been the same only by chance.
+        is_steady &= not any(type(feeds.get(name)) is DeviceArray for name in request.keyed_names)
         self._segment, self._run, self._swaps = segment, run, None
         if is_steady and segment and segment.lengths and not segment.uploads:
             self._swaps = _swaps(run, [feeds[name] for name in carried], outputs)
@@ -48,7 +52,7 @@ class RunQueue:
 
     def _start(
         self, programs: ProgramCache, context: Context | None, *call: Any
-    ) -> tuple[list[Any], Run, Segment | None]:
+    ) -> tuple[list[Any], Request, Segment | None]:
         return *start_run(programs, context, *call), self._backlog.segment
 
     def repeat(self) -> bool:

@@ -15,7 +15,7 @@ from ep_cuda.generation import prefill, samplers
 from tests.generation.toys import WORDS, opened, steady, summing, sums
 from tests.harness import session_on
 from tests.loops.exports import stored
-from tests.models import build, f32, i64, one_node, random
+from tests.models import build, declare, f32, i64, one_node, random
 from tests.networks import generation
 
 PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [3], [11, 12], [40, 2]]
@@ -139,6 +139,21 @@ def test_a_model_that_cannot_be_told_of_padding_takes_each_length_apart(provider
     shapes = {"input_ids": ["batch", "tokens"], "past": ["batch", "past"]}
     session = opened(provider, build(nodes, inputs, "logits present", constants, shapes=shapes))
     assert generation.ours(session, PROMPTS, 3) == [[7, 8, 9], [1, 2, 3], [2, 3, 4], [2, 3, 4]]
+
+
+@pytest.mark.parametrize("shape", [[1, 1], ["batch", "tokens"]], ids=["in the key", "at a pause"])
+def test_a_step_is_not_repeated_if_its_program_follows_from_the_token(provider, shape):
+    """The token is a size here. It stays the same for some steps, which then share a program."""
+    nodes = """number = Cast <to = 1> (input_ids)  present = Concat <axis = 1> (past, number)
+        flat = Reshape(input_ids, line)  ones = Expand(one, flat)  token = ReduceSum(ones)
+        length = Shape <start = 1> (present)  rise = Gather(rises, length)  zero = Mul(input_ids, none)
+        same = Add(zero, token)  word = Add(same, rise)  logits = Gather(table, word)"""
+    constants = {"line": [-1], "one": 1, "none": 0, "table": np.eye(WORDS, dtype="f")}
+    constants["rises"] = (np.arange(300) % 8 == 0).astype(np.int64)
+    shapes = {"input_ids": shape, "past": [shape[0], "past"]}
+    model = build(nodes, {"input_ids": i64(0), "past": f32(0)}, "logits present", constants, shapes=shapes)
+    model.graph.output[0].CopyFrom(declare("logits", f32(0), [*shape, WORDS]))
+    assert generation.ours(opened(provider, model), [[3]], 20) == [[3 + n // 8 for n in range(1, 21)]]
 
 
 def test_a_row_ends_with_its_stop_token(any_provider):

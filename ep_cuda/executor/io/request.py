@@ -52,6 +52,12 @@ class Request:
                 described[port] = kind, runtime.describe(port, values[port]), *elements * (None not in axes)
         self.key: Hashable = subgraph, donated, on_device, growth and growth.copied, *described
 
+    @property
+    def keyed_names(self) -> list[str]:
+        """The inputs whose elements are in the key."""
+        analysis = self._subgraph.analysis
+        return [port.name for port in itertools.compress(analysis.ports, analysis.keyed_inputs)]
+
     def add_likely_cause(self, error: BaseException) -> None:
         """Sizes of one name may differ, but if a node then complains, they were probably meant to agree."""
         if self._disagreement and isinstance(error, InputError):
