@@ -18,7 +18,8 @@ from bench.harness.rig import Rig, SessionOn
 from bench.harness.rows import UNTUNED, Contender, Record, Role, Row, Timing, not_installed
 from bench.models.llama import LLAMAS, TINY_LLAMAS, Llama, Weights, save, step_feeds
 from bench.models.llama_oracle import Oracle
-from bench.peers.llama_peer import Generate, TorchLlama
+from bench.peers import onnxruntime_peer
+from bench.peers.llama_peer import Generate, OnnxruntimeLlama, TorchLlama
 from ep_cuda.core.dtypes import Array
 from ep_cuda.executor.program.run import Watcher
 
@@ -130,16 +131,22 @@ def rows(rehearsal: bool) -> Iterator[Row]:
         prepare = functools.partial(Generating, llama, functools.partial(TorchLlama, compiled=compiled))
         return Contender(name, Role.PEER, prepare, not_installed("torch"), is_slow=compiled)
 
+    def onnxruntimes(llama: Llama) -> Iterator[Contender]:
+        for name, captured in onnxruntime_peer.NAMES.items():
+            make = functools.partial(OnnxruntimeLlama, captured=captured)
+            absence = onnxruntime_peer.absence(rehearsal=rehearsal)
+            yield Contender(name, Role.PEER, functools.partial(Generating, llama, make), absence)
+
     for llama in TINY_LLAMAS if rehearsal else LLAMAS:
         ours = Contender(UNTUNED, Role.OURS, functools.partial(Generating, llama, Ours))
-        eager = peer(llama, "torch-graph", compiled=False)
+        uncompiled = peer(llama, "torch-graph", compiled=False), *onnxruntimes(llama)
         limit = Contender("memory-limit", Role.CONTEXT, functools.partial(_MemoryLimit, llama))
         for setting in settings:
             is_prompt = setting.generated == 1
             # Each row's compiler gets a process of its own.
             contenders = [
                 ours,
-                eager,
+                *uncompiled,
                 peer(llama, "torch-compile", compiled=True),
                 *[limit] * (not is_prompt),
             ]

@@ -154,7 +154,7 @@ class _Built(DecoderGraph):
         last = self.op("Sub", counts, self.whole([1]))
         return self.op("Cast", last, to=TensorProto.INT32), self.op("Cast", total, to=TensorProto.INT32)
 
-    def model(self) -> onnx.ModelProto:
+    def model(self, *, chooses: bool) -> onnx.ModelProto:
         config, llama, declare = self.config, self._weights.llama, helper.make_tensor_value_info
         shared, norms = (*self.lengths(), *map(self.constant, llama.waves())), iter(llama.norms())
         heads: dict[str, Any] = {"num_heads": config.heads, "kv_num_heads": config.cache_heads}
@@ -170,7 +170,13 @@ class _Built(DecoderGraph):
             merged = self.linear(mixed, f"layers.{layer}.self_attn.o_proj")
             x, normal = self.add_and_norm(x, merged, next(norms))
             x, normal = self.add_and_norm(x, self.feed_forward(normal, layer), next(norms))
-        self.linear(normal, "lm_head", output="logits")
+        if chooses:
+            last = self.op("Gather", normal, self.whole([-1]), axis=1)
+            self.op("ArgMax", self.linear(last, "lm_head"), output="next", axis=2, keepdims=0)
+            result = declare("next", TensorProto.INT64, ["batch", 1])
+        else:
+            self.linear(normal, "lm_head", output="logits")
+            result = declare("logits", self.code, ["batch", "tokens", config.vocabulary])
 
         def caches(prefix: str, length: str) -> list[onnx.ValueInfoProto]:
             shape: list[str | int] = ["batch", config.cache_heads, length, config.width]
@@ -181,18 +187,17 @@ class _Built(DecoderGraph):
             declare("attention_mask", TensorProto.INT64, ["batch", "total"]),
             *caches("past_key_values", "past"),
         ]
-        logits = declare("logits", self.code, ["batch", "tokens", config.vocabulary])
-        outputs = [logits, *caches("present", "total")]
+        outputs = [result, *caches("present", "total")]
         graph = helper.make_graph(self.nodes, config.name, inputs, outputs, self._constants)
         opsets = [helper.make_opsetid("", 21), helper.make_opsetid(_CONTRIB, 1)]
         return helper.make_model(graph, ir_version=10, opset_imports=opsets)
 
 
-def save(weights: Weights, folder: Path) -> str:
-    """Returns the model's path."""
+def save(weights: Weights, folder: Path, *, chooses: bool = False) -> str:
+    """Returns the model's path. One that `chooses` gives the likeliest next token in place of the logits."""
     for name, pool in weights.pools.items():
         pool.tofile(folder / name)
-    (folder / "model.onnx").write_bytes(_Built(weights).model().SerializeToString())
+    (folder / "model.onnx").write_bytes(_Built(weights).model(chooses=chooses).SerializeToString())
     return str(folder / "model.onnx")
 
 

@@ -1,16 +1,16 @@
-"""The decoders of bench/models/llama.py in torch, written for speed in the manner of gpt-fast.
+"""The decoders of bench/models/llama.py in torch and in onnxruntime, each with a KV cache of fixed size."""
 
-The KV cache has a fixed size, and a step is one CUDA graph that feeds its token to the next on the device.
-"""
-
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from bench.harness.rig import Rig
 from bench.models.decoders import EPSILON
-from bench.models.llama import BLOCK, Weights
+from bench.models.llama import BLOCK, Weights, save
+from bench.peers import onnxruntime_peer
 from bench.peers.torch_peer import Torch
 from ep_cuda.core.dtypes import Array
 
@@ -20,9 +20,10 @@ _INNER_K_TILES = 8
 
 
 class TorchLlama:
-    """4-bit weights go through the kernel that torchao calls, which wants bfloat16.
+    """In the manner of gpt-fast: a step is one CUDA graph that feeds its token to the next on the device.
 
-    That kernel is for a few rows, so a prompt dequantises each matrix for cuBLAS instead.
+    4-bit weights go through the kernel that torchao calls, which wants bfloat16. That kernel is for a few
+    rows, so a prompt dequantises each matrix for cuBLAS instead.
     """
 
     def __init__(self, rig: Rig, weights: Weights, *, compiled: bool) -> None:
@@ -152,5 +153,57 @@ class TorchLlama:
             for _ in range(count - 1):
                 later()
             return np.array(tokens[:, prompted : prompted + count].cpu().numpy())
+
+        return generate
+
+
+class OnnxruntimeLlama:
+    """As onnxruntime-genai drives it: past and present share a buffer, and a step's mask keeps its shape."""
+
+    def __init__(self, rig: Rig, weights: Weights, *, captured: bool) -> None:
+        self._config, self._graphs = weights.llama.config, 0
+        with tempfile.TemporaryDirectory() as folder:
+            path = save(weights, Path(folder), chooses=True)
+            self._session, self._device = onnxruntime_peer.load(rig, path, {"enable_cuda_graph": captured})
+
+    def prepare(self, batch: int, prompted: int, generated: int) -> Generate:
+        import onnxruntime
+
+        def placed(array: Array) -> Any:
+            return onnxruntime.OrtValue.ortvalue_from_numpy(array, self._device, 0)
+
+        config, rows = self._config, prompted + generated
+        shape = batch, config.cache_heads, rows, config.width
+        caches = [placed(np.zeros(shape, np.float16)) for _ in config.caches()]
+        chosen = placed(np.zeros((batch, 1), np.int64))
+
+        def runner(count: int, total: int, graph: int) -> Callable[[Array, int], Array]:
+            """A CUDA graph is tied to its buffers, so each has a number. With -1 nothing is captured."""
+            binding, options = self._session.io_binding(), onnxruntime.RunOptions()
+            options.add_run_config_entry("gpu_graph_id", str(graph))
+            tokens, mask = (placed(np.zeros((batch, length), np.int64)) for length in (count, total))
+            binding.bind_ortvalue_input("input_ids", tokens)
+            binding.bind_ortvalue_input("attention_mask", mask)
+            binding.bind_ortvalue_output("next", chosen)
+            for past, present, cache in zip(config.caches(), config.caches("present"), caches, strict=True):
+                binding.bind_ortvalue_input(past, cache)
+                binding.bind_ortvalue_output(present, cache)
+
+            def run(given: Array, length: int) -> Array:
+                tokens.update_inplace(given)
+                mask.update_inplace(np.tile(np.arange(total) < length, (batch, 1)).astype(np.int64))
+                self._session.run_with_iobinding(binding, options)
+                return np.array(chosen.numpy())
+
+            return run
+
+        self._graphs += 1
+        first, later = runner(prompted, prompted, -1), runner(1, rows, self._graphs)
+
+        def generate(prompts: Array, count: int) -> Array:
+            steps = [first(prompts, prompted)]
+            for length in range(prompted + 1, prompted + count):
+                steps.append(later(steps[-1], length))
+            return np.hstack(steps)
 
         return generate

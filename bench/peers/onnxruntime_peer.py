@@ -21,7 +21,7 @@ def absence(*, rehearsal: bool) -> str | None:
     return None if rehearsal or has_cuda else "no onnxruntime with a CUDA provider is installed"
 
 
-def load(rig: Rig, model: bytes, settings: Mapping[str, int]) -> tuple[Any, str]:
+def load(rig: Rig, model: bytes | str, settings: Mapping[str, int]) -> tuple[Any, str]:
     """A session with these options of the CUDA provider, and the device that its values go on."""
     import onnxruntime
 
