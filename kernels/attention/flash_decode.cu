@@ -125,8 +125,7 @@ __global__ void __launch_bounds__(THREADS, RESIDENT)
 
   int group = blockIdx.x;
   const int split = splits.count.split(group);
-  if (Rule::IS_PAGED || scoring.unpadded_lengths) wait_for_predecessors();
-  const RowBlock<T, Rule, ROWS> block(scoring, group);
+  const RowBlock<T, Rule, ROWS> block(scoring, group, true);
   const QueryRow row = block.row(0);
   // If the token has its own length, this is the longest sequence's, and serves to prefetch.
   Share<PASS> share(block.first_visible(row), block.last_visible(row) + 1, split, splits.count);

@@ -194,17 +194,22 @@ struct RowBlock {
   int last_key;  // the last that is not padding
   const i32* page_numbers;
 
-  DEVICE RowBlock(const Scoring<T, Rule>& scoring, int block) : scoring(scoring) {
+  // If it `is_early`, it waits for the launches before only if it must read what they may have written.
+  DEVICE RowBlock(const Scoring<T, Rule>& scoring, int block, bool is_early = false) : scoring(scoring) {
     // Under a causal mask the last rows have the most work, so they start first.
     first_row = (int(scoring.row_tiles.size()) - 1 - scoring.row_tiles.split(block)) * ROWS;
     key_head = scoring.key_heads.split(block);
     batch = block;
     rows = min(int(scoring.queries() * scoring.group.size()) - first_row, ROWS);
-    if constexpr (Rule::IS_PAGED) page_numbers = scoring.pages.table(*scoring.pages.sequences(batch));
-    i64 length = scoring.unpadded_lengths ? *scoring.unpadded_lengths(batch) : scoring.keys();
-    if (u64(length) > u64(scoring.keys())) {
-      scoring.bad_length.raise();
-      length = 0;
+    if constexpr (Rule::IS_PAGED) {
+      if (is_early) wait_for_predecessors();
+      page_numbers = scoring.pages.table(*scoring.pages.sequences(batch));
+    }
+    i64 length = scoring.keys();
+    if (scoring.unpadded_lengths) {
+      if (is_early && !Rule::IS_PAGED) wait_for_predecessors();
+      length = *scoring.unpadded_lengths(batch);
+      if (u64(length) > u64(scoring.keys())) scoring.bad_length.raise(), length = 0;
     }
     offset = max(scoring.unpadded_lengths ? length - scoring.queries() : 0, scoring.past_length());
     last_key = min(length, scoring.mask_length()) - 1;

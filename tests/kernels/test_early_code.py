@@ -34,8 +34,10 @@ def test_ptxas_moves_no_access_above_the_wait(sample, dtype):
             first, *others = compiled.ptx.split("griddepcontrol.wait")[:-1]
             loads_weights = "ld.global" in first or re.search(r"cp\.async\.c", "".join([first, *others]))
             early = before_the_wait(disassemble(kernel))
-            found = early.matching(f"{WRITE}|{READ_ONLY_LOAD if loads_weights else LOAD}")
+            found = early.matching(f"{WRITE}|{READ_ONLY_LOAD}")
             assert not [early[n].opcode for n in found], kernel.expression
+            if not loads_weights:
+                assert len(early.matching(LOAD)) <= "".join(others).count("ld.global"), kernel.expression
 
 
 @pytest.mark.disassembly
