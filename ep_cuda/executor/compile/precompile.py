@@ -27,8 +27,8 @@ from ep_cuda.graph.ir.facts import blaming
 # (batch, length), the most telling first. Their products step through GEMM's tiles; odd ones are unaligned.
 _SIZES = (
     *((1, 128), (1, 1), (8, 128), (1, 7), (32, 128), (3, 33), (1, 16), (8, 384), (64, 257), (1, 224)),
-    *((2, 16), (1, 64), (1, 3), (1, 384), (5, 100), (1, 512), (12, 64), (3, 512), (16, 128), (64, 512)),
-    *((12, 512), (2, 1), (32, 257), (1, 1100)),
+    *((2, 16), (1, 64), (2, 3), (1, 384), (5, 100), (1, 512), (12, 64), (3, 512), (16, 128), (64, 512)),
+    *((12, 512), (3, 5), (1, 3), (2, 1), (32, 257), (1, 1100)),
 )
 _LONGEST = 1100  # of the lengths among which one that the model accepts is sought
 _SCALES = 1, 1, 2, 0.3  # for the floats that rules read, such as Resize's
