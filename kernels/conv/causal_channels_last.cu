@@ -6,7 +6,7 @@
 // `out` and `in` are indexed as [batch, token], the states as [batch, time, channel], and the weights by tap.
 // Packed tokens are counted from the first sequence's, with a batch stride of 0.
 template <class T, int THREADS, class Index>
-__global__ void __launch_bounds__(THREADS, 3)
+__global__ void __launch_bounds__(THREADS, 2)
     causal_conv_channels_last(StridedRows<T, 2> out, StridedRows<T, 3> present, StridedRows<T, 2> in, StridedRows<T, 3> past,
                               StridedRows<T, 1> weights, StridedRows<T, 1> bias, const __grid_constant__ PackedTokens packed,
                               Size out_rows, Size rows, Divisor row_vectors, Divisor length, Divisor state_rows, Size channels,

@@ -44,7 +44,7 @@ DEVICE void project(const Projection<T>& projection, const Product& product, con
   const i32 first_k = split * projection.k_per_split(), k = min(projection.k() - first_k, projection.k_per_split());
   const i32 column = threadIdx.x % ACROSS * 4;
   wait_for_predecessors();
-  const auto tile = routes.template tile<Product::ROWS>(number);
+  auto tile = routes.template tile<Product::ROWS>(number);
   if (tile.expert != NONE) {
     float scale = 1;
     Vector<T, 4> bias = {};
@@ -63,7 +63,11 @@ DEVICE void project(const Projection<T>& projection, const Product& product, con
       if (source != NONE) projection.routes_per_row.split(source);
       return source;
     });
-    if (!FETCHES_EARLY) fetch();
+    if constexpr (!FETCHES_EARLY) {
+      asm volatile("" : "+r"(number));  // so that the tile is found again, and not held in registers
+      tile = routes.template tile<Product::ROWS>(number);
+      fetch();
+    }
 
 #pragma unroll 1
     for (int row = threadIdx.x / ACROSS; row < Product::ROWS; row += Product::THREADS / ACROSS) {
