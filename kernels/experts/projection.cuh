@@ -63,11 +63,11 @@ DEVICE void project(const Projection<T>& projection, const Product& product, con
       if (source != NONE) projection.routes_per_row.split(source);
       return source;
     });
-    if constexpr (!FETCHES_EARLY) {
+    if constexpr (Product::ROWS >= 128) {
       asm volatile("" : "+r"(number));  // so that the tile is found again, and not held in registers
       tile = routes.template tile<Product::ROWS>(number);
-      fetch();
     }
+    if (!FETCHES_EARLY) fetch();
 
 #pragma unroll 1
     for (int row = threadIdx.x / ACROSS; row < Product::ROWS; row += Product::THREADS / ACROSS) {
