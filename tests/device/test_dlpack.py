@@ -183,7 +183,9 @@ def test_each_dtype_is_lent_under_its_own_code_or_refused(cupy, options):
                 continue
             tensor, _ = dlpack.contents(capsule := array.__dlpack__(**options))
             assert (tensor.code, tensor.bits, tensor.lanes) == (CODES[dtype.name], 8 * dtype.itemsize, 1)
-            assert (tensor.shape[:2], tensor.strides[:2]) == ([2, 3], [3, 1])
+            assert tensor.shape[:2] == [2, 3]
+            # Older NumPy passes null strides, which mean dense.
+            assert not tensor.strides or tensor.strides[:2] == [3, 1]
             del capsule
 
 

@@ -1,5 +1,6 @@
 """A KV cache that is not donated shares programs too, and no array that the caller holds ever changes."""
 
+import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -84,7 +85,8 @@ def test_an_export_is_dense_and_its_own(written):
     exported, expected = np.from_dlpack(caches[written]), [contents(1, 2), contents(1, 2, 3)]
     assert exported.flags.c_contiguous
     later = extended(session, caches[written], 4)
-    exported[...] = 7
+    # Older NumPy marks whatever it imports as read-only.
+    ctypes.memmove(exported.ctypes.data, np.full_like(exported, 7).tobytes(), exported.nbytes)
     assert_same(later.numpy(), np.concatenate([expected[written], -rows(1, 4)], 2))
     expected[written][...] = 7
     assert_same([cache.numpy() for cache in caches], expected)
