@@ -3,6 +3,7 @@
 //
 // A result may lie over an operand: each is read only by the thread that stores the same position.
 #pragma once
+#include "base/pinned.cuh"
 #include "base/views.cuh"
 
 // A tensor seen as rows and columns. The rows span up to two axes, and any stride may be zero.
@@ -79,7 +80,7 @@ struct EpilogueOperand {
 
   template <class Index>
   static DEVICE void prefetch(const Plane* planes, Index row, Index column) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(at(planes, row, column)));
+    prefetch_to_l2(at(planes, row, column));
   }
 
   template <int N>

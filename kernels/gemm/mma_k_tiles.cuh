@@ -4,6 +4,7 @@
 // memory: each of its rows runs along K if it is K_MAJOR, and else along MN.
 #pragma once
 #include "arch/mma.cuh"
+#include "base/pinned.cuh"
 #include "base/views.cuh"
 
 constexpr int K_TILE_BYTES = 128;
@@ -98,7 +99,7 @@ struct MatrixLoader {
       if (i32(mn) >= mn_count || i32(k_tile + Layout::CHUNKS - 1) * Layout::TILE_K >= k) return;
       const u8* first = reinterpret_cast<const u8*>(mad_wide(corner, mn, pitch)) + k_tile * K_TILE_BYTES;
 #pragma unroll
-      for (int n = 0; n < Layout::CHUNKS; ++n) asm volatile("prefetch.global.L2 [%0];" ::"l"(first + n * K_TILE_BYTES));
+      for (int n = 0; n < Layout::CHUNKS; ++n) prefetch_to_l2(first + n * K_TILE_BYTES);
     }
   }
 

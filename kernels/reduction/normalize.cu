@@ -1,5 +1,6 @@
 // Normalisations. Each element is written by the thread that read it, so the output may be the input's buffer.
 // The launch bounds name a number of blocks because ptxas otherwise spills to fit in one more.
+#include "base/pinned.cuh"
 #include "reduction/register_row.cuh"
 #include "reduction/reducers.cuh"
 
@@ -17,8 +18,8 @@ struct Affine {
   DEVICE void prefetch(i64 row_offset, int lane) const {
     const int column = lane * (128 / sizeof(T));
     if (column >= per_row()) return;
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(scale() + row_offset + column));
-    if (has_bias()) asm volatile("prefetch.global.L2 [%0];" ::"l"(bias() + row_offset + column));
+    prefetch_to_l2(scale() + row_offset + column);
+    if (has_bias()) prefetch_to_l2(bias() + row_offset + column);
   }
 
   template <class F, int N>
