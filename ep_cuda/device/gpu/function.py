@@ -29,9 +29,10 @@ class GpuFunction(Function):
             self.handle: int = calls.cuda.driver.moduleGetFunction(module, compiled.symbol)
 
     def allow_shared(self, nbytes: int) -> None:
-        with self._lock, self._calls.to(f"give {self.name} {nbytes} bytes of shared memory"):
+        with self._lock:
             if nbytes > self._allowed_shared:
-                self._calls.cuda.driver.funcSetAttribute(self.handle, _MAX_DYNAMIC_SHARED_SIZE, nbytes)
+                with self._calls.to(f"give {self.name} {nbytes} bytes of shared memory"):
+                    self._calls.cuda.driver.funcSetAttribute(self.handle, _MAX_DYNAMIC_SHARED_SIZE, nbytes)
                 self._allowed_shared = nbytes
 
     def encode(self, layout: TmaLayout, address: int) -> bytes:
