@@ -127,6 +127,10 @@ class DeviceArray:
         )
         return dlpack.lend(dtype, lambda passed: storage.device.export(lent._replace(dtype=passed), options))
 
+    def _twin(self) -> "DeviceArray":
+        """Over the same memory. It stays there when this array is moved or donated."""
+        return DeviceArray(self._live_storage(), self._layout, self._shape)
+
     def _lend_to(self, stream: int | None) -> ArrayStorage:
         with _sharing:
             self._unshare()

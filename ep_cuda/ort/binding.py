@@ -159,7 +159,7 @@ class IOBinding:
             past, output = self._inputs.get(name), self._outputs.get(present)
             is_shared = output and output.is_preallocated and _coincide(past, output.value._content)
             if is_shared and past and not memory.is_read_only(past):
-                shared[name] = DeviceArray(past._storage, past._layout, past._shape)
+                shared[name] = past._twin()
         return shared
 
     def _bind_input(self, name: str, content: Any) -> None:

@@ -38,9 +38,8 @@ class Cache(NamedTuple):
     k: Tensor
     v: Tensor
     past_rows: int
-    keeps_rows: Sequence[
-        bool
-    ]  # for each: whether the past's rows after a sequence's end stay, or become zeros
+    # For each: whether the past's rows after a sequence's end stay, or become zeros.
+    keeps_rows: Sequence[bool]
     is_shared: bool = False  # the past holds the new tokens already
 
 

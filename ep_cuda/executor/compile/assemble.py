@@ -115,10 +115,8 @@ class Assembler:
     def _merge_maps(self, is_token: bool) -> None:
         jobs, runs = self.recording.elementwise, mergeable_runs(self.recording, is_token)
         if is_token:
-            merged, candidates = (
-                {jobs[t].out.buffer for run in runs for t in run},
-                self.recording.inplace_candidates,
-            )
+            merged = {jobs[time].out.buffer for run in runs for time in run}
+            candidates = self.recording.inplace_candidates
             self._keep_candidates([None if x.output.buffer in merged else x for x in candidates])
         self._replace([(run[0], run, merged_launch([jobs[time] for time in run])) for run in runs])
 

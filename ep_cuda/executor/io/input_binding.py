@@ -49,7 +49,7 @@ def convert_feeds(
             and (storage := ready_storage(fed, port.type, context.device))
         ):
             if storage.shared_rows is not None:  # another thread's export would move the caller's array
-                fed = DeviceArray(fed._storage, fed._layout, fed._shape)  # type: ignore[arg-type]
+                fed = fed._twin()
             elif storage.consumers:
                 consumers |= storage.consumers
             adopted.append(fed)
