@@ -102,6 +102,7 @@ def _run_on_device(groups: Sequence[str], options: argparse.Namespace) -> tuple[
     turn_seconds = math.inf if options.rehearse else _TURN_SECONDS
     limits = Limits(options.jobs or processes, options.contender_seconds, turn_seconds, deadline)
     entries = schedule.entries_for(rows, results, missing=options.missing, kernels=options.kernels)
+    entries = [entry for entry in entries if options.contenders.search(entry.contender.name)]
     with contextlib.suppress(KeyboardInterrupt):
         schedule.measure(entries, results, limits, rehearsal=options.rehearse, kernels=options.kernels)
 
@@ -140,6 +141,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--rehearse", action="store_true", help="tiny sizes on the emulator; saves nothing")
     add("--headline", action="store_true", help="only the headline rows")
     add("--rows", type=_pattern, default="", metavar="REGEX", help="only these, as 'BERT-base, batch 1 fp16'")
+    add("--contenders", type=_pattern, default="", metavar="REGEX", help="only these, as 'untuned|cuBLAS'")
     add("--missing", action="store_true", help="only the times that the file lacks")
     add("--kernels", action="store_true", help="print each launch's time; runs no peers and saves nothing")
     add("--seconds", type=_positive, default=math.inf, metavar="N", help="stop after so long, and sum up")
