@@ -1,6 +1,6 @@
 """onnxruntime's Tokenizer, which scikit-learn's vectorisers of text are converted to. It runs on the CPU."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,11 @@ def compiled(pattern: str) -> Any:
         raise RuleError(printable(f"{pattern!r} is no regular expression of RE2: {reason}")) from None
 
 
+def tokenizer_has_patterns(attributes: Mapping[str, Any]) -> bool:
+    """Otherwise each character is a token."""
+    return (list(attributes["separators"]), attributes.get("tokenexp", ".")) != (_CHARACTERS, ".")
+
+
 def _between(separator: Any, text: str) -> Iterator[str]:
     start = 0
     for match in separator.finditer(text):
@@ -45,7 +50,7 @@ def _tokenize(call: Call) -> list[Array]:
     if not x.size:
         return [np.empty((*x.shape[:-1], 0), STRING)]
     texts = x.ravel().tolist()
-    if (separators, expression) == (_CHARACTERS, "."):
+    if not tokenizer_has_patterns(attributes):
         call.require(shortest == 1, f"single characters cannot meet a mincharnum of {shortest}")
         rows = list(map(list, texts))
     elif separators != _CHARACTERS:

@@ -1,13 +1,15 @@
 """The ops of text pipelines."""
 
 import locale
+import sys
 
 import numpy as np
 import pytest
 
+import ep_cuda
 from ep_cuda.registry.base.declaration import MICROSOFT
 from tests.classical.engines import gives, matches_onnxruntime, node, refuses, strings
-from tests.models import f32
+from tests.models import build, f32
 
 TEXTS = strings(["The cat's café, 2 cats;; abab", "", "größer  als\tΩμέψω\n", " ;"])
 TOKENIZER = {"domain": MICROSOFT, "mark": 0, "mincharnum": 1, "pad_value": "#"}
@@ -74,6 +76,32 @@ def test_string_normalizer(action, is_case_sensitive):
 def test_regex_full_match(pattern):
     x = strings(["abc", "café", "Ωμ", "٣", "3", ""])
     matches_onnxruntime(node("RegexFullMatch", {"x": x}, domain="", pattern=pattern), {"x": x})
+
+
+@pytest.mark.parametrize("engine", ["cpu", "emulator"])
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        'y = RegexFullMatch<pattern="a">(x)',
+        'y = RegexFullMatch<pattern="a">(constant)',
+        """y = If(c) <then_branch = a () => (t) { t = RegexFullMatch<pattern="a">(x) },
+                      else_branch = b () => (u) { u = Equal(x, x) }>""",
+        'y = com.microsoft.Tokenizer<mark=0, mincharnum=1, pad_value="", tokenexp="a">(x)',
+        'y = com.microsoft.Tokenizer<mark=0, mincharnum=1, pad_value="", separators=[" "]>(x)',
+    ],
+    ids=["match", "constant", "branch", "tokens", "separators"],
+)
+def test_a_missing_re2_is_named_at_load(monkeypatch, nodes, engine):
+    monkeypatch.setitem(sys.modules, "re2", None)
+    model = build(nodes, {"x": TEXTS, "c": np.array(True)}, "y", {"constant": TEXTS}, shapes={"x": ["n"]})
+    with pytest.raises(ep_cuda.Error, match="Install the package google-re2"):
+        ep_cuda.InferenceSession(model, engine)
+
+
+def test_single_characters_need_no_re2(monkeypatch):
+    monkeypatch.setitem(sys.modules, "re2", None)
+    feeds = {"x": strings(["ab"])}
+    gives(node("Tokenizer", feeds, tokenexp=".", **TOKENIZER), feeds, strings([["a", "b"]]))
 
 
 def vectorizer(x, **options):

@@ -64,12 +64,23 @@ def marks(name):
         yield pytest.mark.full
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=list(marks(name))) for name in every_case()])
+REGEXES = [name for name in every_case() if name.startswith("test_regex_full_match")]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=list(marks(name))) for name in every_case() if name not in REGEXES]
+)
 def test_node(provider, name, monkeypatch):
     monkeypatch.setattr(secrets, "randbits", lambda bits: 0)  # or a random op could pass by chance
     case = every_case()[name]
     fallback = run_case(case, "CUDA" if provider == "cuda" else "CPU")
     assert fallback is None or may_use_the_cpu(case), fallback
+
+
+@pytest.mark.parametrize("name", REGEXES)
+def test_regex_node(name):
+    """Not a GPU test: it launches no kernel, and a machine with a GPU may lack google-re2."""
+    run_case(every_case()[name], "CPU")
 
 
 def cpu_marks(name):

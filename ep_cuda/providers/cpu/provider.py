@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
@@ -15,12 +16,13 @@ from ep_cuda.core.limits import MOST_PER_AXIS
 from ep_cuda.core.sizes import DependsOnData, Expr, Outline, Size
 from ep_cuda.graph.analysis.definitions import declaration_of, declared_nodes, declared_types, defining_model
 from ep_cuda.graph.ir.facts import Fact, Origin, blaming
-from ep_cuda.graph.ir.model import HostFunction, Node, declared_type
+from ep_cuda.graph.ir.model import HostFunction, Node, declared_type, with_bodies
 from ep_cuda.graph.load.protos import scopes, subgraphs
 from ep_cuda.providers.interface import HostProvider
 from ep_cuda.registry.base.call import Call
-from ep_cuda.registry.base.declaration import Declaration
+from ep_cuda.registry.base.declaration import MICROSOFT, Declaration
 from ep_cuda.registry.base.function_builder import FUNCTION_OPSET
+from ep_cuda.registry.contrib.text import tokenizer_has_patterns
 
 _INFERENCE_ERRORS = (
     onnx.shape_inference.InferenceError,
@@ -107,6 +109,8 @@ class CpuProvider(HostProvider):
         # Imported here because it takes a while, and a model that runs wholly on the device never needs it.
         from ep_cuda.providers.cpu.reference import Evaluator, declared_ops
 
+        for found in with_bodies([node]):
+            _check_for_re2(found)
         declared = {
             found: _declared_function(found, declaration) for found, declaration in declared_nodes([node])
         }
@@ -171,6 +175,21 @@ class CpuProvider(HostProvider):
             if not all(ValueType.from_proto(proto).dtype is not None for proto in found):
                 inferred = infer(self._proto(node))
         return [inferred.get(value.name or "", onnx.TypeProto()) for value in node.outputs]
+
+
+def _check_for_re2(node: Node) -> None:
+    """It is imported on first use, so a run would otherwise be the first to miss it."""
+    op = node.domain, node.op_type
+    if op == ("", "RegexFullMatch") or (
+        op == (MICROSOFT, "Tokenizer") and tokenizer_has_patterns(node.attributes)
+    ):
+        try:
+            importlib.import_module("re2")
+        except ImportError as error:
+            raise ModelError(
+                f"Cannot run {node.label}: its regular expressions need RE2 ({error}). "
+                "Install the package google-re2."
+            ) from error
 
 
 def _undeclared(node: onnx.NodeProto) -> onnx.NodeProto:
