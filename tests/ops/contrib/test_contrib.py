@@ -8,8 +8,9 @@ import onnxruntime
 import pytest
 
 import ep_cuda
-from tests.harness import check_with_the_cpu, launches
+from tests.harness import assert_same, check_with_the_cpu, launches
 from tests.models import build, i64, random
+from tests.ops.contrib.references import gated_rms_norm
 
 MS = "com.microsoft"
 X, ROW = (2, 3, 16), (16,)
@@ -41,11 +42,6 @@ CASES = {
         "mrope_section=[4, 1, 2], mrope_layout=1, num_heads=1, rotary_embedding_dim=14", X, 7
     ),
     "gated add": (f"y = {MS}.GatedAdd(x, s, g)", {"x": X, "s": X, "g": (2, 3, 1)}, "y"),
-    "gated norm": (
-        f't = {MS}.GatedRMSNorm<epsilon=0.1>(x, g, s) y = {MS}.GatedRMSNorm<activation="sigmoid">(t, g, s)',
-        {"x": X, "s": X, "g": (8,)},
-        "y",
-    ),
     "gates of linear attention": (f"y, t = {MS}.LinearAttentionGate(x, g, b, s)", SKIP, "y t"),
     "gelu": (f"y = {MS}.Gelu(x)", {"x": X}, "y"),
     "bias gelu": (f"y = {MS}.BiasGelu(x, b)", {"x": X, "b": ROW}, "y"),
@@ -112,6 +108,25 @@ def test_matches_onnxruntime(check, case):
     feeds = arrays(operands)
     model = build(nodes, feeds, outputs, opset=14)
     check_with_the_cpu(check, model, feeds, oracle(model, feeds), rtol=1e-5, atol=1e-5)
+
+
+def gated_norms():
+    nodes = (
+        f't = {MS}.GatedRMSNorm<epsilon=0.1>(x, g, s) y = {MS}.GatedRMSNorm<activation="sigmoid">(t, g, s)'
+    )
+    feeds = arrays({"x": X, "s": X, "g": (8,)})
+    t = gated_rms_norm(feeds["x"], feeds["g"], feeds["s"], epsilon=0.1)
+    y = gated_rms_norm(t, feeds["g"], feeds["s"], activation="sigmoid")
+    return build(nodes, feeds, opset=14), feeds, [y]
+
+
+def test_gated_norms(check):
+    check_with_the_cpu(check, *gated_norms(), rtol=1e-5, atol=1e-5)
+
+
+def test_the_reference_of_gated_norms_matches_onnxruntime():
+    model, feeds, expected = gated_norms()
+    assert_same(expected, oracle(model, feeds), rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("case", ["skip", "simplified skip", "rotary"])

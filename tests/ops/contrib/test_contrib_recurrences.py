@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.harness import check_with_the_cpu, launches
+from tests.harness import assert_same, check_with_the_cpu, launches
 from tests.models import Sample, build, random
+from tests.ops.contrib.references import gated_delta_net, varlen_causal_conv
 from tests.ops.contrib.test_contrib_attention import CLOSE, arrays, i32, microsoft_node
 from tests.ops.sequence_models import assert_refused, by_onnxruntime
 
@@ -26,9 +27,9 @@ def fed(feeds):
     return {name: x for name, x in feeds.items() if name != "w"}
 
 
-def check_node(check, op_type, feeds, tolerances=CLOSE, **attributes):
+def check_node(check, op_type, feeds, **attributes):
     model = node(op_type, feeds, **attributes)
-    check_with_the_cpu(check, model, fed(feeds), by_onnxruntime(model, fed(feeds)), **tolerances)
+    check_with_the_cpu(check, model, fed(feeds), by_onnxruntime(model, fed(feeds)), **CLOSE)
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 45])
@@ -57,10 +58,6 @@ def packed_conv(starts):
     return arrays(x=(9, 13), w=(13, 1, 4), bias=(13,), past=(3, 13, 3)) | {"starts": i32(starts)}
 
 
-def test_causal_conv_of_packed_tokens(check):
-    check_node(check, "VarlenCausalConvWithState", packed_conv([0, 1, 7, 9]), activation="silu")
-
-
 @pytest.mark.parametrize(("query", "key", "states"), [(2, 2, 4), (4, 2, 2), (4, 2, 4), (2, 4, 4)])
 def test_linear_attention(check, query, key, states):
     feeds = arrays(q=(2, 5, query * 8), k=(2, 5, key * 8), v=(2, 5, states * 6), past=(2, states, 8, 6))
@@ -87,27 +84,49 @@ def delta_net(*tokens):
     )
 
 
-@pytest.mark.parametrize(("tokens", "starts"), [((3, 4), None), ((6,), None), ((9,), [0, 1, 7, 9])], ids=str)
-def test_gated_delta_net(check, tokens, starts):
-    check_node(
-        check, "GatedDeltaNet", delta_net(*tokens) | ({"starts": i32(starts)} if starts else {}), **RAW
-    )
+def changed(feeds, names, change):
+    return feeds | {name: change(feeds[name]) for name in names}
 
 
-def test_gated_delta_net_normalises_tiny_keys(check):
-    feeds = delta_net(3, 2)
-    check_node(check, "GatedDeltaNet", feeds | {x: feeds[x] * np.float32(1e-5) for x in "qk"}, **RAW)
-
-
-def test_gated_delta_net_with_ready_gates(check):
+def ready_gates():
     feeds = {name: x / 4 for name, x in delta_net(3, 4).items() if name in ("q", "k", "v", "beta")}
-    check_node(check, "GatedDeltaNet", feeds | {"decay": -abs(random((3, 4, 4, 19)))})
+    return feeds | {"decay": -abs(random((3, 4, 4, 19)))}
 
 
-def test_gated_delta_net_of_halves_with_wider_gates(check):
-    feeds = delta_net(3, 4)
-    feeds |= {name: feeds[name].astype("float16") for name in "qkv"}
-    check_node(check, "GatedDeltaNet", feeds, {"rtol": 2e-3, "atol": 1e-4}, **RAW)
+REFERENCES = {"VarlenCausalConvWithState": varlen_causal_conv, "GatedDeltaNet": gated_delta_net}
+NEWER_NODES = {
+    "packed conv": ("VarlenCausalConvWithState", packed_conv([0, 1, 7, 9]), {"activation": "silu"}, CLOSE),
+    "batch": ("GatedDeltaNet", delta_net(3, 4), RAW, CLOSE),
+    "packed evenly": ("GatedDeltaNet", delta_net(6), RAW, CLOSE),
+    "packed": ("GatedDeltaNet", delta_net(9) | {"starts": i32([0, 1, 7, 9])}, RAW, CLOSE),
+    "tiny keys": (
+        "GatedDeltaNet",
+        changed(delta_net(3, 2), "qk", lambda x: x * np.float32(1e-5)),
+        RAW,
+        CLOSE,
+    ),
+    "ready gates": ("GatedDeltaNet", ready_gates(), {}, CLOSE),
+    "halves with wider gates": (
+        "GatedDeltaNet",
+        changed(delta_net(3, 4), "qkv", np.float16),
+        RAW,
+        {"rtol": 2e-3, "atol": 1e-4},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", NEWER_NODES)
+def test_packed_conv_and_gated_delta_net(check, case):
+    op_type, feeds, attributes, tolerances = NEWER_NODES[case]
+    expected = REFERENCES[op_type](feeds, **attributes)
+    check_with_the_cpu(check, node(op_type, feeds, **attributes), fed(feeds), expected, **tolerances)
+
+
+@pytest.mark.parametrize("case", NEWER_NODES)
+def test_the_references_match_onnxruntime(case):
+    op_type, feeds, attributes, tolerances = NEWER_NODES[case]
+    expected = by_onnxruntime(node(op_type, feeds, **attributes), fed(feeds))
+    assert_same(REFERENCES[op_type](feeds, **attributes), expected, **tolerances)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from ep_cuda.device.emulator import EmulatorDevice
 from ep_cuda.device.recording import RecordingDevice
 from tests.harness import assert_same, check_with_the_cpu, session_on
 from tests.models import FLOATS, Sample, build, i64, random
+from tests.ops.contrib.references import attention_of_padded_chunks
 from tests.ops.contrib.test_contrib_attention import CLOSE, arrays, i32, microsoft_node
 from tests.ops.sequence_models import assert_refused, by_onnxruntime
 
@@ -115,9 +116,11 @@ def test_without_causality(check, step):
 def test_the_scores(check, step, stage):
     feeds = operands(*STEPS[step]) | arrays(sink=(4,))
     feeds["bias"] = random((1, 4, STEPS[step][1], feeds["total"]))
-    check_step(
-        check, feeds, outputs="y keys values scores", qk_output=stage, local_window_size=4, softcap=2.0
-    )
+    model = node(feeds, "y keys values scores", qk_output=stage, local_window_size=4, softcap=2.0)
+    *expected, scores = by_onnxruntime(model, feeds)
+    # Beyond a sequence's own length, onnxruntime 1.30 copies out scratch memory that it never wrote.
+    is_written = np.arange(feeds["total"]) <= feeds["last"].reshape(-1, 1, 1, 1)
+    check_with_the_cpu(check, model, feeds, [*expected, np.where(is_written, scores, 0)], **CLOSE)
 
 
 @pytest.mark.parametrize("step", [([5, 3], 1, 5), ([5], 3, 7), ([5, 3], 5, 5)], ids=str)
@@ -136,24 +139,51 @@ def padded_chunks(lengths, counts, tokens, rows):
     }
 
 
+def assert_specified_rows(actual, expected, feeds, resident):
+    y, *presents = actual
+    counts = feeds.get("counts", [y.shape[1]] * len(y))
+    for n, (count, rows) in enumerate(zip(counts, resident, strict=True)):
+        assert_same(y[n, :count], expected[0][n, :count], **CLOSE)
+        for present, wanted in zip(presents, expected[1:], strict=True):
+            assert_same(present[n, :, :rows], wanted[n, :, :rows], **CLOSE)
+
+
+def by_onnxruntime_without_nans(feeds, **attributes):
+    pasts = {name: np.nan_to_num(feeds[name]) for name in PASTS}
+    return by_onnxruntime(node(feeds, **attributes), feeds | pasts)
+
+
 def assert_same_where_specified(provider, feeds, resident, **attributes):
-    model = node(feeds, **attributes)
-    expected = by_onnxruntime(model, feeds | {name: np.nan_to_num(feeds[name]) for name in PASTS})
+    oracle = attention_of_padded_chunks if "counts" in feeds else by_onnxruntime_without_nans
+    model, expected = node(feeds, **attributes), oracle(feeds, **attributes)
     for session in (ep_cuda.InferenceSession(model, name, precision="fp32") for name in (provider, "cpu")):
-        y, *presents = session.run(None, feeds)
-        counts = feeds.get("counts", [y.shape[1]] * len(y))
-        for n, (count, rows) in enumerate(zip(counts, resident, strict=True)):
-            assert_same(y[n, :count], expected[0][n, :count], **CLOSE)
-            for present, wanted in zip(presents, expected[1:], strict=True):
-                assert_same(present[n, :, :rows], wanted[n, :, :rows], **CLOSE)
+        assert_specified_rows(session.run(None, feeds), expected, feeds, resident)
 
 
-@pytest.mark.parametrize(("counts", "tokens"), [([3, 2, 0], 3), ([1, 1, 0], 1)], ids=str)
-def test_padded_chunks(provider, counts, tokens):
+def assert_the_reference_matches_onnxruntime(feeds, resident, **attributes):
+    expected = by_onnxruntime_without_nans(feeds, **attributes)
+    assert_specified_rows(attention_of_padded_chunks(feeds, **attributes), expected, feeds, resident)
+
+
+CHUNKS = [([3, 2, 0], 3), ([1, 1, 0], 1)]
+
+
+def with_a_window_and_with_positions(counts, tokens):
     feeds = padded_chunks([7, 2, 4], counts, tokens, 8)
-    assert_same_where_specified(provider, feeds, [7, 2, 4], local_window_size=3)
-    positions = 5 * np.arange(3 * tokens).reshape(3, tokens)
-    assert_same_where_specified(provider, feeds | {"positions": positions}, [7, 2, 4])
+    yield feeds, {"local_window_size": 3}
+    yield feeds | {"positions": 5 * np.arange(3 * tokens).reshape(3, tokens)}, {}
+
+
+@pytest.mark.parametrize(("counts", "tokens"), CHUNKS, ids=str)
+def test_padded_chunks(provider, counts, tokens):
+    for feeds, attributes in with_a_window_and_with_positions(counts, tokens):
+        assert_same_where_specified(provider, feeds, [7, 2, 4], **attributes)
+
+
+@pytest.mark.parametrize(("counts", "tokens"), CHUNKS, ids=str)
+def test_the_reference_of_padded_chunks_matches_onnxruntime(counts, tokens):
+    for feeds, attributes in with_a_window_and_with_positions(counts, tokens):
+        assert_the_reference_matches_onnxruntime(feeds, [7, 2, 4], **attributes)
 
 
 @pytest.mark.parametrize("step", [([20, 20], 20, 24), ([600], 3, 600), ([500, 3], 1, 499)], ids=str)

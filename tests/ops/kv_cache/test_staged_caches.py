@@ -12,6 +12,7 @@ from tests.ops.kv_cache.test_group_query_attention import (
     PASTS,
     STEPS,
     assert_same_where_specified,
+    assert_the_reference_matches_onnxruntime,
     check_step,
     node,
     operands,
@@ -60,6 +61,11 @@ def test_a_window_with_a_bias_and_positions(provider, tokens):
 def test_a_window_with_padded_chunks(provider):
     feeds = padded_chunks([12, 2, 9], [3, 2, 0], 3, 4)
     assert_same_where_specified(provider, feeds, [4, 2, 4], **windowed(4))
+
+
+def test_the_reference_of_a_window_with_padded_chunks_matches_onnxruntime():
+    feeds = padded_chunks([12, 2, 9], [3, 2, 0], 3, 4)
+    assert_the_reference_matches_onnxruntime(feeds, [4, 2, 4], **windowed(4))
 
 
 @pytest.mark.parametrize("capacity", [4, 7])
