@@ -66,7 +66,7 @@ def test_every_code_on_each_card(use, architecture, formats):
     [
         ((35, 45, 38), "matmul<FLOAT8"),
         pytest.param((3, 131, 17), "matmul_thin<FLOAT8", marks=FULL),
-        pytest.param((3, 400, 72), "matvec<MmaSums<f8e4m3fn, 8, f8e5m2>", marks=FULL),
+        ((3, 400, 72), "matvec<MmaSums<f8e4m3fn, 8, f8e5m2>"),
         pytest.param((70, 24, 40), "matmul_mma_bytes<f8e4m3fn, f8e5m2, 0, 8,", marks=FULL),
     ],
     ids=str,
