@@ -30,6 +30,7 @@ class FaultKind(StrEnum):
     TRAP = "trap"
     EARLY_ACCESS = "early-access"
     BARRIER_MISUSE = "barrier-misuse"
+    ABSENT_BLOCK = "absent-block"
     DEADLOCK = "deadlock"
     WGMMA_REGISTER = "wgmma-register"
     # These are found before any thread runs.

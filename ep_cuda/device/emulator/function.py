@@ -15,6 +15,7 @@ from ep_cuda.device.tensor_map import TmaLayout
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
 _MAX_THREADS = 1024
+_MAX_CLUSTER_SIZE = 8  # the portable limit, and kMaxClusterSize of runtime/worker.h
 _MAX_PARAMETER_BYTES = 32764
 # Shared memory that one block may opt in to, by architecture. The others, consumer cards, allow 99 KiB.
 _SHARED_KIB = {70: 96, 75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
@@ -59,6 +60,10 @@ class EmulatedFunction(Function):
             raise self.refusal(f"the block {launch.block} has more than the {most} threads allowed")
         if info.required_block and tuple(launch.block) != tuple(info.required_block):
             raise self.refusal(f"the block {launch.block} is not the required {tuple(info.required_block)}")
+        if not 1 <= info.cluster_size <= _MAX_CLUSTER_SIZE:
+            raise self.refusal(f"a cluster has 1 to {_MAX_CLUSTER_SIZE} blocks, not {info.cluster_size}")
+        if launch.grid[0] % info.cluster_size:
+            raise self.refusal(f"the grid {launch.grid} is no multiple of the cluster of {info.cluster_size}")
         if self._static_shared > DEFAULT_SHARED_LIMIT:
             raise self.refusal(f"{self._static_shared} bytes of static shared memory exceed 48 KiB")
         if not 0 <= launch.shared_bytes <= self._allowed_shared:

@@ -100,6 +100,7 @@ class PreparedLaunch:
             module=function.variables.start | check << _TAG_SHIFT,
             size=tuple(launch.block),
             grid=tuple(launch.grid),
+            cluster_size=function.native.info.cluster_size,
             dynamic_shared_bytes=launch.shared_bytes,
         )
         return native.Launch(

@@ -2,6 +2,7 @@
 // atomics, generic addresses, indexed local memory and parameters, and asynchronous copies.
 #pragma once
 
+#include "peers.h"
 #include "profiler.h"
 
 namespace ep_emulator {
@@ -39,6 +40,17 @@ template <int Width>
     report_misaligned(thread, address, Width, site);
   if (worker.launch->sectors_seen && traced) trace_access(thread, true, access, address % kSharedCapacity, Width, site);
   return worker.shared + address % kSharedCapacity;
+}
+
+template <int Width>
+[[gnu::noinline]] static u8* access_cluster(Thread* thread, u32 address, u32 site, Access access) {
+  Worker& owner = owner_of(thread, address, site);
+  address &= kInBlockMask;
+  if (&owner == &worker_of(thread)) return access_shared<Width>(thread, address, site, access);
+  if (address % Width) report_misaligned(thread, address, Width, site);
+  if (owner.launch->check) check_remote(thread, owner, address, Width, access, site);
+  if (owner.launch->sectors_seen) trace_access(thread, true, access, address % kSharedCapacity, Width, site);
+  return owner.shared + address % kSharedCapacity;
 }
 
 // The target counts as written twice: now, against earlier readers, and at the wait, against later ones.
@@ -87,6 +99,11 @@ template <Access Kind, int Width>
 }
 
 template <Access Kind, int Width>
+u8* resolve_cluster(Thread* thread, u64 address, u32 site) {
+  return access_cluster<Width>(thread, address, site, Kind);
+}
+
+template <Access Kind, int Width>
 [[gnu::noinline]] u8* resolve_local(Thread* thread, u64 address, u32 site) {
   check_private<Width>(thread, address, worker_of(thread).launch->local_bytes, "the thread's local memory", site);
   return (u8*)(thread + 1) + address;
@@ -104,6 +121,8 @@ u8* resolve_generic(Thread* thread, u64 address, u32 site) {
   if (!in_window(address)) return resolve_global<Kind, Width>(thread, address, site);
   if (address >= kParameterWindow) return resolve_param<Kind, Width>(thread, address - kParameterWindow, site);
   if (address >= kLocalWindow) return resolve_local<Kind, Width>(thread, address - kLocalWindow, site);
+  if (thread->block->cluster_size > 1 || u32(address) >> kPeerShift == 1)
+    return access_cluster<Width>(thread, address, site, Kind == kCachedRead ? kRead : Kind);
   return resolve_shared<Kind == kCachedRead ? kRead : Kind, Width>(thread, address - kSharedWindow, site);
 }
 
@@ -121,6 +140,7 @@ u8* resolve_generic(Thread* thread, u64 address, u32 site) {
   INSTANTIATE_WIDTHS(space, kAtomic)
 INSTANTIATE_KINDS(global)
 INSTANTIATE_KINDS(shared)
+INSTANTIATE_KINDS(cluster)
 INSTANTIATE_KINDS(local)
 INSTANTIATE_KINDS(generic)
 INSTANTIATE_WIDTHS(global, kCachedRead)
@@ -134,7 +154,7 @@ static void read_in_bulk(Thread* thread, u8* into, u64 address, u32 bytes, u32 s
     memcpy(into + done, access_global<16>(thread, address + done, site, kRead, false), 16);
   for (; done < bytes; ++done) into[done] = *access_global<1>(thread, address + done, site, kRead, false);
   Worker& worker = worker_of(thread);
-  if (worker.launch->sectors_seen && bytes) count_bulk_read(worker, address & worker.heap_mask, bytes);
+  if (worker.launch->sectors_seen && bytes) count_bulk(worker, kRead, address & worker.heap_mask, bytes);
 }
 
 // The data arrives as late as the ISA allows, at the wait, and junk stands in for it until then.

@@ -3,6 +3,7 @@
 
 #include <time.h>
 
+#include "tma_store.h"
 #include "warp.h"
 
 namespace ep_emulator {
@@ -33,7 +34,7 @@ static Waits run_warp(Worker& worker, u32 first, bool& has_moved) {
     has_moved |= moves;
     if (waits >= bit(kActiveMask) && serve_warp(worker, lanes, count)) continue;
     if (waits & bit(kPolling) && moves) continue;
-    if (waits < bit(kActiveMask) || waits & bit(kPolling)) return waits;
+    if (waits < bit(kActiveMask) || waits & (bit(kPolling) | bit(kInClusterBarrier))) return waits;
     for (Thread* thread : lanes)
       if (thread->wait >= kActiveMask)
         raise(thread, "missing-lanes", thread->site, kNone,
@@ -67,17 +68,20 @@ static void release_barrier(Worker& worker) {
   for (; rank < worker.thread_count; ++rank)
     if (Thread* thread = worker.thread(rank); thread->wait != kExited) thread->wait = kRunnable;
   if (!worker.has_clocks) return;
-  VectorClock all = {};
+  VectorClock all;
   for (u32 warp = 0; warp < worker.warps.size(); ++warp) publish(worker, warp, all);
   for (Warp& warp : worker.warps) warp.clock.join(all);
 }
 
+// `waits` are those of the whole cluster.
 static void stall(Worker& worker, Waits waits) {
   worker.nanoseconds += kStallNanoseconds;
   for (u32 rank = 0; rank < worker.thread_count; ++rank) {
     Thread* thread = worker.thread(rank);
-    if (thread->wait == kInNamedBarrier && !(waits & bit(kPolling)))
-      raise(thread, "deadlock", thread->site, kNone, "too few threads will ever reach this barrier");
+    if (thread->wait >= kInNamedBarrier && thread->wait < kPolling && !(waits & bit(kPolling)))
+      raise(thread, "deadlock", thread->site, kNone, "too few threads will ever reach this %s",
+            thread->wait == kInWgmmaWait ? "group of wgmmas"
+            : thread->wait == kInNamedBarrier ? "barrier" : "cluster barrier");
     if (thread->wait != kPolling) continue;
     if (worker.nanoseconds > kLongestStall)
       raise(thread, "deadlock", thread->site, kNone, "the mbarrier's phase will never complete, and the wait has no bound");
@@ -86,6 +90,7 @@ static void stall(Worker& worker, Waits waits) {
 }
 
 static void check_ending(Worker& worker) {
+  check_remote_accesses(worker);
   for (const Mbarrier& barrier : worker.mbarriers)
     if (!barrier.boxes.empty())
       raise(worker.thread(0), "async-copy", barrier.boxes[0].site, kNone, "the block ends without a wait for this copy");
@@ -105,9 +110,10 @@ static f64 processor_seconds() {
   return now.tv_sec + 1e-9 * now.tv_nsec;
 }
 
-static void prepare_worker(Worker& worker) {
+static void prepare_worker(Worker& worker, u32 cluster_rank) {
   const Launch& launch = *worker.launch;
   static_cast<Block&>(worker) = launch.block;
+  worker.cluster_rank = cluster_rank;
   worker.shared = (u8*)worker.shared_storage.data();
   worker.watchdog_countdown = kWatchdogInterval;
   worker.clock = worker.warp_epoch_start = 0;
@@ -136,18 +142,25 @@ static void prepare_worker(Worker& worker) {
   if (launch.check) prepare_worker_checks(worker);
 }
 
-static void run_block(Worker& worker) {
+static void begin_block(Worker& worker, u64 linear_block) {
+  worker.linear_block = linear_block;
   const u64 row = worker.linear_block / worker.grid[0];
   worker.index[0] = worker.linear_block % worker.grid[0];
   worker.index[1] = row % worker.grid[1];
   worker.index[2] = row / worker.grid[1];
   worker.block_start = worker.epoch_start = ++worker.clock;
+  worker.cluster_epoch_start = 0;
   worker.watched_since = -1;
+  worker.has_exited = false;
   for (AsyncCopies& copies : worker.copies) copies.pending.clear();  // their storage serves the next block
   if (worker.launch->is_warp_specialised) {
     worker.nanoseconds = 0;
     worker.warps.assign((worker.thread_count + 31) / 32, {});
     worker.mbarriers.clear();
+    worker.stores.clear();
+    worker.bulk_groups.clear();
+    for (u32 rank = 0; rank < worker.thread_count; ++rank)
+      worker.thread(rank)->owes_cluster_wait = false, worker.thread(rank)->cluster_arrivals = 0;
     for (NamedBarrier& barrier : worker.barriers) barrier = {};
   }
   if (worker.launch->check) begin_block_checks(worker);
@@ -155,19 +168,24 @@ static void run_block(Worker& worker) {
     Thread* thread = worker.thread(rank);
     thread->site = kNone, thread->wait = kRunnable, thread->is_before_pdl_wait = worker.launch->uses_pdl;
   }
+}
 
-  for (;;) {
-    Waits waits = 0;
-    bool has_moved = false;
-    for (u32 first = 0; first < worker.thread_count; first += 32) {
-      waits |= run_warp(worker, first, has_moved);
-      if (worker.launch->sectors_seen) count_traces(worker);
-    }
-    if (waits == bit(kExited)) break;
-    if (waits < bit(kInNamedBarrier)) release_barrier(worker);
-    else if (!has_moved) stall(worker, waits);
+// Gives each warp one turn, and returns what the threads then wait for.
+static Waits run_turn(Worker& worker, bool& has_moved) {
+  Waits waits = 0;
+  for (u32 first = 0; first < worker.thread_count; first += 32) {
+    waits |= run_warp(worker, first, has_moved);
+    if (worker.launch->sectors_seen) count_traces(worker);
   }
-  if (worker.has_clocks) check_ending(worker);
+  if (waits == bit(kExited)) {
+    worker.has_exited = true;
+    if (worker.has_clocks) check_ending(worker);
+    if (worker.launch->is_warp_specialised) finish_stores(worker);
+  } else if (waits < bit(kInNamedBarrier)) {
+    release_barrier(worker);
+    has_moved = true;
+  }
+  return waits;
 }
 
 // Processor time, not wall time, so that a busy machine does not make a correct kernel fail.
@@ -182,7 +200,7 @@ void check_progress(Thread* thread, u32 site) {
           "the block is still looping after %g s (a thread that spins on a later thread or block never ends here)",
           worker.launch->block_seconds);
   // It may be waiting for the block that failed.
-  if (spent > 1 && __atomic_load_n(&failed_block, __ATOMIC_RELAXED) != kNoBlock) _longjmp(worker.abandon, 1);
+  if (spent > 1 && __atomic_load_n(&failed_block, __ATOMIC_RELAXED) != kNoBlock) _longjmp(worker.cluster->abandon, 1);
 }
 
 void wait_for_predecessors(Thread* thread) {

@@ -78,8 +78,9 @@ static void report_global(Thread* thread, u32 number, u64 address, u32 width, Ac
         verb(access));
 }
 
-[[noreturn, gnu::cold]] static void report_shared(Thread* thread, u32 address, u32 width, Access access, u32 site) {
-  const Worker& worker = worker_of(thread);
+// `worker` owns the memory.
+[[noreturn, gnu::cold]]
+static void report_shared(Thread* thread, const Worker& worker, u32 address, u32 width, Access access, u32 site) {
   // Rounding to the nearest tag attributes an address just before a variable to that variable.
   const u32 number = ((address + (1 << (kSharedTagShift - 1))) >> kSharedTagShift) - 1;
   if (number >= worker.shared_spans.size())
@@ -160,25 +161,23 @@ template <u32 Width>
 [[gnu::always_inline]] inline void check_shared(Thread* thread, u32 address, u32 site, Access access) {
   Worker& worker = worker_of(thread);
   if (!in_shared_variable(worker, address, Width) || address % Width)
-    report_shared(thread, address, Width, access, site);
+    report_shared(thread, worker, address, Width, access, site);
 
   const u32 offset = address % kSharedCapacity;
   u8* state = worker.shared_state + offset;
   const bool usable = reads(access) ? all_defined<Width>(state, kDefined)
                                     : (worker.copies.empty() && !worker.has_clocks) || !memchr(state, kPending, Width);
-  if (!usable) report_shared(thread, address, Width, access, site);
+  if (!usable) report_shared(thread, worker, address, Width, access, site);
   races::record<true, Width>(worker.shared_cells, {thread, offset, site, kNone, access});
   if (writes(access)) memset(state, kDefined, Width);
-  if (!worker.has_clocks) return;
-  if (access != kWrite) return note_read(thread, offset, Width, "accesses", site);  // atomics commute, as reads do
-  check_overwrite(thread, offset, Width, "writes", site);
-  note_write(worker, offset, Width, thread->rank / 32, warp_of(thread).clock.heard[thread->rank / 32]);
+  if (worker.has_clocks) note_access(thread, worker, offset, Width, access, site);
 }
 
 void fence(Thread* thread) {
   __atomic_thread_fence(__ATOMIC_SEQ_CST);
   Worker& worker = worker_of(thread);
   if (!worker.launch->check) return;
+  if (worker.cluster_size > 1) publish(worker, thread->rank / 32, warp_of(thread).fenced);
   pthread_mutex_lock(&races::releases_lock);
   if (worker.releases.empty() || worker.releases.back().start != worker.block_start)
     worker.releases.push_back({worker.block_start, 0});

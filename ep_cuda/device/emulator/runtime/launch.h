@@ -50,7 +50,7 @@ struct Launch {
   u32 frame_bytes, local_bytes, parameter_bytes;
   u32 region_count, shared_span_count;
   u32 check, workers;
-  bool is_warp_specialised;  // the kernel uses named barriers, mbarriers or wgmma
+  bool is_warp_specialised;  // the kernel uses named barriers, mbarriers, TMA, wgmma or clusters
   bool uses_pdl;             // it has a griddepcontrol.wait, so the launches before it may still be running
   bool has_waited;           // some thread has executed that
   Report report;

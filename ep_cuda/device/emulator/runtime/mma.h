@@ -115,4 +115,13 @@ static void ldmatrix(Thread* const* lanes, bool transposed) {
     }
 }
 
+// The reverse: lane 8 m + r gets row r of matrix m.
+static void stmatrix(Thread* const* lanes, bool transposed) {
+  for (u32 lane = 0; lane < 32; ++lane)
+    for (u32 n = 0; n < 8; ++n) {
+      const u32 row = transposed ? n : lane % 8, column = transposed ? lane % 8 : n;
+      ((u16*)lanes[lane]->results)[n] = lanes[4 * row + column / 2]->operands[lane / 8] >> column % 2 * 16;
+    }
+}
+
 }  // namespace ep_emulator

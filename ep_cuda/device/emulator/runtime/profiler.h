@@ -103,11 +103,11 @@ static void trace_access(Thread* thread, bool shared, Access access, u64 address
 }
 
 // A row of a TMA box counts as a request of 16-byte accesses.
-static void count_bulk_read(Worker& worker, u64 address, u32 bytes) {
+static void count_bulk(Worker& worker, Access access, u64 address, u32 bytes) {
   Counts& counts = worker.counts;
   for (u64 sector = address / kSectorBytes; sector * kSectorBytes < address + bytes; ++sector)
     count_if_new(worker, sector), ++counts.sectors;
-  counts.bytes_read += bytes;
+  (writes(access) ? counts.bytes_written : counts.bytes_read) += bytes;
   counts.global_widths[4] += bytes / 16;
   counts.global_requests += 1;
   counts.least_sectors += (bytes + kSectorBytes - 1) / kSectorBytes;

@@ -61,10 +61,11 @@ static s64 byte_in_region(Touch touch) {
 static pthread_mutex_t releases_lock = PTHREAD_MUTEX_INITIALIZER;
 static bool any_fence;  // in this launch
 
-static bool was_released(u64 cell) {
+static bool was_released(u64 cell, u32 cluster_size) {
   const u64 time = time_of(cell);
   pthread_mutex_lock(&releases_lock);
-  const std::vector<Release>& releases = workers[worker_number_of(cell)]->releases;
+  const u32 number = worker_number_of(cell);
+  const std::vector<Release>& releases = clusters[number / cluster_size]->blocks[number % cluster_size]->releases;
   const auto next = std::partition_point(releases.begin(), releases.end(), [&](Release r) { return r.fence < time; });
   const bool released = next != releases.end() && next->start <= time;
   pthread_mutex_unlock(&releases_lock);
@@ -76,8 +77,9 @@ static bool was_released(u64 cell) {
 [[gnu::cold]] static void conflict_between_blocks(Touch touch, u64 old, u64 sets) {
   const Kinds kinds = kinds_of(touch.access);
   const u64 others = sets >> 10 & 3;
-  if (worker_of(touch.thread).observed &&
-      (others == kAtomics ? __atomic_load_n(&any_fence, __ATOMIC_RELAXED) : was_released(old)))
+  const Worker& worker = worker_of(touch.thread);
+  if (worker.observed &&
+      (others == kAtomics ? __atomic_load_n(&any_fence, __ATOMIC_RELAXED) : was_released(old, worker.cluster_size)))
     return;
   raise(touch.thread, "global-race", touch.site, touch.region,
         "%s byte %lld of {}, which another block %s in this launch", verb(kinds), byte_in_region(touch), past(others));
@@ -106,6 +108,13 @@ static bool was_released(u64 cell) {
         byte_in_region(touch));
 }
 
+[[gnu::noinline]] static bool precedes_cluster_barrier(u64 cell, const Worker& worker) {
+  const u32 rank = worker_number_of(cell) - (worker.number - worker.cluster_rank);
+  if (rank >= worker.cluster_size) return false;
+  const Worker& peer = *worker.cluster->blocks[rank];
+  return time_of(cell) >= peer.block_start && time_of(cell) < peer.cluster_epoch_start;
+}
+
 inline u64 identity(const Worker& worker, u32 rank) {
   return worker.clock << kTimeShift | u64(worker.number) << kWorkerShift | rank << kRankShift;
 }
@@ -121,7 +130,9 @@ template <bool Shared>
   if (Shared && worker.has_clocks && rank_of(old) / 32 != rank / 32) return stamp;  // see clocks.h
 
   u64 sets = old & (kSplit - 1);
-  if (!Shared && (worker_number_of(old) != worker.number || time_of(old) < worker.block_start))
+  if (!Shared && worker.cluster_epoch_start && !cached && precedes_cluster_barrier(old, worker))
+    sets &= kCached;
+  else if (!Shared && (worker_number_of(old) != worker.number || time_of(old) < worker.block_start))
     sets = (sets & (kByOtherBlocks | kCached)) | (sets & kByBlock) << 2;
   else if (time_of(old) < worker.epoch_start)
     sets &= kByOtherBlocks | kByBlock | kCached;

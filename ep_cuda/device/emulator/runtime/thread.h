@@ -26,6 +26,14 @@ constexpr u64 kLocalWindow = kSharedWindow + (1ull << 32);
 constexpr u64 kParameterWindow = kSharedWindow + (2ull << 32);
 constexpr int kSharedTagShift = 20;
 constexpr u32 kSharedCapacity = 1 << 18;
+// In a shared::cluster address, the bits from here up hold a block's rank plus one, or 0 for the thread's own block.
+constexpr int kPeerShift = 28;
+constexpr u32 kInBlockMask = (1u << kPeerShift) - 1;
+
+// mapa, of a shared or a generic address. A rank outside the cluster is reported where the address is used.
+inline u64 map_to_peer(u64 address, u32 rank) {
+  return (address & ~u64(~kInBlockMask)) | (rank < 14 ? rank + 1 : 15) << kPeerShift;
+}
 
 inline bool in_window(u64 address) { return address - kSharedWindow < 3ull << 32; }
 
@@ -36,9 +44,13 @@ enum Wait : u32 {
   kBarrier,
   kReducingBarrier,
   kInNamedBarrier,  // its warp has arrived
-  kPolling,         // an mbarrier
+  kInClusterBarrier,
+  kInWgmmaWait,  // for the other warps of its warpgroup
+  kPolling,      // an mbarrier
   // The rest are served within a warp.
   kActiveMask,
+  kAlignedClusterArrive,
+  kAlignedClusterWait,
   kNamedBarrier,
   kNamedBarrierArrive,
   kWarpBarrier,
@@ -57,6 +69,8 @@ enum Wait : u32 {
   kReduceXor,
   kLdmatrix,
   kLdmatrixTrans,
+  kStmatrix,
+  kStmatrixTrans,
   kMma,
   kWgmma,
   kWgmmaFence,
@@ -86,6 +100,7 @@ struct Block {
   const u8* parameters;
   u64 module;  // the address of the kernel's .global and .const variables
   u32 index[3], size[3], grid[3];
+  u32 cluster_rank, cluster_size;  // a cluster is a run of blocks along x
   u32 dynamic_shared_bytes;
   u32 watchdog_countdown;  // in loop iterations
   u64 nanoseconds;         // they pass only while all threads wait
@@ -103,6 +118,8 @@ struct alignas(16) Thread {
   u32 results[4];
   const MmaForm* form;
   bool is_before_pdl_wait;  // it has yet to execute the kernel's griddepcontrol.wait
+  bool owes_cluster_wait;   // it has arrived at the cluster's barrier
+  u32 cluster_arrivals;
 };
 
 // Each gives the host's pointer to the bytes of an access, or raises a fault.
@@ -110,6 +127,8 @@ template <Access, int Width>
 u8* resolve_global(Thread*, u64 address, u32 site);
 template <Access, int Width>
 u8* resolve_shared(Thread*, u64 address, u32 site);
+template <Access, int Width>
+u8* resolve_cluster(Thread*, u64 address, u32 site);
 template <Access, int Width>
 u8* resolve_local(Thread*, u64 address, u32 site);
 template <Access, int Width>
@@ -122,8 +141,19 @@ void cp_async_commit(Thread*);
 void cp_async_wait(Thread*, u32 groups_left, u32 site);
 void mbarrier_init(Thread*, u32 address, u32 count, u32 site);
 void mbarrier_inval(Thread*, u32 address, u32 site);
-void mbarrier_arrive(Thread*, u32 address, u32 count, u32 bytes, u32 site);
-void tma_load(Thread*, u32 target, u64 map, u32 mbarrier, const s32* coordinates, u32 rank, bool is_im2col, u32 site);
+void mbarrier_arrive(Thread*, u32 address, u32 count, u32 bytes, bool may_be_remote, u32 site);
+void fence_mbarrier_init(Thread*);
+void cluster_arrive(Thread*, bool releases, u32 site);
+void cluster_acquire(Thread*, u32 site);
+void store_async(Thread*, u32 target, const void* data, u32 bytes, u32 mbarrier, u32 site);
+constexpr u32 kNoMulticast = ~0u;
+void tma_load(Thread*, u32 target, u64 map, u32 mbarrier, const s32* coordinates, u32 rank, bool is_im2col, u32 blocks,
+              u32 site);
+void tma_prefetch(Thread*, u64 map, const s32* coordinates, u32 rank, bool is_im2col, u32 site);
+void bulk_prefetch(Thread*, u64 address, u32 bytes, u32 site);
+void tma_store(Thread*, u64 map, const s32* coordinates, u32 rank, u32 source, u32 site);
+void bulk_commit(Thread*);
+void bulk_wait(Thread*, u32 groups_left, bool only_reads);
 [[gnu::cold]] void touch_pending_register(Thread*, u32 site);
 void fence(Thread*);
 void wait_for_predecessors(Thread*);

@@ -67,10 +67,15 @@ static void serve(Worker& worker, Thread* const* lanes, u32 group, Thread* leade
   if (wait >= kLdmatrix && group != ~0u)
     raise(leader, "missing-lanes", leader->site, kNone, "a matrix instruction needs all 32 lanes, not %#010x", group);
   if (wait == kNamedBarrier || wait == kNamedBarrierArrive) return arrive_at_named_barrier(worker, lanes, group);
+  if (wait == kAlignedClusterWait)
+    return for_each_bit(group, [&](int lane) { lanes[lane]->wait = kInClusterBarrier; });
+  if (wait == kWgmmaWait && worker.cluster_size > 1) return wait_for_warpgroup(lanes);
   if (wait >= kWgmma)
     serve_wgmma(lanes);
   else if (wait == kMma)
     mma_sync(lanes);
+  else if (wait >= kStmatrix)
+    stmatrix(lanes, wait == kStmatrixTrans);
   else if (wait >= kLdmatrix)
     ldmatrix(lanes, wait == kLdmatrixTrans);
   else if (wait >= kReduceAdd)

@@ -1,5 +1,8 @@
 // wgmma, a warp's 16 rows at a time. The result is computed at once, and pending_registers.py sees to it that
 // nothing reads it early. Shared memory counts as read from the instruction until its wait.
+//
+// In a cluster, a warp's wait also covers the rows of the other three. CUTLASS's multicast pipeline relies on that:
+// one thread of a warpgroup frees a stage for each peer.
 #pragma once
 
 #include "checker.h"
@@ -33,6 +36,8 @@ static void for_each_chunk(const SharedMatrix& matrix, Visit visit) {
     }
 }
 
+inline u32 warpgroup_of(Thread* thread) { return kFirstWarpgroup + thread->rank / 128; }
+
 static void check_matrix(Thread* thread, const SharedMatrix& matrix, bool is_at_wait) {
   Worker& worker = worker_of(thread);
   for_each_chunk(matrix, [&](u32 offset, u32, u32) {
@@ -47,7 +52,10 @@ static void check_matrix(Thread* thread, const SharedMatrix& matrix, bool is_at_
       raise(thread, is_pending ? "async-copy" : "uninitialised-shared-read", matrix.site, kNone,
             "reads shared byte %u, %s", offset,
             is_pending ? "before the wait for the copy that fills it" : "which nothing has written");
-    note_read(thread, offset, 16, "reads", matrix.site);
+    if (worker.cluster_size == 1) return note_read(thread, worker, offset, 16, "reads", matrix.site);
+    check_writes(thread, worker, offset, 16, "reads", matrix.site);
+    // A warpgroup's time counts its groups.
+    stamp_read(thread, worker, offset, 16, warpgroup_of(thread), worker.cluster->start + matrix.group + 1);
   });
 }
 
@@ -59,7 +67,7 @@ void gather_shared(Thread* thread, SharedMatrix matrix, Format format, Tile<Line
           matrix.descriptor);
   if (worker.launch->check) {
     Warp& warp = warp_of(thread);
-    matrix.site = thread->site, matrix.group = warp.groups_committed, matrix.issued = worker.history->now;
+    matrix.site = thread->site, matrix.group = warp.groups_committed, matrix.issued = worker.cluster->now;
     check_matrix(thread, matrix, false);
     warp.being_read.push_back(matrix);
   }
@@ -100,12 +108,41 @@ static u64 descriptor(const Thread* thread, int slot) { return *(const u64*)(thr
   multiply_add(lanes, form, a, *b);
 }
 
+// Ends the waits for groups that all four warps have committed.
+static void resume_warpgroup(Thread* thread) {
+  Worker& worker = worker_of(thread);
+  const u32 first = thread->rank / 128 * 4, end = std::min<u32>(first + 4, worker.thread_count / 32);
+  u32 committed = ~0u;
+  for (u32 number = first; number < end; ++number) committed = std::min(committed, worker.warps[number].groups_committed);
+  for (u32 number = first; number < end; ++number) {
+    Warp& warp = worker.warps[number];
+    if (worker.thread(32 * number)->wait != kInWgmmaWait || warp.groups_awaited > committed) continue;
+    for (u32 lane = 0; lane < 32; ++lane) worker.thread(32 * number + lane)->wait = kRunnable;
+    if (!worker.has_clocks) continue;
+    u32& heard = warp.clock.heard[agent_in(worker, warpgroup_of(thread))];
+    heard = std::max(heard, worker.cluster->start + warp.groups_awaited);
+    const auto is_pending = [&](const SharedMatrix& matrix) { return matrix.group >= warp.groups_awaited; };
+    warp.being_read.erase(warp.being_read.begin(), std::find_if(warp.being_read.begin(), warp.being_read.end(), is_pending));
+  }
+}
+
+static void wait_for_warpgroup(Thread* const* lanes) {
+  Warp& warp = warp_of(lanes[0]);
+  warp.groups_awaited = warp.groups_committed - std::min(warp.groups_committed, lanes[0]->operands[0]);
+  for (u32 lane = 0; lane < 32; ++lane) lanes[lane]->wait = kInWgmmaWait;
+  resume_warpgroup(lanes[0]);
+}
+
 static void serve_wgmma(Thread* const* lanes) {
   Thread* leader = lanes[0];
   Warp& warp = warp_of(leader);
   if (leader->wait == kWgmma) return issue_wgmma(lanes);
   if (leader->wait == kWgmmaFence) warp.is_fenced = true;
   if (leader->wait == kWgmmaCommit) ++warp.groups_committed;
+  if (leader->wait == kWgmmaCommit && worker_of(leader).cluster_size > 1) {
+    worker_of(leader).cluster->now += worker_of(leader).has_clocks;  // keeps ahead of the warpgroup's time
+    resume_warpgroup(leader);
+  }
   if (leader->wait != kWgmmaWait) return;
   auto matrix = warp.being_read.begin();
   for (; matrix != warp.being_read.end() && matrix->group + leader->operands[0] < warp.groups_committed; ++matrix)

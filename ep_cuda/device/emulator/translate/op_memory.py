@@ -11,8 +11,13 @@ from ep_cuda.device.emulator.translate.ptx import (
 )
 
 _SPACES = ("global", "const", "shared", "shared::cta", "local", "param", "param::entry", "param::func")
-_WINDOWS = {"shared": "kSharedWindow", "local": "kLocalWindow", "param": "kParameterWindow"}
-_SCOPES = ("cta", "gpu", "sys")
+_WINDOWS = {
+    "shared": "kSharedWindow",
+    "cluster": "kSharedWindow",
+    "local": "kLocalWindow",
+    "param": "kParameterWindow",
+}
+_SCOPES = ("cta", "cluster", "gpu", "sys")
 _PRIORITIES = ("evict_normal", "evict_unchanged", "evict_first", "evict_last", "no_allocate")
 # Advice to caches, which cannot change what a correct program reads.
 _CACHE_HINTS = (
@@ -23,6 +28,8 @@ _CACHE_HINTS = (
 
 def take_space(op: Operation) -> str:
     """Constants are kept in global memory, so their addresses are global ones."""
+    if op.take("shared::cluster"):
+        return "cluster"
     space = op.take(*_SPACES).partition("::")[0]
     return "global" if space == "const" else space or "generic"
 
@@ -67,7 +74,7 @@ def _load_or_store(op: Operation) -> None:
     if order in ("relaxed", "acquire", "release"):
         op.require(*_SCOPES)
     # Lanes of a warp do not run in step, so volatile does not make an exchange through shared memory safe.
-    strong = order not in ("", "weak") and (order, space) != ("volatile", "shared")
+    strong = order not in ("", "weak") and not (order == "volatile" and space in ("shared", "cluster"))
     access = f"k{'Strong' * strong}{'Read' if loads else 'Write'}"
     if loads and (op.take("nc") or op.opcode == "ldu"):
         access = "kCachedRead"
@@ -107,7 +114,7 @@ def _atomic_float_sum(op: Operation, type_: str, space: str, address: str) -> st
         return "old + b"
     if type_ == "f32":  # the adder at global memory flushes denormals, and that at shared memory does not
         in_shared = (
-            f"({address}) >> 32 == kSharedWindow >> 32" if space == "generic" else int(space == "shared")
+            f"({address}) >> 32 == kSharedWindow >> 32" if space == "generic" else int(space != "global")
         )
         return f"{in_shared} ? old + b : flush(flush(old) + flush(b))"
     op.require("noftz")
@@ -190,9 +197,10 @@ def _cp_async(op: Operation) -> None:
 def _fence(op: Operation) -> None:
     if op.take("proxy"):  # the emulator has one view of memory
         op.require("async")
-        op.take("global", "shared::cta")
+        op.take("global", "shared::cta", "shared::cluster")
     elif op.take("mbarrier_init"):
         op.require_all("release", "cluster")
+        op.emit("fence_mbarrier_init(thread);")
     else:
         op.take("sc", "acq_rel")
         op.emit("" if op.require(*_SCOPES, "gl") == "cta" else "fence(thread);")
@@ -204,6 +212,15 @@ def _prefetch(op: Operation) -> None:
     op.require("tensormap", "L1", "L2", "L2::evict_last", "L2::evict_normal")
 
 
+def _create_policy(op: Operation) -> None:
+    """A cache policy is opaque, and nothing here reads it."""
+    if op.require("fractional", "range", "cvt") == "cvt":
+        op.require("L2")
+    op.take("global")
+    take_cache_hints(op)
+    op.result(op.require("b64"), "0")
+
+
 HANDLERS: dict[str, Handler] = {
     **dict.fromkeys(("ld", "ldu", "st"), _load_or_store),
     **dict.fromkeys(("atom", "red"), _atomic),
@@ -212,4 +229,5 @@ HANDLERS: dict[str, Handler] = {
     "isspacep": _test_space,
     "cp": _cp_async,
     "prefetch": _prefetch,
+    "createpolicy": _create_policy,
 }

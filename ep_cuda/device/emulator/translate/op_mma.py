@@ -1,4 +1,4 @@
-"""The tensor cores: ldmatrix, mma.sync and wgmma. The operands' slots are those of runtime/mma.h."""
+"""The tensor cores: ldmatrix, stmatrix, mma.sync and wgmma. Operands take the slots of runtime/mma.h."""
 
 import re
 
@@ -53,6 +53,16 @@ def _ldmatrix(op: Operation) -> None:
     op.emit(f"if (thread->rank % 32 < {8 * count}) __builtin_memcpy(thread->operands, {row}, 16);")
     op.suspend("kLdmatrixTrans" if op.take("trans") else "kLdmatrix", mask=ALL_LANES)
     _write_fragment(op)
+
+
+def _stmatrix(op: Operation) -> None:
+    op.require_all("sync", "aligned", "m8n8", "b16")
+    count = int(op.require("x1", "x2", "x4")[1:])
+    op.expect_operands(2)
+    _store_fragment(op, op.operands[1], "operands")
+    op.suspend("kStmatrixTrans" if op.take("trans") else "kStmatrix", mask=ALL_LANES)
+    row = host_pointer(op, op.operands[0], take_space(op), "kWrite", 16)
+    op.emit(f"if (thread->rank % 32 < {8 * count}) __builtin_memcpy({row}, thread->results, 16);")
 
 
 def _mma(op: Operation) -> None:
@@ -122,6 +132,7 @@ def _setmaxnreg(op: Operation) -> None:
 
 HANDLERS: dict[str, Handler] = {
     "ldmatrix": _ldmatrix,
+    "stmatrix": _stmatrix,
     "mma": _mma,
     "wgmma": _wgmma,
     "setmaxnreg": _setmaxnreg,

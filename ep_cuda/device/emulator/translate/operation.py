@@ -28,6 +28,16 @@ _SPECIAL_REGISTERS = {
         )
         for index, axis in enumerate("xyz")
     },
+    # A cluster is a run of blocks along x.
+    **dict.fromkeys(("%cluster_ctarank", "%cluster_ctaid.x"), "block->cluster_rank"),
+    **dict.fromkeys(("%cluster_nctarank", "%cluster_nctaid.x"), "block->cluster_size"),
+    **dict.fromkeys(("%cluster_ctaid.y", "%cluster_ctaid.z"), "0"),
+    **dict.fromkeys(("%cluster_nctaid.y", "%cluster_nctaid.z"), "1"),
+    **{
+        f"%{name}.{axis}": f"({field}[{index}] / {'1' if index else 'block->cluster_size'})"
+        for name, field in (("clusterid", "block->index"), ("nclusterid", "block->grid"))
+        for index, axis in enumerate("xyz")
+    },
     "%laneid": "(thread->rank % 32)",
     "%warpid": "(thread->rank / 32)",
     "%lanemask_eq": "(1u << thread->rank % 32)",
@@ -68,7 +78,7 @@ class Operation:
         self.layout = layout
         self.instrumented = instrumented
         self.snippets = [Snippet()]
-        self.is_warp_specialised = False  # whether it is a named barrier, an mbarrier or a wgmma
+        self.is_warp_specialised = False  # whether it needs the runtime's state of warps and barriers
         self._instruction = instruction
 
     def refuse(self, what: str = "this form") -> UnsupportedPtxError:

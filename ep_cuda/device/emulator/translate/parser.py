@@ -138,6 +138,13 @@ class _Parser:
                 routine.max_threads = math.prod(sizes)
             elif name == "reqntid":
                 routine.required_block = (*sizes, 1, 1)[:3]
+            elif name == "reqnctapercluster":
+                if math.prod(sizes[1:]) != 1:
+                    raise UnsupportedPtxError("a .reqnctapercluster along y or z")
+                routine.cluster_size = sizes[0]
+            elif name == "explicitcluster":
+                if ".reqnctapercluster" not in match["directives"]:
+                    raise UnsupportedPtxError("an .explicitcluster whose size is left to the launch")
             elif name not in _TUNING_DIRECTIVES:
                 raise UnsupportedPtxError(f"the directive .{name}")
         self._module.routines[routine.name] = routine

@@ -99,6 +99,7 @@ class Routine:
     body: list[Instruction | Label] = field(default_factory=list)
     max_threads: int | None = None
     required_block: tuple[int, ...] | None = None
+    cluster_size: int = 1  # blocks along x
 
 
 @dataclass(slots=True)

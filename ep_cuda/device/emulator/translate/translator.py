@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ep_cuda.device.emulator.faults import UnsupportedPtxError
 from ep_cuda.device.emulator.translate import (
+    op_cluster,
     op_collective,
     op_compare,
     op_convert,
@@ -29,10 +30,11 @@ from ep_cuda.device.emulator.translate.ptx import (
     Variable,
 )
 
-_FAMILIES = op_float, op_integer, op_compare, op_convert, op_memory, op_collective, op_tma, op_mma
+_FAMILIES = op_float, op_integer, op_compare, op_convert, op_memory, op_collective, op_cluster, op_tma, op_mma
 # Where integers and floats share an opcode, this has the integers' handler.
 _HANDLERS: dict[str, Handler] = {name: h for family in _FAMILIES for name, h in family.HANDLERS.items()}
-_BULK_COPY = "cp.async.bulk"
+# Instructions of their own, though they start with another's opcode.
+_COMPOUNDS = "cp.async.bulk", "barrier.cluster", "st.async"
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +47,8 @@ class KernelInfo:
     module_image: str  # the initial bytes of its .global and .const variables, in hexadecimal
     max_threads: int | None
     required_block: Sequence[int] | None
-    is_warp_specialised: bool  # it uses named barriers, mbarriers or wgmma
+    cluster_size: int
+    is_warp_specialised: bool  # it uses named barriers, mbarriers, TMA, wgmma or clusters
 
 
 def translate(module: Module, symbol: str, *, instrumented: bool) -> tuple[str, KernelInfo]:
@@ -66,7 +69,8 @@ def translate(module: Module, symbol: str, *, instrumented: bool) -> tuple[str, 
         module_image=layout.module_image.hex(),
         max_threads=entry.max_threads,
         required_block=entry.required_block,
-        is_warp_specialised=translator.is_warp_specialised,
+        cluster_size=entry.cluster_size,
+        is_warp_specialised=translator.is_warp_specialised or entry.cluster_size > 1,
     )
     return source, info
 
@@ -118,7 +122,7 @@ class _Translator:
 
     def _add_instruction(self, instruction: Instruction) -> None:
         op = Operation(instruction, self.layout, instrumented=self._instrumented)
-        name = _BULK_COPY if instruction.mnemonic.startswith(_BULK_COPY) else op.opcode
+        name = next(filter(instruction.mnemonic.startswith, _COMPOUNDS), op.opcode)
         handler = self._control.get(name) or _HANDLERS.get(name)
         if op.opcode in op_float.HANDLERS and any(type_ in op.modifiers for type_ in FLOAT_TYPES):
             handler = op_float.HANDLERS[op.opcode]
