@@ -57,13 +57,14 @@ kernel(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
   if (variant != NO_INIT_FENCE) PTX("fence.mbarrier_init.release.cluster");
   __syncthreads();
   if (variant != NO_FIRST_BARRIER && !(variant == LATE_INIT && rank)) relaxed_sync();
-  const auto release = [&] {
+  const auto release = [&](Mbarrier empty) {
     const u32 lane = threadIdx.x % 32, block = variant == EACH_WARP ? lane : threadIdx.x / 32;
     if (variant == OWN_RELEASE ? threadIdx.x == 32 * rank : block < SIZE && (variant == EACH_WARP || !lane))
-      PTX("mbarrier.arrive.shared::cluster.b64 _, [%0]", "r"(in_block(ring.empty().address, block)));
+      PTX("mbarrier.arrive.shared::cluster.b64 _, [%0]", "r"(in_block(empty.address, block)));
   };
   if (threadIdx.x < 128) {
     Vector<float, 4> sums[4] = {};
+    Mbarrier previous = {};
 #pragma unroll 1
     for (int k_tile = 0; k_tile < K_TILES; ++k_tile, ring.advance()) {
       ring.wait_until_full();
@@ -72,10 +73,13 @@ kernel(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
       for (int step = 0; step < 4; ++step)
         wgmma<__half, __half, 32>(sums, left.after_steps(step), left.after_mn(64).after_steps(step), true);
       wgmma_commit();
-      if (variant == EARLY_RELEASE && rank) release();
-      wgmma_wait<0>();
-      if (!rank || (variant != EARLY_RELEASE && variant != NO_RELEASE)) release();
+      wgmma_wait<1>();
+      if (variant == EARLY_RELEASE && rank) release(ring.empty());
+      else if (k_tile && !(variant == NO_RELEASE && rank)) release(previous);
+      previous = ring.empty();
     }
+    wgmma_wait<0>();
+    release(previous);
     pin(sums);
     for (int n = 0; n < 16; ++n) {
       const int row = blockIdx.x * 64 + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + n % 4 / 2 * 8;
