@@ -7,7 +7,7 @@
 #define EP_STEADY_SIZES
 #include "attention/wgmma_masks.cuh"
 #include "attention/wgmma_producer.cuh"
-#include "attention/online_softmax.cuh"
+#include "attention/output_levels.cuh"
 #include "arch/wgmma.cuh"
 
 // Ping-pong scheduling: the two consumers start their GEMMs in turn, which keeps their softmaxes apart.
@@ -19,7 +19,7 @@ struct PingPong {
 };
 
 template <class Tile, class Y, class T, class Rule>
-DEVICE void consume(const Scoring<T, Rule>& scoring, const StridedRows<Y, 3>& y, int value_size, float scale, u32 warp) {
+DEVICE void consume(const Scoring<T, Rule>& scoring, const OutputRows<Y>& y, int value_size, float scale, u32 warp) {
   constexpr int KEYS = Tile::KEYS;
   using Softmax = OnlineSoftmax<T, Rule::UNDEFINED, 1, KEYS, Tile::VALUE_SIZE>;
   using Operands = typename Rule::template LoadedBy<OperandPairs, KEYS>;
@@ -49,12 +49,12 @@ DEVICE void consume(const Scoring<T, Rule>& scoring, const StridedRows<Y, 3>& y,
     wgmma_commit();
   };
   const auto store = [&](const Vector<float, 2>& totals) {
-    Y* out = y(owner.batch, owner.head, owner.query);
+    auto* out = y(owner.batch, owner.head, owner.query);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const float total = softmax.whole_total(totals.at[i]);
-      softmax.store(out + 8 * i * y.strides[2](), i, owner.query + 8 * i < int(scoring.queries()) ? value_size : 0,
-                    [&](auto sums) { return normalised<Rule::UNDEFINED>(sums, total); });
+      y.store(softmax, out + 8 * i * y.strides[2](), i, owner.query + 8 * i < int(scoring.queries()) ? value_size : 0,
+              [&](auto sums) { return normalised<Rule::UNDEFINED>(sums, total); });
     }
   };
 
@@ -150,7 +150,7 @@ __global__ void __launch_bounds__(Tile::THREADS, 1)
     attend_wgmma(const __grid_constant__ Scoring<T, Rule> scoring, const __grid_constant__ TensorMap q_map,
                  const __grid_constant__ TensorMap k_map, const __grid_constant__ TensorMap v_map,
                  const __grid_constant__ TmaSources<T> sources, const __grid_constant__ Schedule schedule,
-                 const __grid_constant__ MaskSummary summary, const __grid_constant__ StridedRows<Y, 3> y) {
+                 const __grid_constant__ MaskSummary summary, const __grid_constant__ OutputRows<Y> y) {
   const u32 warp = warp_number();
   if (warp == Tile::CONSUMER_WARPS && is_elected()) {
     q_map.prefetch(), k_map.prefetch(), v_map.prefetch();

@@ -42,6 +42,7 @@ DEVICE Vector<u32, 4> transposed_in_quad(Vector<u32, 4> words) {
 template <class T, Undefined UNDEFINED, int TILES, int KEYS, int VALUE_SIZE>
 struct OnlineSoftmax {
   static constexpr bool IS_TF32 = is_same<T, float>;
+  static constexpr int COLUMNS = VALUE_SIZE;
   static constexpr int ROWS = 2 * TILES, SCORES = KEYS / 4;  // of a lane, and in each of those rows
   // Up to here, rounding level * log2(e) changes a weight by less than 2^-15.
   static constexpr float LARGEST_FUSED_LEVEL = 512;

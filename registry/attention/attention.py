@@ -163,7 +163,7 @@ OPS = [
         result=lambda call: [ValueType(call.dtype(index)) for index in (_Q, _K, _V, _Q)],
         traits=_TRAITS,
         shape=_shapes,
-        lower=AttentionLowering(_lower),
+        lower=AttentionLowering(_lower, takes_quantiser=True),
         appends=_appends,
         takes_runtime_sizes=True,
         reads=Layout.STRIDED,

@@ -2,9 +2,11 @@
 
 import math
 import zlib
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
-from ep_cuda.core.dtypes import FLOAT32, DType
+from ep_cuda.core.dtypes import FLOAT16, FLOAT32, DType
 from ep_cuda.core.runtime_sizes import common_factor
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.registry.attention.flash_decode import launch_decode, suits_decoding
@@ -13,6 +15,7 @@ from ep_cuda.registry.attention.flash_simt import launch_simt
 from ep_cuda.registry.attention.flash_wgmma import ROWS, WgmmaTile, suits_tma, wgmma_tile
 from ep_cuda.registry.attention.masks import skips_tiles
 from ep_cuda.registry.attention.new_token import NewToken
+from ep_cuda.registry.attention.output_levels import QUANTISER, OutputLevels
 from ep_cuda.registry.attention.problem import Attention
 from ep_cuda.registry.attention.score_rule import ScoreRule
 from ep_cuda.registry.base.candidates import Candidate, HopperKernel, TuningProblem, launch_best
@@ -28,6 +31,9 @@ def flash_attention(step: Step, attention: Attention) -> None:
     if 0 in y.shape[:3]:
         return
     require_short_axes(step, attention)
+    levels = OutputLevels(y, step.attributes[QUANTISER]) if QUANTISER in step.attributes else None
+    if levels:
+        attention = replace(attention, y=levels.new_halves(step))
     if not _is_usual(attention):
         launch_simt(step, attention)
     elif suits_decoding(attention):
@@ -36,8 +42,10 @@ def flash_attention(step: Step, attention: Attention) -> None:
         launch_simt(step, attention)
     elif q.shape[2] == 1 or (q.dtype == FLOAT32 and not target.uses_tf32(attention.fewest_multiply_adds)):
         launch_simt(step, attention, one_row=True)
-    else:
-        _launch_on_tensor_cores(step, attention, tiles)
+    elif _launch_on_tensor_cores(step, attention, tiles, levels):
+        return
+    if levels:
+        levels.fill_from(step, attention.y)
 
 
 def require_short_axes(step: Step, attention: Attention) -> None:
@@ -63,7 +71,10 @@ def _has_aligned_rows(tensor: Tensor) -> bool:
     return math.gcd(*map(common_factor, (tensor.offset, *steps))) * tensor.dtype.itemsize % VECTOR_BYTES == 0
 
 
-def _launch_on_tensor_cores(step: Step, attention: Attention, tiles: MmaTiles) -> None:
+def _launch_on_tensor_cores(
+    step: Step, attention: Attention, tiles: MmaTiles, levels: OutputLevels | None
+) -> bool:
+    """Whether it has stored the `levels`, in place of Y."""
     q, k, v, y, rule = attention.q, attention.k, attention.v, attention.y, attention.rule
     suits_hopper = not (attention.sinks or attention.pages) and suits_tma(attention)
     hopper = wgmma_tile(step.target, tiles.usual, rule.mask_dtypes) if suits_hopper else None
@@ -84,11 +95,25 @@ def _launch_on_tensor_cores(step: Step, attention: Attention, tiles: MmaTiles) -
 
     # Small blocks spread few rows over more multiprocessors, and waste less on a short sequence.
     suits_wgmma = best_mma is not tiles.short and q.shape[2] > ROWS // 2
+    if hopper and suits_wgmma and levels and _launch_with_levels(step, attention, hopper, levels):
+        return True
     default = with_wgmma(hopper) if hopper and suits_wgmma else with_mma(best_mma)
     # Where the work differs between runs, a timing would tell nothing.
     has_runtime_size = any(x.has_runtime_size for x in (q, k, v, *attention.masks))
     follows_data = attention.unpadded_lengths or skips_tiles(attention)
     launch_best(step, default, None if has_runtime_size or follows_data else tuning_problem)
+    return False
+
+
+def _launch_with_levels(step: Step, attention: Attention, tile: WgmmaTile, levels: OutputLevels) -> bool:
+    if levels.tensor.shape[3] % VECTOR_BYTES or not _has_aligned_rows(levels.tensor):
+        return False
+    trial = partial(_trial_with_levels, tile, levels, attention.rule)
+    kernel = HopperKernel.of(tile.kernel(levels.parameter, attention.rule), trial)
+    if step.autotuner and not step.autotuner.trusts(kernel):
+        return False
+    tile.launch(step, kernel, replace(attention, levels=levels))
+    return True
 
 
 def _tuning_problem(
@@ -114,3 +139,23 @@ def _trial(
     launch = partial(tile.launch, kernel=kernel, attention=attention, may_skip=False)
     # That instance of the plain kernel is compiled at load anyway.
     return _tuning_problem(kernel.expression, attention, [Candidate(tile.name, launch)], one_row=True)
+
+
+def _trial_with_levels(
+    tile: WgmmaTile, like: OutputLevels, rule: ScoreRule, kernel: HopperKernel, step: Step
+) -> TuningProblem:
+    attention = tile.trial_problem(FLOAT16, rule)
+
+    def plain(step: Step, levels: OutputLevels) -> None:
+        launch_simt(step, replace(attention, y=(halves := levels.new_halves(step))), one_row=True)
+        levels.fill_from(step, halves)
+
+    def fused(step: Step, levels: OutputLevels) -> None:
+        tile.launch(step, kernel, replace(attention, levels=levels), may_skip=False)
+
+    def widened(launch: Callable[[Step, OutputLevels], None], step: Step) -> None:
+        launch(step, levels := like.for_trial(step, attention.y.shape))
+        levels.widen_into(step, attention.y)
+
+    problem = _tuning_problem(kernel.expression, attention, [Candidate(tile.name, partial(widened, fused))])
+    return replace(problem, plain=Candidate("plain", partial(widened, plain)))

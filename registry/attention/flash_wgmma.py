@@ -12,7 +12,7 @@ from ep_cuda.registry.attention.flash_mma import MmaTile
 from ep_cuda.registry.attention.masks import mask_summary, skips_tiles
 from ep_cuda.registry.attention.problem import Attention
 from ep_cuda.registry.attention.score_rule import ScoreRule
-from ep_cuda.registry.base.launching import ceil_div, divisor, instance
+from ep_cuda.registry.base.launching import Generated, ceil_div, divisor, instance
 from ep_cuda.registry.base.step import Step
 from ep_cuda.registry.base.strided_rows import strided_rows
 from ep_cuda.registry.base.target import Target
@@ -48,7 +48,7 @@ class WgmmaTile:
         stage = self.keys * (head_bytes + 2 * self.value_size) + _WORK_ITEM_BYTES + 32
         return self.query_stages * (ROWS * head_bytes + 16) + self.stages * stage
 
-    def kernel(self, result: DType, rule: ScoreRule) -> Kernel:
+    def kernel(self, result: DType | Generated, rule: ScoreRule) -> Kernel:
         sizes = self.head_size, self.value_size, self.keys, self.query_stages, self.stages
         tile = f"AttentionTile<{', '.join(map(str, sizes))}>"
         return instance("attention/flash_wgmma.cu", "attend_wgmma", self.dtype, result, rule.parameter, tile)
@@ -72,7 +72,7 @@ class WgmmaTile:
             (*sources, divisor(q.shape[1] // k.shape[1])),
             _schedule(attention, tiles, bool(is_uneven) and keys > self.keys and tiles > blocks),
             summary,
-            strided_rows(write, y, 3),
+            attention.levels.argument if attention.levels else strided_rows(write, y, 3),
             shared_bytes=self.shared_bytes,
             multiply_adds=attention.multiply_adds,
         )

@@ -56,7 +56,7 @@ def fused_attention(
         dtypes=(),
         result=lambda call: ValueType(quantisation.result.dtype if quantisation else call.dtype(_V)),
         shape=lambda call: [_shape(call, grouped, is_periodic)],
-        lower=AttentionLowering(lower),
+        lower=AttentionLowering(lower, takes_quantiser=not quantisation),
         takes_runtime_sizes=True,
         reads=Layout.STRIDED,
     ).made_from(scores, zeroes_nan, grouped, quantisation, is_periodic)

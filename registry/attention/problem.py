@@ -9,6 +9,7 @@ from ep_cuda.core.runtime_sizes import NeedsFixedLength, RuntimeSize, least, mos
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import Argument, read
 from ep_cuda.registry.attention.new_token import NewToken
+from ep_cuda.registry.attention.output_levels import OutputLevels
 from ep_cuda.registry.attention.score_rule import ScoreRule
 from ep_cuda.registry.base.launching import ceil_div, divisor
 from ep_cuda.registry.base.step import Step
@@ -46,6 +47,7 @@ class Attention:
     sinks: Tensor | None = None  # by head, the score of one more key, whose value is zero
     pages: Pages | None = None
     new_token: NewToken | None = None  # for flash decoding alone, which reads it in place of Q
+    levels: OutputLevels | None = None  # for wgmma alone, which writes them in place of Y
 
     def __post_init__(self) -> None:
         if RuntimeSize in map(type, (*self.y.shape, self.q.shape[3])):  # only the keys may grow

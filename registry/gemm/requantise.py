@@ -12,7 +12,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from ep_cuda.core.dtypes import FLOAT32, FLOAT64
+from ep_cuda.core.dtypes import FLOAT32, FLOAT64, DType
 from ep_cuda.registry.base.formula import Formula, Functor, Term
 from ep_cuda.registry.base.launching import Generated, cuda_type
 from ep_cuda.registry.gemm.column_parts import by_part, parts_of
@@ -20,6 +20,20 @@ from ep_cuda.registry.gemm.column_parts import by_part, parts_of
 _HEADER = "gemm/requantise.cuh"
 _ROUNDER = 1.5 * 2**23  # as in kernels/quantization/levels.cuh
 _LEVELS, _ROUNDING = 256, 2.0**-22
+
+# The note on a Cast from float32 to a half type that a pass has added, and the model lacks.
+MAY_KEEP_DIGITS = "may keep digits"
+UNROUNDED = Functor("Unrounded", headers=(_HEADER,))
+FITS_HALF = Functor("FitsHalf", headers=(_HEADER,))
+COARSE_GELU, COARSE_GELU_ERROR = Functor("CoarseGelu", headers=(_HEADER,)), 1e-6
+
+
+def saturated(levels: DType) -> Functor:
+    return Functor(f"Saturated<{cuda_type(levels)}>", headers=(_HEADER,))
+
+
+def steps_of_share(lowest_steps: int) -> Functor:
+    return Functor("StepsOfShare", (np.float32(_ROUNDER - lowest_steps),), headers=(_HEADER,))
 
 
 def struct_of(term: Term) -> str:
@@ -34,7 +48,7 @@ def _changed(term: Term, name: str, members: Callable[..., tuple[Any, ...]]) -> 
     return replace(term, functor=changed[0] if parts == [term.functor] else by_part(changed))
 
 
-def _meets_ties(steps: Term, formula: Formula) -> bool:
+def meets_ties(steps: Term, formula: Formula) -> bool:
     """Whether another scale puts several of its levels on this one's ties, as half of this one would.
 
     A residual could then bring many results there, and only a division rounds those as the graph does.
@@ -55,7 +69,7 @@ def _by_inverse(term: Term, formula: Formula) -> Term:
     def limits(scale: float, inverse: float, low: float, high: float) -> tuple[float, ...]:
         return inverse, round(low / scale) + _ROUNDER, round(high / scale) + _ROUNDER
 
-    if struct_of(term) == "Steps" and not _meets_ties(term, formula):
+    if struct_of(term) == "Steps" and not meets_ties(term, formula):
         return _changed(term, "StepsByInverse", limits)
     if struct_of(term) == "Quotient":
         return Term(Functor("Mul"), term.arguments[::2], term.dtype)
@@ -87,8 +101,12 @@ def _saturated(level: Term) -> Term:
 @functools.lru_cache(maxsize=4096)
 def epilogue_functor(formula: Formula) -> Generated:
     """The Op of an Epilogue, with the formula's members."""
-    if not (formula.terms and struct_of(formula.terms[-1]) == "SaturatedLevel"):
+    ending = struct_of(formula.terms[-1]) if formula.terms else None
+    if ending == "SaturatedLevel":
+        last = replace(_changed(formula.terms[-1], "AboveLowest", lambda offset: (offset,)), dtype=FLOAT32)
+    elif ending in ("Saturated", "FitsHalf"):
+        last = replace(formula.terms[-1], dtype=FLOAT32, functor=UNROUNDED)
+    else:
         return cast(Generated, formula.functor.name)
-    last = replace(_changed(formula.terms[-1], "AboveLowest", lambda offset: (offset,)), dtype=FLOAT32)
     name, definition = cast(Generated, replace(formula, terms=(*formula.terms[:-1], last)).functor.name)
     return Generated(f"Packing<{name}, {cuda_type(formula.dtype)}>", definition)

@@ -3,7 +3,11 @@
 from ep_cuda.graph.ir.editor import Editor
 from ep_cuda.graph.ir.facts import Origin
 from ep_cuda.graph.passes.fusion.attention import fuse_attention
-from ep_cuda.graph.passes.fusion.attention_output import fuse_attention_cast, fuse_attention_transpose
+from ep_cuda.graph.passes.fusion.attention_output import (
+    fuse_attention_cast,
+    fuse_attention_quantiser,
+    fuse_attention_transpose,
+)
 from ep_cuda.graph.passes.fusion.epilogue_views import move_regions_before_views
 from ep_cuda.graph.passes.fusion.epilogues import fuse_epilogues
 from ep_cuda.graph.passes.fusion.gated_mlp import fuse_gated_mlps
@@ -22,7 +26,8 @@ from ep_cuda.graph.passes.layout.packed_weights import keep_weights_packed
 from ep_cuda.graph.passes.layout.stems import fuse_stems
 from ep_cuda.graph.passes.layout.weight_layouts import lay_out_weights
 from ep_cuda.graph.passes.quantization.blocks import round_blocks_as_rows
-from ep_cuda.graph.passes.quantization.elementwise import quantisers_to_regions
+from ep_cuda.graph.passes.quantization.elementwise import quantisers_to_regions, skip_own_roundings
+from ep_cuda.graph.passes.quantization.folded_scales import fold_scales
 from ep_cuda.graph.passes.quantization.lookups import look_up_levels
 from ep_cuda.graph.passes.quantization.placement import (
     choose_signs,
@@ -80,6 +85,7 @@ _FUSING: tuple[Pass, ...] = (
     fuse_upsampling,
     round_blocks_as_rows,
     look_up_levels,
+    skip_own_roundings,
     quantisers_to_regions,
     drop_zero_points,
     fuse_stems,
@@ -92,10 +98,12 @@ _FUSING: tuple[Pass, ...] = (
     merge_qkv,
     move_regions_before_views,
     fold_zero_points,
+    fold_scales,
     fuse_epilogues,
     fuse_row_reductions,
     merge_regions,
     fuse_gathers,
+    fuse_attention_quantiser,
     fuse_attention_transpose,
     place_concat_parts,
 )

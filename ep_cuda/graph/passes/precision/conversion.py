@@ -25,6 +25,7 @@ from ep_cuda.graph.passes.precision.tiny_channels import raised_channels
 from ep_cuda.registry.base.call import Call
 from ep_cuda.registry.base.op import Op
 from ep_cuda.registry.base.target import NO_DEVICE
+from ep_cuda.registry.gemm.requantise import MAY_KEEP_DIGITS
 
 Claim = Callable[[Node, Call], Op | str]
 
@@ -110,6 +111,7 @@ class _Graph:
         self._halves: dict[ir.Value, ir.Value] = {}
         self._only_half: dict[ir.Value, Node] = {}  # with the node that computes the half version
         self._wides: dict[ir.Value, ir.Value] = {}  # of the held values
+        self._dequantised: set[ir.Value] = set()  # in each run
         self._tasks: list[Task] = []
 
     def convert(self, tasks: Iterable[Task], returned: Iterable[ir.Value]) -> list[Task]:
@@ -123,6 +125,8 @@ class _Graph:
 
     def _keep(self, task: Task) -> None:
         node = task.node
+        if node.op_type == "DequantizeLinear" and self._facts[node.outputs[0]].origin is Origin.DATA:
+            self._dequantised.update(node.outputs)
         if not task.reads_elements:
             inputs = tuple(v and (self._halves[v] if v in self._only_half else v) for v in node.inputs)
             self._tasks.append(replace(task, node=replace(node, inputs=inputs)))
@@ -226,7 +230,8 @@ class _Graph:
             return self._constants[value]
         if value not in self._halves:
             self._halves[value] = ir.Value(name=value.name)
-            self._cast(value, self._halves[value], self._dtype, reader)
+            notes = {MAY_KEEP_DIGITS: True} if value in self._dequantised else {}
+            self._add("Cast", (value,), self._halves[value], reader, to=ONNX_CODES[self._dtype], **notes)
         return self._halves[value]
 
     def _widen(self, values: Iterable[ir.Value]) -> None:

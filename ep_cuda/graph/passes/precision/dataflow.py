@@ -12,6 +12,7 @@ from ep_cuda.registry.base.traits import NO_TRAITS, Traits
 
 Facts = Mapping[ir.Value, Fact]
 _CASTS = "Cast", "CastLike"
+_NORMS = "LayerNormalization", "RMSNormalization"
 
 
 class Need(IntEnum):
@@ -85,6 +86,28 @@ def iterate_to_fixpoint(uses: Sequence[FloatUse], visit: Callable[[FloatUse], bo
 
 def before_gemms(uses: Sequence[FloatUse]) -> set[ir.Value]:
     return _spread([f._replace(inputs=f.outputs, outputs=f.inputs) for f in reversed(uses)])
+
+
+def before_quantised_norms(uses: Sequence[FloatUse]) -> set[ir.Value]:
+    """What reaches a normalisation that a QuantizeLinear then makes the operand of a GEMM.
+
+    That is stored, and so is worth halving. What lies between there and the QuantizeLinear is not.
+    """
+    operands = before_gemms(uses)
+    dequantising = (u for u in uses if u.op_type == "DequantizeLinear" and not operands.isdisjoint(u.outputs))
+    levels = {use.task.node.inputs[0] for use in dequantising if use.task}
+    quantised, stored = set[ir.Value](), set[ir.Value]()
+    for use in reversed(uses if levels else ()):
+        if not stored.isdisjoint(use.outputs):
+            stored.update(use.inputs)
+        elif use.op_type == "QuantizeLinear" and use.task and use.task.node.outputs[0] in levels:
+            quantised.update(use.inputs)
+        elif not quantised.isdisjoint(use.outputs):
+            if use.traits.averages or use.op_type in _NORMS:
+                stored.update(use.inputs, use.outputs)  # or the Cast would join the op before it
+            else:
+                quantised.update(use.inputs)
+    return stored
 
 
 def _spread(uses: Sequence[FloatUse]) -> set[ir.Value]:

@@ -13,6 +13,7 @@ from ep_cuda.graph.passes.precision.dataflow import (
     FloatUse,
     Need,
     before_gemms,
+    before_quantised_norms,
     float_uses,
     needs_of,
     running_sums,
@@ -93,7 +94,7 @@ class _Selector:
         self._caches, self._needs = find_layer_caches(uses, returned, facts), needs_of(uses, facts)
         self._ranges, self._lacks_range = Ranges(uses, facts, self._needs), narrowing.lacks_range
         self._sums = set() if narrowing.lacks_range else running_sums(uses, facts)
-        self._feed_gemms = before_gemms(uses)
+        self._feed_gemms = before_gemms(uses) | before_quantised_norms(uses)
         # What grows like a KV cache but reaches no GEMM, such as the samples so far, would only lose digits.
         self.for_gemms = {
             value for layer in self._caches if layer.values & self._feed_gemms for value in layer.values

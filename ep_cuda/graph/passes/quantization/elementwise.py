@@ -5,12 +5,14 @@ from typing import cast
 import numpy as np
 import onnx_ir as ir
 
-from ep_cuda.core.dtypes import FLOAT32
+from ep_cuda.core.dtypes import FLOAT32, HALVES
 from ep_cuda.graph.ir.editor import Editor
 from ep_cuda.graph.ir.facts import Task
 from ep_cuda.graph.passes.fusion.regions import Region, RegionBuilder, region_of
 from ep_cuda.graph.passes.rewriting import rewrites
+from ep_cuda.registry.base.formula import Formula
 from ep_cuda.registry.elementwise.pointwise import region_op
+from ep_cuda.registry.gemm.requantise import MAY_KEEP_DIGITS, UNROUNDED
 from ep_cuda.registry.quantization.formulas import dequantised, inverses, quantised
 from ep_cuda.registry.quantization.quantize import (
     check_parameters,
@@ -19,6 +21,15 @@ from ep_cuda.registry.quantization.quantize import (
     is_per_tensor,
     scaled_axis,
 )
+
+
+@rewrites("Cast")
+def skip_own_roundings(editor: Editor, task: Task) -> None:
+    """Like any other half, a scaled product or a dequantised tensor is rounded only where it is stored."""
+    (x,), (result,) = task.node.reads, task.node.outputs
+    if MAY_KEEP_DIGITS in task.node.attributes and editor.dtype(result) in HALVES:
+        formula = Formula.of(UNROUNDED, editor.dtype(result), editor.dtype(x))
+        editor.add_fused(region_op(formula), x, like=task, outputs=[result])
 
 
 @rewrites("QuantizeLinear", "DequantizeLinear")

@@ -16,6 +16,7 @@ from ep_cuda.graph.ir.facts import Origin, Task
 from ep_cuda.graph.passes.quantization.levels import Grid, before_casts, levels_of
 from ep_cuda.graph.passes.rewriting import rewrites
 from ep_cuda.registry.gemm.operands import BYTES, FLOAT8_FACTORS, WIDE_SUMS
+from ep_cuda.registry.gemm.requantise import MAY_KEEP_DIGITS
 
 _FUSION = "8-bit products"
 PRODUCTS = "MatMul", "Gemm", "Conv", "ConvTranspose"
@@ -99,6 +100,8 @@ def _multiply(editor: Editor, task: Task) -> None:
     for factor in scales:
         (value,) = editor.add("Mul", value, factor, like=task)
     if bias and beta:
+        if (unrounded := editor.facts[bias].unrounded) is not None:
+            bias = editor.constant(unrounded, f"bias of {task.node.name}")
         addend = as_float32(editor, bias, task)
         if spread:
             (addend,) = editor.add("Reshape", addend, np.array(spread, INT64), like=task)
@@ -110,7 +113,8 @@ def _multiply(editor: Editor, task: Task) -> None:
         assert last is not None
         editor.add_copy(last, last.node.inputs, [result])
     else:
-        editor.add("Cast", value, like=task, outputs=[result], to=ONNX_CODES[editor.dtype(result)])
+        attributes: dict[str, Any] = {"to": ONNX_CODES[editor.dtype(result)], MAY_KEEP_DIGITS: True}
+        editor.add("Cast", value, like=task, outputs=[result], **attributes)
     return None
 
 
