@@ -84,6 +84,30 @@ DEVICE void store_aligned(T* p, const Vector<T, N>& v) {
   }
 }
 
+// A vector as it arrives. Narrow elements that leave a branch each get a register, and to unpack them is to wait for
+// them. So loads that should be in flight together stay in this form until all are issued.
+template <class T, int N>
+struct Bits {
+  using W = Word<(N * sizeof(T) < 4 ? N * sizeof(T) : 4)>;
+  static constexpr int WORDS = N * sizeof(T) / sizeof(W);
+
+  Vector<W, WORDS> words;
+
+  static DEVICE Bits load(const T* aligned) { return {load_aligned<WORDS>(reinterpret_cast<const W*>(aligned))}; }
+
+  static DEVICE Bits of(const Vector<T, N>& v) {
+    Bits bits;
+    memcpy(&bits, &v, sizeof(v));
+    return bits;
+  }
+
+  DEVICE Vector<T, N> unpacked() const {
+    Vector<T, N> v;
+    memcpy(&v, this, sizeof(v));
+    return v;
+  }
+};
+
 // Loads the first `valid` elements, wherever they lie, and gives the others `fill`. `valid` may be any number.
 template <int N, class T, class Count>
 DEVICE Vector<T, N> load_some(const T* p, Count valid, T fill) {

@@ -85,6 +85,24 @@ struct View {
     Index room;
     const T* p = data() + layout.template locate<Index>(position, room);
     if (room >= N && step == 1 && is_aligned<N>(p)) return load_aligned<N>(p);
+    return gather<N, IS_LOOP>(p, room, position, end);
+  }
+
+  // The same, for a thread that has several loads to issue.
+  template <int N, bool IS_LOOP, class Index>
+  DEVICE Bits<T, N> load_bits(Index position, Index end) const {
+    const Index step = layout.axes[0].stride();
+    Index room;
+    const T* p = data() + layout.template locate<Index>(position, room);
+    if (room >= N && step == 1 && is_aligned<N>(p)) return Bits<T, N>::load(p);
+    if (room >= N && step == 0) return Bits<T, N>::of(splat<N>(*p));
+    return Bits<T, N>::of(gather<N, IS_LOOP>(p, room, position, end));
+  }
+
+  // Element by element, from `p` on.
+  template <int N, bool IS_LOOP, class Index>
+  DEVICE Vector<T, N> gather(const T* p, Index room, Index position, Index end) const {
+    const Index step = layout.axes[0].stride();
     Vector<T, N> v = splat<N>(*p);
     if constexpr (!IS_LOOP) {
       if (room >= N && step == 0) return v;

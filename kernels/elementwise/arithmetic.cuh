@@ -49,6 +49,7 @@ struct TruncatedMod {
   template <class T>
   DEVICE T operator()(T a, T b) const {
     if constexpr (is_float<T>) return fmod(a, b);
+    else if constexpr (sizeof(T) < 4) return b == 0 ? 0 : a - short_quotient(a, b) * b;
     else return b == 0 || (is_signed<T> && b == T(-1)) ? 0 : a % b;  // the lowest value overflows otherwise
   }
 };

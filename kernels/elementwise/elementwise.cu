@@ -10,13 +10,13 @@
 // The longest vector whose row crossings are unrolled. See View.
 constexpr int MOST_UNROLLED = 4;
 
-template <class T, int N, int VECTORS> using Tile = Vector<Vector<T, N>, VECTORS>;
+template <class T, int N, int VECTORS> using Tile = Vector<Bits<T, N>, VECTORS>;
 
 template <class Out, int N, class Op, class... In>
-DEVICE Vector<Out, N> apply(const Op& op, const Vector<In, N>&... in) {
+DEVICE Vector<Out, N> apply(const Op& op, const Bits<In, N>&... in) {
   Vector<Out, N> out;
 #pragma unroll
-  for (int j = 0; j < N; ++j) out.at[j] = convert<Out>(op(widen(in.at[j])...));
+  for (int j = 0; j < N; ++j) out.at[j] = convert<Out>(op(widen(in.unpacked().at[j])...));
   return out;
 }
 
@@ -31,20 +31,19 @@ struct Flat {
     Tile<T, N, VECTORS> tile;
 #pragma unroll
     for (int v = 0; v < VECTORS; ++v)
-      tile.at[v] = is_scalar() ? splat<N>(*data()) : load_aligned<N>(data() + first + v * THREADS * N);
+      tile.at[v] = is_scalar() ? Bits<T, N>::of(splat<N>(*data())) : Bits<T, N>::load(data() + first + v * THREADS * N);
     return tile;
   }
 
   DEVICE Compute<T> operator[](i64 position) const { return widen(data()[is_scalar() ? 0 : position]); }
 };
 
-template <class Op, int THREADS, int VECTORS, class Out, class... In>
-__global__ void __launch_bounds__(THREADS) map_flat(Op op, Size count, Pointer<Out> out, Flat<In>... in) {
+template <int THREADS, int VECTORS, class Op, class Out, class... In>
+DEVICE void map_flat_block(const Op& op, Size count, Pointer<Out> out, Flat<In>... in) {
   constexpr int N = vector_length<Out, In...>;
   constexpr int PER_BLOCK = THREADS * VECTORS * N;
   const i64 start = i64(blockIdx.x) * PER_BLOCK;
 
-  wait_for_predecessors();
   if (start + PER_BLOCK <= count()) {
     const i64 first = start + threadIdx.x * N;
     [&](const auto&... tiles) {
@@ -66,13 +65,31 @@ __global__ void __launch_bounds__(THREADS) map_flat(Op op, Size count, Pointer<O
   if (position < count()) out()[position] = convert<Out>(op(in[position]...));
 }
 
+template <class Op, int THREADS, int VECTORS, class Out, class... In>
+__global__ void __launch_bounds__(THREADS) map_flat(Op op, Size count, Pointer<Out> out, Flat<In>... in) {
+  wait_for_predecessors();
+  map_flat_block<THREADS, VECTORS>(op, count, out, in...);
+}
+
+// From bytes to bytes, memory leaves time for only about ten integer instructions an element. So each thread applies
+// `op` to one of the 256 values, and the elements are looked up.
+template <class Op, int VECTORS, class Out, class In, class... Scalars>
+__global__ void __launch_bounds__(256) map_by_table(Op op, Size count, Pointer<u8> out, Pointer<u8> in, Pointer<Scalars>... scalars) {
+  __shared__ u8 table[256];
+  const In value = Bits<In, 1>{u8(threadIdx.x)}.unpacked().at[0];
+  wait_for_predecessors();
+  table[threadIdx.x] = Bits<Out, 1>::of({convert<Out>(op(widen(value), widen(*scalars())...))}).words.at[0];
+  __syncthreads();
+  map_flat_block<256, VECTORS>([&](u8 x) { return table[x]; }, count, out, Flat<u8>{in});
+}
+
 template <int N, int THREADS, int VECTORS, class T, int MaxRank, class Index>
 DEVICE Tile<T, N, VECTORS> load_tile(const View<T, MaxRank>& view, Index first, Index end) {
   Tile<T, N, VECTORS> tile;
 #pragma unroll
   for (int v = 0; v < VECTORS; ++v) {
     const Index position = first + v * THREADS * N;
-    if (position < end) tile.at[v] = view.template load<N, (N > MOST_UNROLLED)>(position, end);
+    if (position < end) tile.at[v] = view.template load_bits<N, (N > MOST_UNROLLED)>(position, end);
   }
   return tile;
 }

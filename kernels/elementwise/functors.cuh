@@ -23,10 +23,21 @@ struct Mul {
 
 UNARY_FUNCTOR(Neg, T(-Wrapping<T>(x)));
 
+// a / b for integers of up to 16 bits, in a third of a division's instructions. The product is too large by less than
+// 2^-19 of itself, which never reaches the next whole number. It is 0 where b is.
+template <class T>
+DEVICE i32 short_quotient(T a, T b) {
+  float inverse = float(i32(b));
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(inverse));
+  return b == 0 ? 0 : __float2int_rz(float(i32(a)) * (1 + 0x1p-20f) * inverse);
+}
+
 struct Div {
   template <class T>
   DEVICE T operator()(T a, T b) const {
-    if constexpr (!is_float<T>) {
+    if constexpr (!is_float<T> && sizeof(T) < 4) {
+      return T(short_quotient(a, b));
+    } else if constexpr (!is_float<T>) {
       if (b == 0) return 0;
       if (is_signed<T> && b == T(-1)) return Neg()(a);  // the lowest value overflows otherwise
     }

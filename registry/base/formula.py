@@ -31,6 +31,11 @@ class Functor:
     headers: tuple[str, ...] = ()  # that define it, if elementwise/formulas.cuh does not
     undoes: "Functor | None" = None  # applied to that one's result, it gives back that one's argument
 
+    @property
+    def is_users(self) -> bool:
+        """Whether it calls a user's function, which registry/custom/functors.py puts in this namespace."""
+        return isinstance(self.name, Generated) and "namespace source_" in self.name.definition
+
 
 CONVERSION = Functor("Identity")
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ep_cuda.core.dtypes import BFLOAT16, BOOL, FLOAT16
 from ep_cuda.core.runtime_sizes import most
 from ep_cuda.core.tensor import Tensor, collapse
 from ep_cuda.device.launch import read, write
@@ -24,11 +25,13 @@ from ep_cuda.registry.base.launching import (
     view,
     views,
 )
+from ep_cuda.registry.base.overflow import may_narrow
 from ep_cuda.registry.base.step import ElementwiseLaunch, Step
 
 _SOURCE = "elementwise/elementwise.cu"
 # With 2,048 threads resident, two vectors each keep 64 KB in flight on a multiprocessor.
 VECTORS = 2
+_BYTE_VALUES = 256
 # Rows of a tile are 128 or 256 bytes long.
 _TILE_SIDES = {1: 128, 2: 64, 4: 64, 8: 32}
 # Below this, a tile is mostly empty, and strided reads already share their cache lines.
@@ -43,6 +46,14 @@ def map_into(step: Step, functor: Functor, out: Tensor, operands: Sequence[Tenso
     job = ElementwiseLaunch(functor, out, operands, blocks)
     if blocks:
         step.recording.elementwise[len(step.recording.launches)] = job
+    if _suits_table(job):
+        kernel = instance(_SOURCE, "map_by_table", functor.name, VECTORS, *dtypes)
+        # The check for overflow would see values that the tensor does not hold.
+        if not any(may_narrow(kernel, half) for half in (FLOAT16, BFLOAT16)):
+            step.launch(
+                kernel, blocks, _BYTE_VALUES, functor.members, out.size, write(out), *map(read, operands)
+            )
+            return
     if _is_flat(out) and all(_is_flat(operand) or _is_scalar(operand) for operand in operands):
         flats = [(read(operand), int(not _is_flat(operand))) for operand in operands]
         kernel = instance(_SOURCE, "map_flat", functor.name, THREADS, VECTORS, *dtypes)
@@ -128,6 +139,19 @@ def _crossing_axes(axes: Sequence[tuple[int, ...]]) -> tuple[int, int] | None:
     if in_target is None or in_source is None or in_target == in_source:
         return None
     return in_target, in_source
+
+
+def _suits_table(job: ElementwiseLaunch) -> bool:
+    """From bytes and constant scalars to bytes. A user's function gets only the values that it is fed."""
+    source, *others = job.operands
+    return (
+        all(x.dtype.itemsize == 1 for x in (job.out, *job.operands))
+        and source.dtype != BOOL
+        and _is_flat(job.out)
+        and _is_flat(source)
+        and all(_is_scalar(x) and x.buffer.contents is not None for x in others)
+        and not (job.only_moves or job.functor.is_users)
+    )
 
 
 def _is_flat(tensor: Tensor) -> bool:

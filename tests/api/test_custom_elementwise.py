@@ -98,6 +98,13 @@ def test_sources_keep_their_names_and_macros_to_themselves(check):
     check(model, feeds, [f32([8, -4, 0])])
 
 
+def test_a_function_of_bytes_sees_only_those_that_are_fed(check):
+    source = "__device__ signed char Twice(signed char x) { if (x < 0) __trap(); return 2 * x; }"
+    register("Twice", source, elementwise=True, dtypes={"T": ["int8"]})
+    feeds = {"x": np.arange(60, dtype=np.int8)}
+    check(graph("y = my.Twice(x)", feeds), feeds, [2 * feeds["x"]])
+
+
 def test_a_source_keeps_its_conditions_and_may_use_the_names_of_our_macros(check):
     source = """#ifndef __CUDACC_RTC__
     #include <vector>

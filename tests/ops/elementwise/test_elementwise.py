@@ -163,7 +163,8 @@ def test_targets_whose_rows_cut_through_vectors(check, dtype, widths):
 
 
 SAMPLES = [
-    Sample("y = Shrink(x)", {"x": (64, 1024)}, dtypes=("float32", "bfloat16", "int8", "int64"), wide=1),
+    Sample("y = Shrink(x)", {"x": (64, 1024)}, dtypes=("float32", "bfloat16", "int16", "int64"), wide=1),
+    Sample("y = Div(x, z)", {"x": (64, 1024), "z": (64, 1024)}, dtypes=("int8",), wide=1),
     Sample("y = Erf(x)", {"x": (64, 1024)}, wide=1),
     Sample(
         "y = Add(x, row)", {"x": (64, 1024), "row": (1024,)}, dtypes=("float32", "float16", "int8"), wide=1
