@@ -1,16 +1,17 @@
 // MaxPool, AveragePool and LpPool of a dense [planes, spatial axes...] tensor, or of a channels-last one.
 #include "conv/pools.cuh"
 
-// Calls visit(offset) with the first tap of each of the box's rows, in row-major order.
-template <int AXIS, int RANK, class Index, class Visit>
+// Calls visit(offset) with the first tap of each of the box's rows, in row-major order. With two INNER axes, of each
+// of its slices instead.
+template <int AXIS, int INNER = 1, int RANK, class Index, class Visit>
 DEVICE void walk_rows(const Windows<RANK>& windows, const Box<RANK, Index>& box, Index outer, Visit visit) {
   const Index first = outer * Index(windows.axes[AXIS].input.size()) + box.first[AXIS];
-  if constexpr (AXIS == RANK - 1) {
+  if constexpr (AXIS == RANK - INNER) {
     visit(first);
   } else {
 #pragma unroll 1
     for (Index tap = 0; tap < box.count[AXIS]; ++tap)
-      walk_rows<AXIS + 1>(windows, box, first + tap * Index(windows.axes[AXIS].dilation.size()), visit);
+      walk_rows<AXIS + 1, INNER>(windows, box, first + tap * Index(windows.axes[AXIS].dilation.size()), visit);
   }
 }
 
@@ -32,6 +33,37 @@ DEVICE auto pool_window(const Pool& pool, const Windows<RANK>& windows, const Bo
 #pragma unroll
         for (int j = 0; j < N; ++j)
           if (tap + t < taps) totals.at[j] = pool.take(totals.at[j], loaded[t].at[j], row + (tap + t) * dilation);
+    }
+  });
+  return totals;
+}
+
+// The same for pixels of aligned vectors, `pitch` apart from `in` on. Three rows of three taps are in flight at a time.
+template <int N, class Pool, class T, int RANK, class Index>
+DEVICE auto pool_vectors(const Pool& pool, const Windows<RANK>& windows, const Box<RANK, Index>& box, Index image, const T* in, Index pitch) {
+  constexpr int SIDE = 3;
+  const Index width = windows.axes[RANK - 1].input.size();
+  const Index down = Index(windows.axes[RANK - 2].dilation.size()) * width, across = windows.axes[RANK - 1].dilation.size();
+  auto totals = splat<N>(pool.start());
+  walk_rows<0, 2>(windows, box, image, [&](Index top) {
+    Index left = top * width + box.first[RANK - 1];
+#pragma unroll 1
+    for (Index rows = box.count[RANK - 2]; rows > 0; rows -= SIDE, left += SIDE * down) {
+      Index corner = left;
+#pragma unroll 1
+      for (Index taps = box.count[RANK - 1]; taps > 0; taps -= SIDE, corner += SIDE * across) {
+        const auto exists = [&](int t) { return t / SIDE < rows && t % SIDE < taps; };
+        const auto offset = [&](int t) { return corner + t / SIDE * down + t % SIDE * across; };
+        Bits<T, N> loaded[SIDE * SIDE];
+#pragma unroll
+        for (int t = 0; t < SIDE * SIDE; ++t)
+          if (exists(t)) loaded[t] = Bits<T, N>::load(in + offset(t) * pitch);
+#pragma unroll
+        for (int t = 0; t < SIDE * SIDE; ++t)
+#pragma unroll
+          for (int j = 0; j < N; ++j)
+            if (exists(t)) totals.at[j] = pool.take(totals.at[j], loaded[t].unpacked().at[j], offset(t));
+      }
     }
   });
   return totals;
@@ -73,7 +105,8 @@ __global__ void __launch_bounds__(THREADS, 2)
     pool_channels_last(Pool<T, Index> pool, Pointer<T> in, Windows<RANK> windows, Size pitch, Size out_pitch, Size channels,
                        Divisor vectors, Size tasks) {
   constexpr int N = vector_length<T>;
-  Index pixel = Index(blockIdx.x) * THREADS + threadIdx.x;
+  // The last pixels come first, since the launch before has left them in L2.
+  Index pixel = Index(gridDim.x - 1 - blockIdx.x) * THREADS + threadIdx.x;
   if (pixel >= Index(tasks())) return;
   const Index channel = vectors.split(pixel) * N, valid = Index(channels()) - channel;
   Index image = pixel;
@@ -81,7 +114,9 @@ __global__ void __launch_bounds__(THREADS, 2)
   wait_for_predecessors();
 
   const auto load = [&](Index offset) { return load_some<N>(in() + offset * Index(pitch()) + channel, valid, T{}); };
-  const auto totals = pool_window<N>(pool, windows, box, image, load);
+  const bool are_vectors = valid >= N && is_aligned<N>(in()) && pitch() % N == 0;
+  const auto totals = are_vectors ? pool_vectors<N>(pool, windows, box, image, in() + channel, Index(pitch()))
+                                  : pool_window<N>(pool, windows, box, image, load);
   Vector<T, N> results;
 #pragma unroll
   for (int j = 0; j < N; ++j) results.at[j] = pool.result(totals.at[j], box);

@@ -65,6 +65,29 @@ struct MaxPoolOfBytes {
   }
 };
 
+// Two channels of Half in each element, which is u32. From sm_80 on.
+template <class Half>
+struct PairsOf {
+  template <class T, class Index>
+  struct MaxPool {
+    using Total = u32;
+    Pointer<T> out;
+
+    static DEVICE u32 start() { return is_same<Half, __half> ? 0xfc00fc00 : 0xff80ff80; }
+
+    DEVICE u32 take(u32 total, u32 x, Index) const {
+      if constexpr (is_same<Half, __half>) asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(total) : "r"(x));
+      else asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(total) : "r"(x));
+      return total;
+    }
+
+    template <int RANK>
+    DEVICE T result(u32 total, const Box<RANK, Index>&) const {
+      return total;
+    }
+  };
+};
+
 template <class Value, class Index>
 struct Located {
   Value value;

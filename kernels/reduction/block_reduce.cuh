@@ -92,18 +92,22 @@ DEVICE void walk_row(const T* row, i64 length, int lane, int lanes, Visit visit)
 template <int N, class T, class Visit>
 DEVICE void walk_columns(const T* top, i64 rows, i64 stride, int valid, Visit visit) {
   constexpr int IN_FLIGHT = N > 8 ? 2 : 4;
+  const bool are_vectors = valid >= N && is_aligned<N>(top) && stride % N == 0;
 #pragma unroll 1
   for (i64 first = threadIdx.y; first < rows; first += IN_FLIGHT * blockDim.y) {
-    Vector<T, N> loaded[IN_FLIGHT];
+    const auto row = [&](int v) { return first + v * blockDim.y; };
+    Bits<T, N> loaded[IN_FLIGHT];
+    if (are_vectors) {
 #pragma unroll
-    for (int v = 0; v < IN_FLIGHT; ++v) {
-      const i64 row = first + v * blockDim.y;
-      if (row < rows) loaded[v] = load_some<N>(top + row * stride, valid, T{});
+      for (int v = 0; v < IN_FLIGHT; ++v)
+        if (row(v) < rows) loaded[v] = Bits<T, N>::load(top + row(v) * stride);
+    } else {
+#pragma unroll
+      for (int v = 0; v < IN_FLIGHT; ++v)
+        if (row(v) < rows) loaded[v] = Bits<T, N>::of(load_some<N>(top + row(v) * stride, valid, T{}));
     }
 #pragma unroll
-    for (int v = 0; v < IN_FLIGHT; ++v) {
-      const i64 row = first + v * blockDim.y;
-      if (row < rows) visit(row * stride, loaded[v]);
-    }
+    for (int v = 0; v < IN_FLIGHT; ++v)
+      if (row(v) < rows) visit(row(v) * stride, loaded[v].unpacked());
   }
 }

@@ -15,6 +15,7 @@ from ep_cuda.registry.base.launching import (
     INT128,
     THREADS,
     ceil_div,
+    cuda_type,
     divisor,
     instance,
     next_power_of_two,
@@ -46,8 +47,8 @@ _TAPS_PER_LANE = 8
 _MOST_SERIAL_TAPS = 256
 # From this stride on, neighbouring windows start in different 32-byte sectors.
 _UNCOALESCED_STRIDE = 8
-# The architecture that has max.s16x2.
-_FIRST_WITH_PAIRED_MAX = 90
+# By the size of an element, the first architecture that compares pairs: with max.s16x2, or max.f16x2.
+_FIRST_WITH_PAIRED_MAX = {1: 90, 2: 80}
 
 
 def _pool_shape(call: Call) -> list[Shape]:
@@ -103,10 +104,12 @@ def _pool_channels_last(step: Step, pixels: Tensor, axes: Sequence[Window[int]])
     assert rows is not None
     index = window_index(step, axes, rows, pixels)
     kernel = _kernel(step, "pool_channels_last", index, THREADS)
-    is_paired = out.dtype.itemsize == 1 and step.target.architecture >= _FIRST_WITH_PAIRED_MAX
+    first = _FIRST_WITH_PAIRED_MAX.get(out.dtype.itemsize, math.inf)
+    is_paired = step.op_type == "MaxPool" and step.target.architecture >= first
     if is_paired and (source := _in_words(pixels)) and (target := _in_words(rows)):
+        pool = "MaxPoolOfBytes" if out.dtype.itemsize == 1 else f"PairsOf<{cuda_type(out.dtype)}>::MaxPool"
         pixels, rows, parameters = source, target, (source.dtype, len(axes), THREADS, index)
-        kernel = instance("conv/pool.cu", "pool_channels_last", "MaxPoolOfBytes", *parameters)
+        kernel = instance("conv/pool.cu", "pool_channels_last", pool, *parameters)
     channels = rows.shape[1]
     vectors = ceil_div(channels, vector_length(rows.dtype))
     tasks = rows.shape[0] * vectors
@@ -126,12 +129,12 @@ def _pool_channels_last(step: Step, pixels: Tensor, axes: Sequence[Window[int]])
 
 
 def _in_words(rows: Tensor) -> Tensor | None:
-    """Rows of bytes, four to an element of the same sign."""
-    count, length, pitch = *rows.shape, rows.strides[0]
-    if length % 4 or pitch % 4 or rows.offset % 4 or rows.buffer.contents is not None:
+    """Rows of narrow elements, several to a word, which is signed only for int8."""
+    count, length, pitch, n = *rows.shape, rows.strides[0], 4 // rows.dtype.itemsize
+    if length % n or pitch % n or rows.offset % n or rows.buffer.contents is not None:
         return None
-    dtype = np.dtype(f"{rows.dtype.kind}4")
-    return Tensor(rows.buffer, dtype, (count, length // 4), (pitch // 4, 1), rows.offset // 4)
+    dtype = np.dtype(np.int32 if rows.dtype.kind == "i" else np.uint32)
+    return Tensor(rows.buffer, dtype, (count, length // n), (pitch // n, 1), rows.offset // n)
 
 
 def _pool_planes(step: Step, source: Tensor, outputs: Sequence[Tensor]) -> None:

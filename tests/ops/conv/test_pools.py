@@ -160,6 +160,25 @@ def test_channels_last_needs_no_copy(check, dtype, op, oracle, channels):
     check(model, feeds, [expected], **TOLERANCES[dtype])
 
 
+@pytest.mark.parametrize("dtype", dtypes(["float16", "bfloat16", "float32"], ["float16", "bfloat16"]))
+@pytest.mark.parametrize(("op", "oracle"), [("MaxPool", max_pool), ("AveragePool", average_pool)])
+@pytest.mark.parametrize("taps", [[7, 4], [2, 4, 5]], ids=str)
+def test_channels_last_windows_of_several_rounds_of_taps(check, dtype, op, oracle, taps):
+    """20 halves end in half a vector."""
+    rank, x = len(taps), random((2, *[9] * len(taps), 24), dtype)
+    x[0, ..., 2], x[0, ..., 5], x[(1, *[4] * rank, 7)] = -INF, np.finfo(np.float16).smallest_subnormal, NAN
+    geometry = {"kernel_shape": taps, "dilations": [1] * (rank - 1) + [2], "pads": [1] * 2 * rank}
+    first, last = [0, rank + 1, *range(1, rank + 1)], [0, *range(2, rank + 2), 1]
+    nodes = f"""s = Slice(x, start, end, axis)  t = Transpose <perm = {first}> (s)
+                p = {op} <{", ".join(f"{name} = {value}" for name, value in geometry.items())}> (t)
+                y = Transpose <perm = {last}> (p)"""
+    model = build(nodes, {"x": x}, "y", {"start": i64([0]), "end": i64([20]), "axis": i64([-1])})
+    (kernel,) = launches(model, {"x": x})
+    assert ("PairsOf" in kernel) == (op == "MaxPool" and dtype != "float32")
+    expected = oracle(x[..., :20].transpose(first), **geometry)[0].transpose(last)
+    check(model, {"x": x}, [expected], **({} if op == "MaxPool" else TOLERANCES[dtype]))
+
+
 def test_global_pools_read_channels_last(check):
     feeds = {"x": random((2, 5, 7, 12))}
     model = build("t = Transpose <perm = [0, 3, 1, 2]> (x)  y = GlobalMaxPool(t)", feeds)
