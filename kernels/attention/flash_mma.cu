@@ -28,8 +28,7 @@ __global__ void __launch_bounds__(THREADS, HAS_CP_ASYNC ? RESIDENT : 2)
 
   int index = blockIdx.x;
   const int split = SHARES_ROWS ? splits.split(index) : 0;
-  wait_for_predecessors();
-  const RowBlock<T, Rule, BLOCK_ROWS> block(scoring, index);
+  const RowBlock<T, Rule, BLOCK_ROWS> block(scoring, index, true);
   const auto seen = block.template keys_of<BLOCK_KEYS>(split, splits);
   const int warp_index = __shfl_sync(~0u, threadIdx.x / 32, 0);  // shows the compiler that warps do not diverge
   const int warp_row = SHARES_ROWS ? 0 : warp_index * 16 * TILES, warp_key = SHARES_ROWS ? warp_index * KEYS : 0;
@@ -49,6 +48,13 @@ __global__ void __launch_bounds__(THREADS, HAS_CP_ASYNC ? RESIDENT : 2)
     fill_with(V(), stage_at(stage) + K::BYTES, v, value_size(), first_key);
     cp_async_commit();
   };
+  Warp warp;
+  const auto row_at = [&](int i) { return block.row(warp_row + warp.lane / 4 + 8 * i); };
+  Operands operands[Warp::ROWS];
+#pragma unroll
+  for (int i = 0; i < Warp::ROWS; ++i) operands[i].set_row(scoring.rule, row_at(i));
+  wait_for_predecessors();
+
   const KeyTiles<T, Rule, BLOCK_ROWS, BLOCK_KEYS> tiles(summary, block, block.key_head, seen.end);
   KeyTile next = tiles.from(seen.begin);
   if (next.first_key < seen.end) {
@@ -59,11 +65,6 @@ __global__ void __launch_bounds__(THREADS, HAS_CP_ASYNC ? RESIDENT : 2)
     fill_stage(0, next.first_key);
   }
 
-  Warp warp;
-  const auto row_at = [&](int i) { return block.row(warp_row + warp.lane / 4 + 8 * i); };
-  Operands operands[Warp::ROWS];
-#pragma unroll
-  for (int i = 0; i < Warp::ROWS; ++i) operands[i].set_row(scoring.rule, row_at(i));
   if (scoring.sinks && split == 0 && warp_key == 0) {
 #pragma unroll
     for (int i = 0; i < Warp::ROWS; ++i)

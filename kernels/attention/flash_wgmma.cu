@@ -94,6 +94,13 @@ DEVICE void consume(const Scoring<T, Rule>& scoring, const OutputRows<Y>& y, int
     };
     if (flags & WorkItem::IS_PLAIN) {
       await_scores();
+    } else if constexpr (Tile::MASK_BYTES > 0) {
+      KeyMasks<Rule, KEYS> masks;
+      const u8* staged = rings.masks();
+      masks.each([&](auto& mask) { mask.read(staged), staged += mask.BYTES; });
+      await_scores();
+#pragma unroll
+      for (int n = 0; n < 2 * Softmax::SCORES; ++n) softmax.score(n % 2, n / 2) = masks.score(scoring.rule, softmax.score(n % 2, n / 2), n / 2);
     } else {
 #pragma unroll
       for (int i = 0; i < EARLY_ROWS; ++i) fetch(i);

@@ -130,6 +130,7 @@ struct ScoreRule {
     DEVICE void set_row(const ScoreRule& rule, const QueryRow& row) { (static_cast<Loaders*>(this)->set_row(rule.planes, row), ...); }
     DEVICE void load(const ScoreRule& rule, int key) { (static_cast<Loaders*>(this)->load(rule.planes, key), ...); }
     DEVICE void finish() { (static_cast<Loaders*>(this)->finish(), ...); }
+    template <class Visit> DEVICE void each(Visit visit) { (visit(*static_cast<Loaders*>(this)), ...); }
     DEVICE bool is_uniform() const { return (static_cast<const Loaders*>(this)->is_uniform() && ...); }
 
     DEVICE float score(const ScoreRule& rule, float sum, int n) const {

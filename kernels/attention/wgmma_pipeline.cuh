@@ -19,8 +19,9 @@ struct __align__(16) WorkItem {
   int first_key, batch, head, first_query;
 };
 
-// Q, K and V lie in panels of 64 columns, as TMA leaves them. Each has a ring buffer of its own.
-template <int HEAD_SIZE_, int VALUE_SIZE_, int KEYS_, int QUERY_STAGES_, int STAGES_>
+// Q, K and V lie in panels of 64 columns, as TMA leaves them. Each has a ring buffer of its own. A stage of K
+// also has KEY_MASK_BYTES of masks for each key, if those are the same for all queries.
+template <int HEAD_SIZE_, int VALUE_SIZE_, int KEYS_, int QUERY_STAGES_, int STAGES_, int KEY_MASK_BYTES>
 struct AttentionTile {
   static constexpr int HEAD_SIZE = HEAD_SIZE_, VALUE_SIZE = VALUE_SIZE_, KEYS = KEYS_, QUERY_STAGES = QUERY_STAGES_, STAGES = STAGES_;
   static constexpr int ROWS = 128, CONSUMER_WARPS = ROWS / 16, THREADS = 32 * CONSUMER_WARPS + 128;
@@ -28,7 +29,8 @@ struct AttentionTile {
 
   static constexpr u32 Q_BYTES = HEAD_PANELS * ROWS * 128, K_BYTES = HEAD_PANELS * KEYS * 128, V_BYTES = VALUE_PANELS * KEYS * 128;
   static constexpr u32 K_START = QUERY_STAGES * Q_BYTES, V_START = K_START + STAGES * K_BYTES;
-  static constexpr u32 ITEMS = V_START + STAGES * V_BYTES, MBARRIERS = ITEMS + STAGES * sizeof(WorkItem);
+  static constexpr u32 MASK_BYTES = KEYS * KEY_MASK_BYTES, MASKS = V_START + STAGES * V_BYTES;
+  static constexpr u32 ITEMS = MASKS + STAGES * MASK_BYTES, MBARRIERS = ITEMS + STAGES * sizeof(WorkItem);
 };
 
 template <class Tile>
@@ -41,16 +43,17 @@ struct Rings {
   DEVICE u32 q_offset() const { return q.stage * Tile::Q_BYTES; }
   DEVICE u32 k_offset() const { return Tile::K_START + k.stage * Tile::K_BYTES; }
   DEVICE u32 v_offset() const { return Tile::V_START + v.stage * Tile::V_BYTES; }
+  DEVICE u8* masks() const { return attention_memory + Tile::MASKS + k.stage * Tile::MASK_BYTES; }
   DEVICE WorkItem& item() const { return reinterpret_cast<WorkItem*>(attention_memory + Tile::ITEMS)[k.stage]; }
 
   DEVICE void create() const {
-    create(q), create(k), create(v);
+    create(q, 1), create(k, Tile::MASK_BYTES ? 2 : 1), create(v, 1);
     fence_async_proxy();
   }
 
   template <int STAGES>
-  static DEVICE void create(const Ring<STAGES>& ring) {
+  static DEVICE void create(const Ring<STAGES>& ring, u32 fills) {
 #pragma unroll
-    for (int n = 0; n < ring.BARRIERS; ++n) ring.barriers[n].create(n < STAGES ? 1 : Tile::CONSUMER_WARPS);
+    for (int n = 0; n < ring.BARRIERS; ++n) ring.barriers[n].create(n < STAGES ? fills : Tile::CONSUMER_WARPS);
   }
 };

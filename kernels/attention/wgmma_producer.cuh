@@ -1,6 +1,7 @@
 // The warp of attention/flash_wgmma.cu that chooses the block's tiles and loads them, as far ahead as the rings allow.
 #pragma once
 #include "attention/masks.cuh"
+#include "attention/wgmma_key_masks.cuh"
 #include "attention/wgmma_pipeline.cuh"
 
 // The order of the tiles of rows. Heads come in sections, whose K and V fit into the L2 cache together, and within a
@@ -112,6 +113,15 @@ DEVICE void produce(const Scoring<T, Rule>& scoring, const Schedule& schedule, c
       __syncwarp();
       sources.k.template load<KEYS, Tile::HEAD_PANELS>(k_map, rings.start + rings.k_offset(), rings.k.full(), batch, key_head, first_key,
                                                        head_begin, head_end);
+      if constexpr (Tile::MASK_BYTES > 0) {
+        if (!tile.is_plain) {
+          KeyMasks<Rule, KEYS> masks;
+          u8* target = rings.masks();
+          masks.set_row(scoring.rule, {batch, head});
+          masks.each([&](auto& mask) { mask.stage(target, scoring.rule.planes, first_key), target += mask.BYTES; });
+        }
+        rings.k.full().arrive_as_warp();
+      }
       rings.v.wait_until_empty();
       sources.v.template load<KEYS, Tile::VALUE_PANELS>(v_map, rings.start + rings.v_offset(), rings.v.full(), batch, key_head, first_key,
                                                         head_begin, head_end);
@@ -124,5 +134,6 @@ DEVICE void produce(const Scoring<T, Rule>& scoring, const Schedule& schedule, c
 
   rings.k.wait_until_empty();
   if (is_elected()) rings.item() = {WorkItem::IS_END}, rings.k.full().arrive();
+  if constexpr (Tile::MASK_BYTES > 0) rings.k.full().arrive_as_warp();
   rings.k.empty().wait(rings.k.parity);  // bounds the consumers' last waits
 }

@@ -77,7 +77,8 @@ def _launch_on_tensor_cores(
     """Whether it has stored the `levels`, in place of Y."""
     q, k, v, y, rule = attention.q, attention.k, attention.v, attention.y, attention.rule
     suits_hopper = not (attention.sinks or attention.pages) and suits_tma(attention)
-    hopper = wgmma_tile(step.target, tiles.usual, rule.mask_dtypes) if suits_hopper else None
+    by_key = not any(mask.strides[2] for mask in attention.masks)
+    hopper = wgmma_tile(step.target, tiles.usual, rule.mask_dtypes, by_key) if suits_hopper else None
     # On Hopper, wgmma takes the place of the tall tile.
     best_mma = (tiles._replace(tall=None) if hopper else tiles).choose(attention, step.target.multiprocessors)
 

@@ -37,6 +37,7 @@ class WgmmaTile:
     keys: int
     query_stages: int
     stages: int
+    key_mask_bytes: int = 0  # of all masks for one key, if they are the same for all queries
 
     @property
     def name(self) -> str:
@@ -45,12 +46,12 @@ class WgmmaTile:
     @property
     def shared_bytes(self) -> int:
         head_bytes = ceil_div(self.head_size, _PANEL) * 128
-        stage = self.keys * (head_bytes + 2 * self.value_size) + _WORK_ITEM_BYTES + 32
+        stage = self.keys * (head_bytes + 2 * self.value_size + self.key_mask_bytes) + _WORK_ITEM_BYTES + 32
         return self.query_stages * (ROWS * head_bytes + 16) + self.stages * stage
 
     def kernel(self, result: DType | Generated, rule: ScoreRule) -> Kernel:
         sizes = self.head_size, self.value_size, self.keys, self.query_stages, self.stages
-        tile = f"AttentionTile<{', '.join(map(str, sizes))}>"
+        tile = f"AttentionTile<{', '.join(map(str, sizes))}, {self.key_mask_bytes}>"
         return instance("attention/flash_wgmma.cu", "attend_wgmma", self.dtype, result, rule.parameter, tile)
 
     def launch(self, step: Step, kernel: Kernel, attention: Attention, may_skip: bool = True) -> None:
@@ -84,7 +85,7 @@ class WgmmaTile:
         def new(dtype: DType, *shape: int) -> Tensor:
             return Tensor.allocate("operand", dtype, shape)
 
-        masks = (new(dtype, 2, 1, queries, keys) for dtype in rule.mask_dtypes)
+        masks = (new(dtype, 2, 1, 1 if self.key_mask_bytes else queries, keys) for dtype in rule.mask_dtypes)
         return Attention(
             q=new(self.dtype, 2, queries, 4, self.head_size).permuted((0, 2, 1, 3)),
             k=new(self.dtype, 2, 2, keys, self.head_size),
@@ -100,18 +101,22 @@ class WgmmaTile:
 
 
 @functools.cache
-def wgmma_tile(target: Target, like: MmaTile, masks: Sequence[DType]) -> WgmmaTile | None:
-    """For the same heads. wgmma cannot transpose a V of TF32, and needs masks in pairs."""
+def wgmma_tile(target: Target, like: MmaTile, masks: Sequence[DType], by_key: bool) -> WgmmaTile | None:
+    """For the same heads. wgmma cannot transpose a V of TF32, and needs masks in pairs.
+
+    The masks are `by_key` if they are the same for all queries.
+    """
     if not target.has_wgmma or like.dtype not in (FLOAT16, BFLOAT16):
         return None
     if any(mask.itemsize == 1 and mask != BOOL for mask in masks):
         return None
     sizes = like.head_size, ceil_div(like.value_size, _PANEL) * _PANEL
+    mask_bytes = sum(x.itemsize for x in masks)
     for keys in 128, 64:
         # A thread holds accumulators, scores and packed weights for two rows, and masks for at least one.
-        registers = sizes[1] // 2 + keys * 3 // 4 + keys // 16 * sum(x.itemsize for x in masks)
+        registers = sizes[1] // 2 + keys * 3 // 4 + keys // 16 * mask_bytes
         for stages in _STAGES if registers <= _REGISTERS_FOR_TILES else ():
-            tile = WgmmaTile(like.dtype, *sizes, keys, *stages)
+            tile = WgmmaTile(like.dtype, *sizes, keys, *stages, mask_bytes * by_key)
             if tile.shared_bytes <= target.shared_bytes:
                 return tile
     return None

@@ -102,6 +102,35 @@ def test_masks(on_wgmma, dtype, size, keys):
     on_wgmma(model, feeds | {"mask": mask}, expected)
 
 
+@pytest.mark.parametrize(
+    ("size", "keys"), [(64, 203), (32, 700), *(pytest.param(n, 331, marks=FULL) for n in (128, 192, 256))]
+)
+@pytest.mark.parametrize("dtype", dtypes(["bool", "float32", "float16"], ["bool", "float32"]))
+def test_a_padding_mask_is_staged_with_the_keys(on_wgmma, dtype, size, keys):
+    """Long ones have tiles that are plain, and tiles that are hidden."""
+    feeds = halves(3, keys=keys, size=size, value_size=size)
+    is_shown = np.arange(keys) < i64([keys - 1, keys // 2, 70]).reshape(3, 1, 1, 1)
+    bias = random(is_shown.shape) * i64([0, 0, 3]).reshape(3, 1, 1, 1)
+    mask = is_shown if dtype == "bool" else np.where(is_shown, bias, -np.inf).astype(dtype)
+    model = attention(feeds | {"mask": mask})
+    assert launches(model, feeds | {"mask": mask})[-1].endswith(f", {mask.itemsize}>>")
+    whole = np.broadcast_to(mask, (3, 1, 150, keys))
+    if dtype == "bool":  # any byte but zero is true
+        mask = (mask * (np.arange(keys) % 255 + 1).astype(np.uint8)).view(bool)
+    on_wgmma(model, feeds | {"mask": mask}, by_reference(model, feeds | {"mask": whole}, "float16"))
+
+
+def test_a_mask_and_a_bias_of_the_keys_are_staged_side_by_side(on_wgmma):
+    feeds = halves(2, 2, 2) | {"mask": random((2, 1, 1, 200), "bool"), "bias": random((2, 1, 200), "float16")}
+    nodes = """t = Transpose <perm = [0, 1, 3, 2]> (k)  s = MatMul(q, t)  e = Mul(s, scale)  b = Add(e, bias)
+               m = Where(mask, b, hidden)  p = Softmax(m)  y = MatMul(p, v)"""
+    model = build(nodes, feeds, constants={"scale": np.float16(0.125), "hidden": np.float16(-np.inf)})
+    assert launches(model, feeds)[-1].endswith(", 3>>")
+    q, k, v, bias = (feeds[name].astype(float) for name in ("q", "k", "v", "bias"))
+    weights = np.exp(q @ k.swapaxes(2, 3) / 8 + bias) * feeds["mask"]
+    on_wgmma(model, feeds, [(weights @ v / weights.sum(3, keepdims=True)).astype("float16")])
+
+
 @pytest.mark.parametrize("shape", [(150, 1), (150, 2), (150, 67), (150, 129), (1, 131)], ids=str)
 def test_rows_of_booleans_that_start_and_end_anywhere(on_wgmma, shape):
     """Until opset 24, one key stands for all."""
@@ -244,10 +273,11 @@ def test_tuning_rejects_no_kernel():
         ("float16", 256, "bool"),
     ],
 )
-def test_a_trial_tells_right_from_wrong(monkeypatch, dtype, size, mask):
+@pytest.mark.parametrize("rows", [128, 1])
+def test_a_trial_tells_right_from_wrong(monkeypatch, dtype, size, mask, rows):
     from tests.executor.test_trials import assert_trials_tell  # it imports this module, for its samples
 
-    feeds = zeros(8, 8, 128, size, dtype=dtype) | {"mask": np.zeros((128, 128), mask)}
+    feeds = zeros(8, 8, 128, size, dtype=dtype) | {"mask": np.zeros((rows, 128), mask)}
     assert_trials_tell(attention(feeds), feeds, monkeypatch)
 
 
@@ -257,4 +287,4 @@ def sample(size, mask=None, **limits):
     return Sample(f"y = Attention({', '.join(inputs)})", inputs, opset=23, dtypes=("float16",), **limits)
 
 
-SAMPLES = [sample(64, random((128, 128), "bool")), sample(128)]
+SAMPLES = [sample(64, random((128, 128), "bool")), sample(64, random((1, 128), "float16")), sample(128)]
