@@ -18,7 +18,7 @@ from ep_cuda.registry.base.op import Layout, Op
 from ep_cuda.registry.base.step import Step
 from ep_cuda.registry.conv.conv import conv_shape, convolve
 from ep_cuda.registry.conv.epilogue import ConvEpilogue, biased_epilogue, write_feature_maps
-from ep_cuda.registry.conv.stem_tiles import WARPS, Stem
+from ep_cuda.registry.conv.stem_tiles import WARPS, Stem, Store
 from ep_cuda.registry.conv.windows import Window, at_least_2d, concrete_windows, windows
 from ep_cuda.registry.elementwise.launches import dense, map_into
 from ep_cuda.registry.gemm.epilogue import Epilogue
@@ -85,21 +85,27 @@ def launch_stem(
         (window.input, pitch, window.output, window.stride, window.before, divisor(count), size)
         for window, pitch, count, size in zip(found, (0, *x.strides[2:])[-2:], tiles, tile[:2], strict=True)
     ]
+    tasks = shape[0] * math.prod(tiles) * stem.groups
 
     def launch(out: Tensor) -> None:
         bound = ConvEpilogue.of(step, epilogue, out, by_pixel)
-        parameters = x.dtype, staged, stem.channels, stem.group_size, int(by_pixel)
+        store = Store.STAGED_FILTERS if by_pixel else Store.STAGED_PIXELS
+        if by_pixel and bound.type.broadcasts and bound.type.op.sums == 1:
+            store = Store.RUNS
+        shared_bytes = stem.shared_bytes(tile, store)
+        parameters = x.dtype, staged, stem.channels, stem.group_size, stem.steps, store.value
         of_epilogue = bound.type.parameter(for_tensor_cores=True)
         step.launch(
             instance("conv/stem.cu", template, *parameters, of_epilogue, *last_parameters),
-            shape[0] * math.prod(tiles) * stem.groups,
+            min(tasks, stem.resident_blocks(step.target, shared_bytes)) if store is Store.RUNS else tasks,
             32 * WARPS,
             (read(x), *x.strides[:2], *axes),
             tile.argument(),
             (read(step.tensor(PACKED_WEIGHTS)), *stem.filters_members()),
+            tasks,
             bound.argument,
             *last_arguments,
-            shared_bytes=stem.shared_bytes(tile, by_pixel),
+            shared_bytes=shared_bytes,
             multiply_adds=_multiply_adds(step, stem),
         )
 

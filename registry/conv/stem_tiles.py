@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -13,13 +14,23 @@ from ep_cuda.registry.base.target import Target
 
 WARPS = 4
 _STRIPS, _STRIP = 8, 16
-_WORD, _STEP_WORDS = 4, 8
+_WORD, _STEP_WORDS, _QUAD = 4, 8, 4
 _GROUP_SIZES = 64, 32, 16
 # Copying a patch takes about as long as multiplying it by this many filters.
 _FILTERS_FOR_A_COPY = 32
 # Two blocks fit on an H100's multiprocessor, so one can multiply while the other waits.
 _MOST_SHARED_BYTES = 112 * 1024
 _BANK_BYTES = 128
+_RESIDENT = 3  # blocks on a multiprocessor, by the kernel's registers
+_RESERVED_BYTES = 1024  # of shared memory, for each block
+
+
+class Store(StrEnum):
+    """How the sums reach the epilogue. Only blocks that store runs are persistent."""
+
+    RUNS = "StemStore::RUNS"
+    STAGED_FILTERS = "StemStore::STAGED_FILTERS"
+    STAGED_PIXELS = "StemStore::STAGED_PIXELS"
 
 
 class Tile(NamedTuple):
@@ -69,7 +80,7 @@ class Stem:
         """Those that fit."""
         tiles = (self._tile(1 << log_across) for log_across in range(_STRIPS.bit_length()))
         room = min(target.shared_bytes, _MOST_SHARED_BYTES)
-        return [tile for tile in tiles if self.shared_bytes(tile, by_pixel=True) <= room]
+        return [tile for tile in tiles if self.shared_bytes(tile, Store.STAGED_FILTERS) <= room]
 
     def best_tile(self, target: Target, height: int, width: int) -> Tile:
         def cost(tile: Tile) -> tuple[int, int]:
@@ -77,26 +88,32 @@ class Stem:
 
         return min(self.tiles(target), key=cost)
 
-    def shared_bytes(self, tile: Tile, by_pixel: bool) -> int:
-        staged_sums = WARPS * _STRIP * (self.group_size if by_pixel else _STRIP) * FLOAT32.itemsize
-        filters, table = self._steps * self.group_size, 2 * (self._steps + 1)
+    def shared_bytes(self, tile: Tile, store: Store) -> int:
+        columns = {Store.RUNS: 0, Store.STAGED_FILTERS: self.group_size, Store.STAGED_PIXELS: _STRIP}[store]
+        staged_sums = WARPS * _STRIP * columns * FLOAT32.itemsize
+        filters, table = self.steps * self.group_size, 2 * (self.steps + 1)
         return staged_sums + (filters + table) * _STEP_WORDS * _WORD + tile.patch_bytes
+
+    def resident_blocks(self, target: Target, shared_bytes: int) -> int:
+        """A multiple of the groups, so that each block keeps its filters."""
+        fitting = (target.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES)
+        return max(min(fitting, _RESIDENT) * target.multiprocessors // self.groups, 1) * self.groups
 
     def packed(self, weights: Array) -> Array:
         """As the kernel's StemFilters says."""
         by_pixel = np.moveaxis(_padded(weights, 1, self._elements_in_pixel), 1, -1)
         rows = by_pixel.reshape(self.filters, self.taps[0], self._elements_in_row)
         by_filter = _padded(rows, 2, self._words_in_row * self._per_word).reshape(self.filters, -1)
-        by_filter = _padded(by_filter, 1, self._steps * _STEP_WORDS * self._per_word)
+        by_filter = _padded(by_filter, 1, self.steps * _STEP_WORDS * self._per_word)
         by_filter = _padded(by_filter, 0, self.groups * self.group_size)
         if self.dtype == FLOAT32:
             by_filter = _as_tf32(by_filter)
-        chunks = by_filter.reshape(self.groups, self.group_size // 8, 8, self._steps, 2, -1)
+        chunks = by_filter.reshape(self.groups, self.group_size // 8, 8, self.steps, 2, -1)
         return np.ascontiguousarray(chunks.transpose(0, 3, 1, 4, 2, 5)).ravel()
 
     def filters_members(self) -> tuple[Argument, ...]:
         """Those of a StemFilters, after its pointer."""
-        along_k = self._steps, self._words, self._elements_in_row, divisor(self._words_in_row)
+        along_k = self._words, self._elements_in_row, divisor(self._words_in_row)
         return self.filters, divisor(self.groups), *along_k
 
     @property
@@ -113,14 +130,18 @@ class Stem:
 
     @property
     def _words_in_row(self) -> int:
-        return ceil_div(self._elements_in_row, self._per_word)
+        """Whole quads if that takes no more steps: one whose lanes read two rows meets bank conflicts."""
+        words = ceil_div(self._elements_in_row, self._per_word)
+        padded = words + -words % _QUAD
+        is_free = len({ceil_div(self.taps[0] * count, _STEP_WORDS) for count in (words, padded)}) == 1
+        return padded if is_free else words
 
     @property
     def _words(self) -> int:
         return self.taps[0] * self._words_in_row
 
     @property
-    def _steps(self) -> int:
+    def steps(self) -> int:
         return ceil_div(self._words, _STEP_WORDS)
 
     def _tile(self, strips_across: int) -> Tile:

@@ -6,6 +6,7 @@ from onnx import helper
 
 from ep_cuda.device.emulator import EmulatorDevice
 from ep_cuda.device.recording import RecordingDevice
+from ep_cuda.registry.conv.stem_tiles import Stem
 from tests.harness import assert_same, launches, session_on
 from tests.models import Sample, build, f32, i64, random
 from tests.ops.gemm.cases import convolution, operand, per_channel
@@ -63,6 +64,23 @@ def full(*values):
 def test_one_launch(check, x, w, dtype, is_last, attributes):
     model, feeds, expected = case(x, w, dtype, is_last, **attributes)
     assert templates_of(model, feeds) == ["conv_stem"]
+    check(model, feeds, expected, precision="tf32")
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "dtype", "attributes"),
+    [
+        ((3, 3, 37, 41), (64, 3, 7, 7), "float16", RESNET),
+        ((2, 3, 37, 41), (64, 3, 7, 7), "float32", RESNET),  # a lane's pixels are neighbours
+        ((2, 3, 19, 35), (104, 3, 3, 3), "float16", {"pads": [1] * 4}),  # a block keeps to its filters
+        ((3, 3, 67, 67), (24, 3, 11, 11), "float16", {"strides": [4, 4]}),  # several rounds of loads
+    ],
+    ids=str,
+)
+def test_a_block_takes_several_tiles(check, monkeypatch, x, w, dtype, attributes):
+    monkeypatch.setattr(Stem, "resident_blocks", lambda stem, target, shared_bytes: 2 * stem.groups)
+    model, feeds, expected = case(x, w, dtype, **attributes)
+    assert "StemStore::RUNS" in launches(model, feeds)[0]
     check(model, feeds, expected, precision="tf32")
 
 
