@@ -37,7 +37,7 @@ _MOST_FOR_LAYER_NORM = 250
 _MOST_FOR_GELU = 32
 _MOST_BEFORE_LOAD, _MOST_IN_EPILOGUE = 180, 400
 _MOST_IN_NORMALISING_EPILOGUE = 500
-_LAUNCHES_IN_A_LAYER, _MOST_FOR_THE_CHECK = 7, 0.16
+_LAUNCHES_IN_A_LAYER, _MOST_FOR_THE_CHECK, _MOST_FOR_A_CHECKED_FLOAT = 7, 0.16, 2.1
 _MOST_STEM_WORK = 1.2
 _MOST_TO_DEQUANTISE, _MOST_FOR_A_WEIGHT = 2, 3
 _MOST_TO_DEQUANTISE_Q4_K = 2.2  # its scales are quantised too
@@ -138,7 +138,10 @@ def overflow_checks() -> Iterator[Figure]:
     for old, new in dict.fromkeys(pairs[first : first + _LAUNCHES_IN_A_LAYER]):
         before, after = len(disassemble(old)), len(disassemble(new))
         name = f"The check for overflow in {short_name(old.expression)} of {before} instructions"
-        yield Figure(name, after - before, "", before * _MOST_FOR_THE_CHECK)
+        # An unrolled epilogue is little but its results, so there the limit is for each float that it narrows.
+        floats = 2 * len(disassemble(old).matching(r"F2FP.*")) * old.expression.startswith("matmul_wgmma")
+        most = floats * _MOST_FOR_A_CHECKED_FLOAT if floats else before * _MOST_FOR_THE_CHECK
+        yield Figure(name, after - before, "", most)
 
 
 def row_ops() -> Iterator[Figure]:
@@ -224,7 +227,7 @@ def requantisations() -> Iterator[Figure]:
         )
         for name, (nodes, most) in _REQUANTISATIONS.items():
             code = disassemble(_kernel_of(f"{layer}  {nodes}  y = QuantizeLinear(g, s, z)", feeds, constants))
-            results = 16 * len(code.epilogue().matching(r"STG\..*128.*"))
+            results = sum(bits // 8 * len(code.epilogue().matching(rf"STG\..*{bits}.*")) for bits in (64, 128))
             limit = most if dtype.kind == "i" else None
             yield Figure(
                 f"{dtype} GEMM's epilogue with {name}", len(code.epilogue()) / results, "a result", limit

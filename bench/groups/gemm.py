@@ -19,8 +19,6 @@ _TRANSFORMERS = [
     *((4096, columns, k) for columns, k in ((2304, 768), (768, 768), (3072, 768), (768, 3072))),
     *((128, columns, k) for columns, k in ((3072, 768), (768, 3072), (1536, 384))),
 ]
-# A card at its power limit swings its clock for some tenths of a second, so these samples span more than one.
-_SQUARE_REPEATS = {"fp16": 100, "bf16": 100, "tf32": 50, "int8": 100}
 _REHEARSAL_SIZES = 24, 40, 32
 # By precision: the operands' type, the tolerance, and the sizes. TF32 does not meet the tolerance of fp32.
 _PRECISIONS: dict[str, tuple[DType, float, list[tuple[int, int, int]]]] = {
@@ -44,7 +42,6 @@ def _pose(name: str, precision: str, sizes: tuple[int, int, int], rig: Rig) -> P
         return (a.astype(np.float64) @ b.astype(np.float64)).astype(INT32 if is_whole else dtype)
 
     a, b, operations = draw(height, k), draw(k, width), 2 * height * width * k
-    repeats = repeats_for(operations, rehearsal=rig.rehearsal)
     return Problem(
         one_node("MatMulInteger" if is_whole else "MatMul", {"a": a}, {"b": b}),
         {"a": a},
@@ -52,7 +49,7 @@ def _pose(name: str, precision: str, sizes: tuple[int, int, int], rig: Rig) -> P
         precision,
         tolerance,
         lambda ms: f"{operations / ms / 1e9:.1f} {'TOP' if is_whole else 'TFLOP'}/s",
-        _SQUARE_REPEATS.get(precision, repeats) if sizes == _SQUARE else repeats,
+        repeats_for(operations, rehearsal=rig.rehearsal),
     )
 
 

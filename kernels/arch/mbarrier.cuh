@@ -20,6 +20,14 @@ struct Mbarrier {
     if (threadIdx.x % 32 == 0) arrive();
   }
 
+  // The same, here and in the other block of a cluster of two.
+  DEVICE void arrive_as_warp_in_both() const {
+    __syncwarp();
+    if (threadIdx.x % 32 < 2)
+      asm volatile("{ .reg .u32 mapped; mapa.shared::cluster.u32 mapped, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [mapped]; }"
+                   ::"r"(address), "r"(threadIdx.x % 32) : "memory");
+  }
+
   DEVICE void arrive_and_expect(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
@@ -64,6 +72,10 @@ struct Mbarrier {
 
 // Between plain accesses to shared memory, an mbarrier's creation included, and those of TMA or wgmma.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// For all threads of a cluster, once each block has created its mbarriers and fenced that.
+DEVICE void fence_mbarrier_creation() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive.relaxed.aligned;\n\tbarrier.cluster.wait.aligned;" ::: "memory"); }
 
 // One agent's place in a ring of stages. Each stage has an mbarrier that says it is full, and one that says it is empty.
 template <int STAGES>

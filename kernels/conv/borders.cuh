@@ -55,11 +55,21 @@ struct Bordered : Borders<Zero, RANK>, Base {
     Base::store(window, filter, valid, corrected(sums, *this->zero(), load_some<N>(this->sums_of(window, filter), valid, 0)));
   }
 
+  template <int N, class Index>
+  DEVICE auto locate(Index window, Index filter) const {
+    return Base::template locate<N>(window, filter).with(this->sums_of(window, filter));
+  }
+
+  template <bool PER_COLUMN, int N, int COUNT>
+  DEVICE void fetch_at(Regular<N>& regular, const Addresses<COUNT>& start, int columns) const {
+    Base::template fetch_at<PER_COLUMN>(regular.operands, start, columns);
+    if constexpr (PER_COLUMN) regular.zero = *this->zero();
+    else regular.of_weights = load_aligned<N>(start.template at<const i32>(COUNT - 1) + columns);
+  }
+
   template <bool PER_COLUMN, int N, class Index>
   DEVICE void fetch_some(Regular<N>& regular, Index window, Index filter) const {
-    Base::template fetch_some<PER_COLUMN>(regular.operands, window, filter);
-    if constexpr (PER_COLUMN) regular.zero = *this->zero();
-    else regular.of_weights = load_aligned<N>(this->sums_of(window, filter));
+    fetch_at<PER_COLUMN>(regular, locate<N>(window, filter), 0);
   }
 
   template <int N, class Index>
@@ -75,6 +85,11 @@ struct Bordered : Borders<Zero, RANK>, Base {
   template <int N, class Index>
   DEVICE void store_regular(Index window, Index filter, const Vector<u32, N>& sums, const Regular<N>& regular, bool exists = true) const {
     Base::store_regular(window, filter, corrected(sums, regular.zero, regular.of_weights), regular.operands, exists);
+  }
+
+  template <int N, int COUNT>
+  DEVICE void store_at(const Addresses<COUNT>& start, int columns, const Vector<u32, N>& sums, const Regular<N>& regular, bool exists) const {
+    Base::store_at(start, columns, corrected(sums, regular.zero, regular.of_weights), regular.operands, exists);
   }
 
  private:

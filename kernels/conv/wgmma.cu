@@ -30,24 +30,34 @@ struct TmaWindows {
   const TensorMap& map;
   const Im2colGeometry<RANK>& geometry;
 
-  template <int TILE_MN>
-  DEVICE auto loader(i32 matrix, i32 window) const {
+  template <int TILE_MN, int PARTS>
+  DEVICE auto loader(i32 matrix, i32 window, i32 first_k_tile) const {
     const i32 first_channel = geometry.groups.split(matrix) * i32(geometry.channels());
     i32 corner[RANK];
 #pragma unroll
     for (int a = 0; a < RANK; ++a)
       corner[a] = i32(geometry.axes[a].corner()) + geometry.axes[a].positions.split(window) * i32(geometry.axes[a].stride());
-    return [=](u32 target, Mbarrier full, i32 k_tile) {
+    // Counters, since dividing for each K tile takes one thread longer than a small tile's wgmmas.
+    i32 rest = first_k_tile * COPIES, within = geometry.copies_in_tap.split(rest), taps[RANK];
+#pragma unroll
+    for (int a = 0; a < RANK; ++a) taps[a] = a + 1 < RANK ? geometry.axes[a].taps.split(rest) : rest;
+    return [=](u32 target, Mbarrier full, i32) mutable {
 #pragma unroll
       for (int n = 0; n < COPIES; ++n) {
-        i32 copy = k_tile * COPIES + n;
-        i32 channel = first_channel + geometry.copies_in_tap.split(copy) * (ROW_BYTES / sizeof(T));
+        const bool is_past_end = n && taps[RANK - 1] == i32(geometry.axes[RANK - 1].taps.size());  // so zeros
+        const i32 channel = is_past_end ? i32(geometry.groups.size()) * i32(geometry.channels()) : first_channel + within * (ROW_BYTES / sizeof(T));
         u16 offsets[RANK];
 #pragma unroll
-        for (int a = 0; a < RANK; ++a)
-          offsets[a] = i32(geometry.axes[a].first_tap()) + geometry.axes[a].taps.split(copy) * i32(geometry.axes[a].dilation());
-        if (n && copy) channel = i32(geometry.groups.size()) * i32(geometry.channels());  // past the last tap, so zeros
-        map.load_windows(target + n * TILE_MN * ROW_BYTES, full, channel, corner, matrix + window, offsets);
+        for (int a = 0; a < RANK; ++a) offsets[a] = i32(geometry.axes[a].first_tap()) + (is_past_end ? 0 : taps[a]) * i32(geometry.axes[a].dilation());
+        map.load_windows<(PARTS > 1)>(target + n * TILE_MN * ROW_BYTES, full, channel, corner, matrix + window, offsets);
+        bool carries = ++within == i32(geometry.copies_in_tap.size());
+        within = carries ? 0 : within;
+#pragma unroll
+        for (int a = 0; a < RANK; ++a) {
+          taps[a] += carries;
+          carries = a + 1 < RANK && taps[a] == i32(geometry.axes[a].taps.size());
+          taps[a] = carries ? 0 : taps[a];
+        }
       }
     };
   }
@@ -64,24 +74,26 @@ struct TmaFilters {
   const Im2colGeometry<RANK>& geometry;
   bool is_constant = geometry.has_constant_filters();
 
-  template <int TILE_MN>
-  DEVICE auto loader(i32 matrix, i32 first_mn) const {
+  template <int TILE_MN, int PARTS>
+  DEVICE auto loader(i32 matrix, i32 first_mn, i32) const {
     const i32 filter = geometry.groups.split(matrix) * i32(geometry.filters()) + first_mn;
     return [=](u32 target, Mbarrier full, i32 k_tile) {
       const i32 within = RUNS_ON ? k_tile : geometry.copies_in_tap.split(k_tile);
-      map.load(target, full, within * (128 / sizeof(T)), RUNS_ON ? 0 : k_tile, filter);
+      map.load<(PARTS > 1)>(target, full, within * (128 / sizeof(T)), RUNS_ON ? 0 : k_tile, filter);
     };
   }
 };
 
 // The columns are whatever is contiguous in the output: the filters if WINDOWS_ARE_ROWS, and else one image's windows.
 template <class X, class W, int RANK, class Epilogue, bool WINDOWS_ARE_ROWS, class Tile, u32 ROW_BYTES>
-__global__ void __launch_bounds__(Tile::THREADS, Tile::RESIDENT_BLOCKS)
+__global__ void WGMMA_LAUNCH_BOUNDS
     conv_wgmma(const __grid_constant__ MmaTiling tiling, const __grid_constant__ TensorMap image,
                const __grid_constant__ TensorMap weights, const __grid_constant__ Im2colGeometry<RANK> geometry,
                const __grid_constant__ Epilogue epilogue) {
   const TmaWindows<X, RANK, ROW_BYTES> windows{image, geometry};
   const TmaFilters<W, RANK, ROW_BYTES == 64> filters{weights, geometry};
-  if constexpr (WINDOWS_ARE_ROWS) run_pipeline<Tile, i32, true>(tiling, windows, filters, epilogue);
+  const TmaShuffledRows<W, Tile::RUN> shuffled{weights, filters.is_constant, i32(geometry.filters()), &geometry.groups};
+  if constexpr (Tile::RUN) run_pipeline<Tile, i32, true>(tiling, windows, shuffled, epilogue);
+  else if constexpr (WINDOWS_ARE_ROWS) run_pipeline<Tile, i32, true>(tiling, windows, filters, epilogue);
   else run_pipeline<Tile, i32, false>(tiling, filters, windows, epilogue);
 }

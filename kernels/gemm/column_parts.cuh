@@ -41,8 +41,7 @@ struct PartOperand : EpilogueOperand<POSITION, T, SPREAD> {
   struct Regular {
     T part;
 
-    template <class Index>
-    DEVICE void load(const Plane* planes, Index row, Index column) { part = *Base::at(planes, row, column); }
+    DEVICE void load(const Plane*, const T* p) { part = *p; }
 
     DEVICE typename Base::template Fetched<N> unpack() const { return {splat<N>(part)}; }
   };

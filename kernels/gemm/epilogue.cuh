@@ -48,6 +48,28 @@ struct Plane {
   }
 };
 
+// Addresses that several accesses start from. The optimiser would work each out again, in the branch that uses it.
+template <int COUNT>
+struct Addresses {
+  i64 of[COUNT];
+
+  template <class T> DEVICE T* at(int n) const { return global_pointer<T>(of[n]); }
+
+  DEVICE Addresses<COUNT + 1> with(const void* last) const {
+    Addresses<COUNT + 1> all;
+    memcpy(&all, of, sizeof(of));
+    all.of[COUNT] = i64(last);
+    return all;
+  }
+
+  DEVICE Addresses kept() const {
+    Addresses copy = *this;
+#pragma unroll
+    for (i64& address : copy.of) asm("" : "+l"(address));
+    return copy;
+  }
+};
+
 // What an instance may assume of how an operand is broadcast.
 enum class Spread {
   ANY,
@@ -69,6 +91,12 @@ struct EpilogueOperand {
   template <class Index>
   static DEVICE const T* at(const Plane* planes, Index row, Index column) {
     return planes[POSITION].template at<T, IS_CONTIGUOUS>(IS_PER_COLUMN ? 0 : row, SPREAD == Spread::SCALAR ? 0 : column);
+  }
+
+  // So many columns further than where `at` led.
+  template <int COUNT>
+  static DEVICE const T* beside(const Plane* planes, const Addresses<COUNT>& start, int columns) {
+    return start.template at<const T>(POSITION) + (SPREAD == Spread::ANY ? columns * planes[POSITION].column_stride() : columns * IS_CONTIGUOUS);
   }
 
   template <int N>
@@ -100,9 +128,7 @@ struct EpilogueOperand {
     W words[WORDS];
     Choose<sizeof(T) == 8, u64, Word<sizeof(T)>> only;
 
-    template <class Index>
-    DEVICE void load(const Plane* planes, Index row, Index column) {
-      const T* p = at(planes, row, column);
+    DEVICE void load(const Plane* planes, const T* p) {
       only = has_columns(planes) ? 0 : *reinterpret_cast<const decltype(only)*>(p);
 #pragma unroll
       for (int n = 0; n < WORDS; ++n)
@@ -179,14 +205,26 @@ struct Epilogue {
   template <int N, class Index>
   DEVICE Regular<N> fetch_regular(Index row, Index column) const {
     Regular<N> regular;
-    (part<Operands>(regular).load(planes, row, column / SUMS), ...);
+    (part<Operands>(regular).load(planes, Operands::at(planes, row, column / SUMS)), ...);
     return regular;
   }
 
+  // Of a run of N sums in each plane. Other runs of that row lie `columns` further.
+  template <int N, class Index>
+  DEVICE auto locate(Index row, Index column) const {
+    const Out* out = planes[0].template at<Out, (N > SUMS)>(row, column / SUMS);
+    return Addresses<1 + sizeof...(Operands)>{{i64(out), i64(Operands::at(planes, row, column / SUMS))...}};
+  }
+
   // Only the operands that are the same for all rows, or only the others.
+  template <bool PER_COLUMN, int N, int COUNT>
+  DEVICE void fetch_at(Regular<N>& regular, const Addresses<COUNT>& start, int columns) const {
+    ((Operands::IS_PER_COLUMN == PER_COLUMN ? part<Operands>(regular).load(planes, Operands::beside(planes, start, columns / SUMS)) : void()), ...);
+  }
+
   template <bool PER_COLUMN, int N, class Index>
   DEVICE void fetch_some(Regular<N>& regular, Index row, Index column) const {
-    ((Operands::IS_PER_COLUMN == PER_COLUMN ? part<Operands>(regular).load(planes, row, column / SUMS) : void()), ...);
+    fetch_at<PER_COLUMN>(regular, locate<N>(row, column), 0);
   }
 
   template <int N>
@@ -196,6 +234,11 @@ struct Epilogue {
 
   template <int N, class Index, class Sum>
   DEVICE void store_regular(Index row, Index column, const Vector<Sum, N>& sums, const Regular<N>& regular, bool exists = true) const {
+    store_at(locate<N>(row, column), 0, sums, regular, exists);
+  }
+
+  template <int N, int COUNT, class Sum>
+  DEVICE void store_at(const Addresses<COUNT>& start, int columns, const Vector<Sum, N>& sums, const Regular<N>& regular, bool exists) const {
     Fetched<N> fetched{static_cast<const typename Operands::template Regular<N / SUMS>&>(regular).unpack()...};
     const Vector<Out, N / SUMS> results = results_of(sums, fetched);
     if constexpr (sizeof(results) % 4 == 0) {  // outside the branch, several rows share their work and overlap
@@ -204,7 +247,7 @@ struct Epilogue {
 #pragma unroll
       for (const u32 word : words.at) asm volatile("" ::"r"(word));
     }
-    if (exists) store_aligned(planes[0].template at<Out, (N > SUMS)>(row, column / SUMS), results);
+    if (exists) store_aligned(start.template at<Out>(0) + columns / SUMS, results);
   }
 
   // Into L2. Operands that are the same for all rows come only with the `first`.

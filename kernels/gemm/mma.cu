@@ -70,8 +70,13 @@ __global__ void __launch_bounds__(256, 4)
   row = row * side_by_side.size() + beside;
   const T* source = rows.data() + rows.layout.template locate<i64>(row);
   wait_for_predecessors();
+  T* target = out() + (row * chunks_in_row.size() + chunk) * N;
+  if (k_stride() == 1 && chunk * N + N <= k() && reinterpret_cast<u64>(source) % 4 == 0) {
+    const u32* words = reinterpret_cast<const u32*>(source + chunk * N);
+    return store_word(reinterpret_cast<uint4*>(target), uint4{words[0], words[1], words[2], words[3]});
+  }
   Vector<T, N> elements;
 #pragma unroll
   for (int j = 0; j < N; ++j) elements.at[j] = chunk * N + j < k() ? source[(chunk * N + j) * k_stride()] : 0;
-  store_aligned(out() + (row * chunks_in_row.size() + chunk) * N, elements);
+  store_aligned(target, elements);
 }

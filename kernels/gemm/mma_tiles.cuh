@@ -13,6 +13,7 @@ extern __shared__ __align__(1024) u8 tile_memory[];
 template <int ROWS_, int COLUMNS_, int WARPS_DOWN, int WARPS_ACROSS, int STAGES_, int RESIDENT_BLOCKS_>
 struct MmaTile {
   static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, STAGES = STAGES_, RESIDENT_BLOCKS = RESIDENT_BLOCKS_;
+  static constexpr int CLUSTER = 1;
   static constexpr int THREADS = 32 * WARPS_DOWN * WARPS_ACROSS;
   // A warp's fragments of A and of B, each 16 long in M or N.
   static constexpr int DOWN = ROWS / WARPS_DOWN / 16, ACROSS = COLUMNS / WARPS_ACROSS / 16;

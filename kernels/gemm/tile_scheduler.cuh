@@ -13,7 +13,8 @@ struct MmaTiling {
 };
 
 // Threadblock swizzling: blocks walk a matrix in bands of rows, down each column of a band, so that those that run
-// together cover a squarish patch and find each other's K tiles in L2.
+// together cover a squarish patch and find each other's K tiles in L2. The tiling counts a cluster's tiles, which lie
+// side by side, as one.
 template <class Tile>
 struct WorkTile {
   static constexpr int BAND = 16;  // tiles
@@ -31,7 +32,7 @@ struct WorkTile {
     const i32 down = tiling.last_height.split(across);
     const bool is_last = band == i32(tiling.last_band());
     first_row = (band * BAND + (is_last ? down : within % BAND)) * Tile::ROWS;
-    first_column = (is_last ? across : within / BAND) * Tile::COLUMNS;
+    first_column = ((is_last ? across : within / BAND) * Tile::CLUSTER + blockIdx.x % Tile::CLUSTER) * Tile::COLUMNS;
     first_k = split * i32(tiling.split_k.k_per_split());
     rows = i32(tiling.m()) - first_row;
     columns = i32(tiling.n()) - first_column;

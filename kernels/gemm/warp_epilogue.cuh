@@ -11,6 +11,20 @@ struct Corner {
   i32 rows, columns;
 };
 
+// Brings a warp's operands into L2 during the main loop. A bias is a weight, so it comes all the way from memory.
+template <int DOWN, int ROWS_APART, int COLUMNS, class Epilogue, class Index>
+DEVICE void prefetch_operands(const Epilogue& epilogue, const Corner<Index>& corner) {
+  constexpr int APART = Epilogue::OPERAND_BYTES_IN_ROW > 2 && Epilogue::SUMS_PER_RESULT == 1 ? 32 : 64;  // about a cache line
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int strip = 0; strip < DOWN; ++strip)
+#pragma unroll
+    for (int first = 0; first < COLUMNS; first += 2 * APART) {
+      const int row = strip * ROWS_APART + lane % 16, column = first + lane / 16 * APART;
+      if (row < corner.rows && column < min(corner.columns, COLUMNS)) epilogue.prefetch(corner.top + row, corner.left + column, row == 0);
+    }
+}
+
 // A warp holds DOWN strips of 16 rows, ROWS_APART from each other, by COLUMNS. A patch is up to 64 columns of a strip.
 template <int DOWN, int ROWS_APART, int COLUMNS, class Epilogue, class Index>
 struct WarpEpilogue {
@@ -42,19 +56,7 @@ struct WarpEpilogue {
   DEVICE WarpEpilogue(const Epilogue& epilogue, Corner<Index> corner, i64 all_columns)
       : epilogue(epilogue), corner(corner), is_regular(epilogue.template is_regular<RUN>(all_columns)) {}
 
-  // Brings the operands into L2 during the main loop. A bias is a weight, so it comes all the way from memory.
-  DEVICE void prefetch() const {
-    constexpr int APART = Epilogue::OPERAND_BYTES_IN_ROW > 2 && SUMS == 1 ? 32 : 64;  // about a cache line
-    const int lane = threadIdx.x % 32;
-#pragma unroll
-    for (int strip = 0; strip < DOWN; ++strip)
-#pragma unroll
-      for (int first = 0; first < COLUMNS; first += 2 * APART) {
-        const int row = strip * ROWS_APART + lane % 16, column = first + lane / 16 * APART;
-        if (row < corner.rows && column < min(corner.columns, COLUMNS))
-          epilogue.prefetch(corner.top + row, corner.left + column, row == 0);
-      }
-  }
+  DEVICE void prefetch() const { prefetch_operands<DOWN, ROWS_APART, COLUMNS>(epilogue, corner); }
 
   // Before `store`, and as long before as the registers allow.
   DEVICE void fetch_first() {

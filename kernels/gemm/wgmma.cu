@@ -19,30 +19,39 @@ struct TmaMatrices {
   const TensorMap& map;
   const BatchAxes& axes;
   const TmaBatch& batch;
-  bool is_constant = batch.is_constant();
+  bool is_constant = i32(batch.is_constant());
 
-  template <int TILE_MN>
-  DEVICE auto loader(i32 matrix, i32 first_mn) const {
-    const i32 plane = axes.locate(matrix, batch.strides);
+  template <int TILE_MN, int PARTS>
+  DEVICE auto loader(i32 matrix, i32 first_mn, i32) const {
+    // As axes.locate, but a coordinate has only 32 bits.
+    const i32 first = axes.inner.split(matrix), second = axes.middle.split(matrix);
+    const i32 plane = first * i32(batch.strides[0]()) + second * i32(batch.strides[1]()) + matrix * i32(batch.strides[2]());
     return [=](u32 target, Mbarrier full, i32 k_tile) {
       const i32 k = k_tile * (128 / sizeof(T));
       if constexpr (K_MAJOR) {
-        map.load(target, full, k, first_mn, plane);
+        map.load<(PARTS > 1)>(target, full, k, first_mn, plane);
       } else {
-        static_assert(TILE_MN % 64 == 0);
+        static_assert(TILE_MN / PARTS % 64 == 0);
 #pragma unroll
-        for (int panel = 0; panel < TILE_MN / 64; ++panel) map.load(target + panel * PANEL_BYTES, full, first_mn + 64 * panel, k, plane);
+        for (int panel = 0; panel < TILE_MN / PARTS / 64; ++panel)
+          map.load<(PARTS > 1)>(target + panel * PANEL_BYTES, full, first_mn + 64 * panel, k, plane);
       }
     };
   }
 };
 
+template <class T, bool K_MAJOR, class Tile>
+DEVICE auto operand_b(const TensorMap& map, const BatchAxes& axes, const TmaBatch& batch) {
+  if constexpr (Tile::RUN) return TmaShuffledRows<T, Tile::RUN>{map, bool(batch.is_constant())};
+  else return TmaMatrices<T, K_MAJOR>{map, axes, batch};
+}
+
 template <class T, bool A_K_MAJOR, bool B_K_MAJOR, class Tile, class Index, class Epilogue>
-__global__ void __launch_bounds__(Tile::THREADS, Tile::RESIDENT_BLOCKS)
+__global__ void WGMMA_LAUNCH_BOUNDS
     matmul_wgmma(const __grid_constant__ MmaTiling tiling, const __grid_constant__ TensorMap a_map, const __grid_constant__ TensorMap b_map,
                  const __grid_constant__ BatchAxes batch, const __grid_constant__ TmaBatch a, const __grid_constant__ TmaBatch b,
                  const __grid_constant__ Epilogue epilogue) {
-  run_pipeline<Tile, Index, false>(tiling, TmaMatrices<T, A_K_MAJOR>{a_map, batch, a}, TmaMatrices<T, B_K_MAJOR>{b_map, batch, b}, epilogue);
+  run_pipeline<Tile, Index, false>(tiling, TmaMatrices<T, A_K_MAJOR>{a_map, batch, a}, operand_b<T, B_K_MAJOR, Tile>(b_map, batch, b), epilogue);
 }
 
 // The consumers add up A's rows and B's columns while the tensor cores multiply them, if the other operand has zero points.
@@ -103,14 +112,14 @@ struct ZeroPointCorrection {
 };
 
 template <class A, class B, bool HAS_ZERO_POINTS, class Tile, class Index, class Epilogue>
-__global__ void __launch_bounds__(Tile::THREADS, Tile::RESIDENT_BLOCKS)
+__global__ void WGMMA_LAUNCH_BOUNDS
     matmul_wgmma_bytes(const __grid_constant__ MmaTiling tiling, const __grid_constant__ TensorMap a_map,
                        const __grid_constant__ TensorMap b_map, const __grid_constant__ BatchAxes batch,
                        const __grid_constant__ TmaBatch a, const __grid_constant__ TmaBatch b,
                        const __grid_constant__ ZeroPoints<A> a_zeros, const __grid_constant__ ZeroPoints<B> b_zeros,
                        const __grid_constant__ Epilogue epilogue) {
   const TmaMatrices<A, true> of_a{a_map, batch, a};
-  const TmaMatrices<B, true> of_b{b_map, batch, b};
+  const auto of_b = operand_b<B, true, Tile>(b_map, batch, b);
   if constexpr (HAS_ZERO_POINTS) run_pipeline<Tile, Index, false>(tiling, of_a, of_b, epilogue, ZeroPointCorrection<Tile, A, B>{a_zeros, b_zeros});
   else run_pipeline<Tile, Index, false>(tiling, of_a, of_b, epilogue);
 }

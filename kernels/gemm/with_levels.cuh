@@ -25,10 +25,21 @@ struct EpilogueWithLevels : Epilogue<Op, 1, Out, Operands...> {
   template <int N, class Index, class Sum>
   DEVICE void store_regular(Index row, Index column, const Vector<Sum, N>& sums, const typename Base::template Regular<N>& regular,
                             bool exists = true) const {
+    store_at(locate<N>(row, column), 0, sums, regular, exists);
+  }
+
+  template <int N, class Index>
+  DEVICE auto locate(Index row, Index column) const {
+    return Base::template locate<N>(row, column).with(levels.template at<Level, (N > 1)>(row, column));
+  }
+
+  template <int N, int COUNT, class Sum>
+  DEVICE void store_at(const Addresses<COUNT>& start, int columns, const Vector<Sum, N>& sums,
+                       const typename Base::template Regular<N>& regular, bool exists) const {
     const Both<N> both = computed(sums, static_cast<const typename Operands::template Regular<N>&>(regular).unpack()...);
     if (!exists) return;
-    store_aligned(this->planes[0].template at<Out, (N > 1)>(row, column), both.results);
-    store_aligned(levels.template at<Level, (N > 1)>(row, column), both.levels);
+    store_aligned(start.template at<Out>(0) + columns, both.results);
+    store_aligned(start.template at<Level>(1 + sizeof...(Operands)) + columns, both.levels);
   }
 
  private:

@@ -10,7 +10,7 @@ from ep_cuda.registry.base.step import Step
 from ep_cuda.registry.conv.implicit_gemm import Im2col, ImplicitGemm
 from ep_cuda.registry.conv.paths import Path, is_narrow, path_of
 from ep_cuda.registry.conv.simt import launch_direct, launch_simt
-from ep_cuda.registry.conv.wgmma import launch_wgmma, row_bytes, suits_tma, wgmma_kernel
+from ep_cuda.registry.conv.wgmma import launch_wgmma, row_bytes, run_of, suits_tma, wgmma_kernel
 from ep_cuda.registry.elementwise.launches import dense
 from ep_cuda.registry.gemm.plans import GemmKind, Plan, TensorCoreCandidates
 from ep_cuda.registry.shape.channels_last import in_vectors
@@ -48,9 +48,10 @@ def launch_implicit_gemm(step: Step, conv: ImplicitGemm) -> None:
         return plain.launch(step)
 
     has_tma = target.has_wgmma and suits_tma(conv)
+    run = run_of(conv) if has_tma else 0
     candidates = TensorCoreCandidates(
         target,
-        GemmKind(dtype, has_tma, False, epilogue.type.op.instructions, conv.has_zero_points),
+        GemmKind(dtype, has_tma, False, epilogue.type.op.instructions, conv.has_zero_points, run),
         shape,
         partial(_launch_mma, conv),
         partial(

@@ -17,8 +17,8 @@ from ep_cuda.registry.conv.simt import launch_simt
 from ep_cuda.registry.conv.zero_points import bordered
 from ep_cuda.registry.gemm.operands import Operand
 from ep_cuda.registry.gemm.plans import Plan
-from ep_cuda.registry.gemm.tiles import K_TILE_BYTES, Tile, WgmmaTile
-from ep_cuda.registry.gemm.wgmma import LARGEST_K, trial_epilogue
+from ep_cuda.registry.gemm.tiles import K_TILE_BYTES, WgmmaTile
+from ep_cuda.registry.gemm.wgmma import LARGEST_K, register_run, shuffled_rows, trial_epilogue, trial_sides
 from ep_cuda.registry.shape.channels_last import channels_last
 
 # Of the K tiles that a tap's channels take. With less, mma.sync wins, whose K tiles run on into the next tap.
@@ -55,6 +55,14 @@ def row_bytes(image: Im2col) -> int:
     return _HALF_ROW if size == 1 and image.channels % _HALF_ROW == 0 else 0
 
 
+def run_of(conv: ImplicitGemm) -> int:
+    """As `register_run`. Shuffled filters have no axis of taps, so no K tile may be filled up."""
+    image, kind = conv.image, conv.epilogue.type
+    if image.by_image or kind.phases or image.channels * image.tensor.dtype.itemsize % row_bytes(image):
+        return 0
+    return register_run(kind.op, kind.broadcasts, conv.filters, image.k)
+
+
 def _first_tap(axis: Axis) -> int:
     """From the lowest corner of its window. A transposed convolution's taps run backwards."""
     return max(-axis.dilation * (axis.taps - 1), 0)
@@ -66,8 +74,8 @@ def _corners(axis: Axis) -> tuple[int, int]:
     return lower, lower + (axis.positions - 1) * axis.stride - (axis.size - 1)
 
 
-def _windows_and_filters(tile: Tile, windows_are_rows: bool) -> tuple[int, int]:
-    return (tile.rows, tile.columns) if windows_are_rows else (tile.columns, tile.rows)
+def _windows_and_filters(sides: tuple[int, int], windows_are_rows: bool) -> tuple[int, int]:
+    return sides if windows_are_rows else sides[::-1]
 
 
 def launch_wgmma(conv: ImplicitGemm, kernel: HopperKernel, plan: Plan, step: Step) -> None:
@@ -75,15 +83,18 @@ def launch_wgmma(conv: ImplicitGemm, kernel: HopperKernel, plan: Plan, step: Ste
     image, x, w, axes = conv.image, conv.image.tensor, conv.weights.matrices, conv.image.axes[::-1]
     tile_k, row = K_TILE_BYTES // x.dtype.itemsize, row_bytes(image) // x.dtype.itemsize
     copies_in_tap = ceil_div(image.channels, row)
-    windows, filters = _windows_and_filters(plan.tile, not image.by_image)
+    assert isinstance(tile := plan.tile, WgmmaTile)
+    windows, filters = _windows_and_filters(tile.boxes, not image.by_image)
     lower, upper = zip(*map(_corners, axes), strict=True)
     x_axes = [(x.shape[n], x.strides[n]) for n in reversed(channels_last(len(x.shape)))]
     steps = tuple([axis.stride for axis in axes])
     im2col = {"lower_corner": lower, "upper_corner": upper, "steps": steps, "swizzle": row_bytes(image)}
     x_map = tensor_map(x, x_axes, (row, windows), **im2col)
-    tap = image.channels if row == tile_k else image.k
-    w_axes = (tap, 1), (image.k // tap, tap), (image.groups * conv.filters, image.k)
-    w_map = tensor_map(w, w_axes, (tile_k, 1, filters))
+    tap, all_filters = image.channels if row == tile_k else image.k, (image.groups * conv.filters, image.k)
+    if tile.run:
+        w_map = shuffled_rows(w, all_filters, image.k, tile.run, filters)
+    else:
+        w_map = tensor_map(w, ((tap, 1), (image.k // tap, tap), all_filters), (tile_k, 1, filters))
     geometry = (
         divisor(image.groups),
         divisor(copies_in_tap),
@@ -114,14 +125,13 @@ def wgmma_kernel(
     def trial(kernel: HopperKernel, step: Step) -> TuningProblem:
         """Two images with padding, a stride and a dilation. No two axes are alike, and K wraps the ring."""
         splits, tile_k = 1 + tile.allows_split_k, K_TILE_BYTES // dtype.itemsize
-        windows, filters = _windows_and_filters(tile, windows_are_rows)
+        windows, filters = _windows_and_filters(trial_sides(tile), windows_are_rows)
         taps = 2 if row == K_TILE_BYTES else 3  # an odd number of half rows ends inside a K tile
         outer = [Axis(4, taps, 5, -1, 1, 2), Axis(3, taps, 2, -1)][: rank - 1]
-        width = ceil_div(windows // 2 + 24, math.prod(axis.positions for axis in outer))
+        width = ceil_div(windows // 2 + 12, math.prod(axis.positions for axis in outer))
         axes = [*outer, Axis(width, 3, 2 * width - 2, -2, 2)]
         k_tiles_in_tap = ceil_div(splits * (tile.stages + 1), math.prod(axis.taps for axis in axes))
-        channels, filters = k_tiles_in_tap * tile_k - tile_k // 4, filters + 16
-        groups = 1
+        groups, channels = 1, k_tiles_in_tap * tile_k - (0 if tile.run else tile_k // 4)
         if row < K_TILE_BYTES:
             groups, channels = 2, k_tiles_in_tap * tile_k + row
         order = channels_last(rank + 2)
@@ -146,4 +156,4 @@ def wgmma_kernel(
         return TuningProblem(kernel.expression, plain, [on_trial], out, image.k, dtype == FLOAT32)
 
     parameters = *dtypes, rank, kind.parameter(for_tensor_cores=True), int(windows_are_rows), tile.parameter
-    return HopperKernel.of(instance("conv/wgmma.cu", "conv_wgmma", *parameters, row), trial)
+    return HopperKernel.of(tile.in_clusters(instance("conv/wgmma.cu", "conv_wgmma", *parameters, row)), trial)

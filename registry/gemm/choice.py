@@ -13,12 +13,12 @@ from ep_cuda.registry.elementwise.launches import copy_into
 from ep_cuda.registry.gemm.cublaslt import library_alternatives
 from ep_cuda.registry.gemm.epilogue import Epilogue, is_plane
 from ep_cuda.registry.gemm.gemv import fits_gemv, launch_gemv
-from ep_cuda.registry.gemm.mma import KernelConfig, fits_mma, is_in_half_chunks, launch_mma
+from ep_cuda.registry.gemm.mma import KernelConfig, broadcasts_of, fits_mma, is_in_half_chunks, launch_mma
 from ep_cuda.registry.gemm.operands import Gemm, Operand, as_operands, swapped
 from ep_cuda.registry.gemm.plans import GemmKind, TensorCoreCandidates
 from ep_cuda.registry.gemm.simt import THIN_MN, launch_simt, launch_thin
 from ep_cuda.registry.gemm.tiles import has_mma
-from ep_cuda.registry.gemm.wgmma import launch_wgmma, tma_layouts, wgmma_kernel
+from ep_cuda.registry.gemm.wgmma import launch_wgmma, register_run, tma_layouts, wgmma_kernel
 
 # The CUDA cores take a few microseconds for this many, as does a launch that aligns an operand.
 _MULTIPLY_ADDS_WORTH_A_COPY = 2**26
@@ -124,10 +124,12 @@ def _on_cuda_cores(target: Target, gemm: Gemm) -> Candidate:
 
 def _on_tensor_cores(target: Target, gemm: Gemm) -> TensorCoreCandidates:
     layouts = tma_layouts(gemm) if target.has_wgmma else None
-    k_major, instructions = layouts or (True, True), gemm.epilogue.op.instructions
+    k_major, op, dtype = layouts or (True, True), gemm.epilogue.op, gemm.a.matrices.dtype
+    is_plain = layouts and k_major[1] and not gemm.has_zero_points
+    run = register_run(op, broadcasts_of(gemm), gemm.shape.n, gemm.shape.k) if is_plain else 0
     return TensorCoreCandidates(
         target,
-        GemmKind(gemm.a.matrices.dtype, bool(layouts), not k_major[1], instructions, gemm.has_zero_points),
+        GemmKind(dtype, bool(layouts), not k_major[1], op.instructions, gemm.has_zero_points, run),
         gemm.shape,
         partial(launch_mma, gemm),
         lambda tile: wgmma_kernel(KernelConfig.of(gemm, k_major, tile)),

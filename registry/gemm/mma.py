@@ -43,11 +43,9 @@ class KernelConfig(NamedTuple):
 
     @staticmethod
     def of(gemm: Gemm, k_major: tuple[bool, bool], tile: Tile) -> "KernelConfig":
-        a, b, _, epilogue, out, column_axes = gemm
-        # Between two batches N usually varies, and one instance then serves them all.
-        broadcasts = epilogue.broadcasts(out) if len(b.matrices.shape) == 2 and column_axes else None
+        a, b, _, epilogue, out, _ = gemm
         dtypes = a.matrices.dtype, b.matrices.dtype
-        of_epilogue = epilogue.index_type(out), epilogue.op, broadcasts
+        of_epilogue = epilogue.index_type(out), epilogue.op, broadcasts_of(gemm)
         alignment = _HALF_CHUNK if is_in_half_chunks(gemm) else VECTOR_BYTES
         return KernelConfig(tile, dtypes, k_major, *of_epilogue, gemm.has_zero_points, alignment)
 
@@ -58,6 +56,12 @@ class KernelConfig(NamedTuple):
             flags = [int(self.has_zero_points), *[self.alignment] * isinstance(self.tile, MmaTile)]
             return instance(source, f"{template}_bytes", *self.dtypes, *flags, *rest)
         return instance(source, template, self.dtypes[0], *map(int, self.k_major), *rest)
+
+
+def broadcasts_of(gemm: Gemm) -> Broadcasts:
+    """Between two batches N usually varies, and one instance then serves them all."""
+    _, b, _, epilogue, out, column_axes = gemm
+    return epilogue.broadcasts(out) if len(b.matrices.shape) == 2 and column_axes else None
 
 
 def fits_mma(gemm: Gemm) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ep_cuda.core.dtypes import FLOAT8S, FLOAT32, DType
@@ -30,9 +30,9 @@ _LEAST_N_FOR_LARGEST = 1024
 # With more, the next tile fills the GPU from about a hundred rows on.
 _MOST_N_FOR_SMALLEST = 512
 
-# Estimates for split-K on an H100, in cycles.
-_CYCLES_TO_REDUCE = 2000  # two fences, an atomic, and a trip to L2 each way
-_CYCLES_FOR_A_SPLIT = 250
+# Split-K on an H100, in cycles.
+_CYCLES_TO_REDUCE = 2200  # two fences, an atomic, and a trip to L2 each way
+_CYCLES_FOR_A_SPLIT = 600  # of 64 x 64
 
 
 class GemmKind(NamedTuple):
@@ -43,6 +43,7 @@ class GemmKind(NamedTuple):
     is_b_mn_major: bool = False  # wgmma then takes it 64 columns at a time
     instructions: int = 4  # in the epilogue, for each sum
     has_zero_points: bool = False  # that the main loop must take off
+    run: int = 0  # for wgmma, if its epilogue can store straight from the registers
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ class Plan:
 
     @functools.cached_property
     def tiles(self) -> int:
-        return self.shape.tiles(self.tile.rows, self.tile.columns)
+        """Those of a cluster count as one."""
+        return self.shape.tiles(self.tile.rows, self.tile.cluster * self.tile.columns)
 
     def launch(self, step: Step, kernel: Kernel, *arguments: Argument, multiply_adds: int = 0) -> None:
         """The kernel's first parameter is an MmaTiling, and `arguments` follow it."""
@@ -68,7 +70,7 @@ class Plan:
             shape.k,
             shape.split_k_argument(step, FLOAT32, self.tiles, tile.rows * tile.columns),
             divisor(self.tiles // shape.batch),
-            divisor(_BAND * ceil_div(shape.n, tile.columns)),
+            divisor(_BAND * ceil_div(shape.n, tile.cluster * tile.columns)),
             last_band,
             divisor(last_row + 1),
             self.tiles * shape.splits,
@@ -100,7 +102,8 @@ class TensorCoreCandidates(NamedTuple):
     def worth_timing(self) -> list[Candidate]:
         target, kind, shape = self[:3]
         bound = 2 * _cycles(target, kind, best_plan(target, kind, shape))
-        plans = (plan for tile in possible_tiles(target, kind) for plan in _plans(target, kind, shape, tile))
+        tiles = possible_tiles(target, kind, shape.n)
+        plans = (plan for tile in tiles for plan in _plans(target, kind, shape, tile))
         return [self._candidate(plan) for plan in plans if _cycles(target, kind, plan) <= bound]
 
     def _candidate(self, plan: Plan) -> Candidate:
@@ -114,15 +117,20 @@ class TensorCoreCandidates(NamedTuple):
         return self._replace(kind=self.kind._replace(has_tma=False)).best()
 
 
-def possible_tiles(target: Target, kind: GemmKind) -> list[Tile]:
+def possible_tiles(target: Target, kind: GemmKind, n: int) -> list[Tile]:
     def is_possible(tile: WgmmaTile) -> bool:
         # For zero points, a thread sums up each column.
         is_too_wide = kind.has_zero_points and tile.columns > 128
         return kind.has_tma and not is_too_wide and not (kind.is_b_mn_major and tile.columns % 64)
 
+    def fitted(tile: WgmmaTile) -> WgmmaTile:
+        """Neighbours in a row share A. Sharing B gains little, since L2 serves all its readers at once."""
+        is_paired = tile.rows == 128 and ceil_div(n, tile.columns) % 2 == 0
+        return replace(tile, run=min(kind.run, tile.columns // 4), cluster=1 + is_paired)
+
     is_float8 = kind.dtype in FLOAT8S
     on_hopper = filter(is_possible, FLOAT8_WGMMA_TILES if is_float8 else WGMMA_TILES)
-    return [*on_hopper, *mma_tiles(target, kind.has_zero_points or is_float8)]
+    return [*map(fitted, on_hopper), *mma_tiles(target, kind.has_zero_points or is_float8)]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -131,8 +139,8 @@ def _usual_tiles(target: Target, kind: GemmKind, n: int, k: int) -> tuple[Tile, 
     is_long = k * kind.dtype.itemsize >= _FEWEST_K_TILES_FOR_LARGEST * K_TILE_BYTES
 
     def is_usual(tile: Tile) -> bool:
-        if kind.has_tma and isinstance(tile, MmaTile):  # it wins only where 64 rows are too many
-            return tile.rows == tile.columns == 32
+        if kind.has_tma and isinstance(tile, MmaTile):  # it may win alone, but loses among other launches
+            return False
         if tile.columns == 256:
             return is_long and n >= _LEAST_N_FOR_LARGEST
         if tile.columns == 192:
@@ -143,7 +151,7 @@ def _usual_tiles(target: Target, kind: GemmKind, n: int, k: int) -> tuple[Tile, 
             return n <= _MOST_N_FOR_SMALLEST
         return tile.columns == 32 or n > tile.columns // 2
 
-    return tuple(filter(is_usual, possible_tiles(target, kind)))
+    return tuple(filter(is_usual, possible_tiles(target, kind, n)))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -165,7 +173,7 @@ def _plans(target: Target, kind: GemmKind, shape: GemmShape, tile: Tile) -> Iter
 def _cycles(target: Target, kind: GemmKind, plan: Plan) -> float:
     """Those of the busiest multiprocessor, so a nearly empty last wave costs as much as a full one."""
     tile, shape = plan.tile, plan.shape
-    tiles = ceil_div(plan.tiles * shape.splits, target.multiprocessors)
+    waves = plan.tiles * tile.cluster * shape.splits / target.multiprocessors
     k_tiles = shape.k_per_split * kind.dtype.itemsize // K_TILE_BYTES
     reduction = _CYCLES_TO_REDUCE + shape.splits * _CYCLES_FOR_A_SPLIT * tile.rows * tile.columns / 64**2
-    return tile.cycles(tiles, k_tiles, shape, kind.instructions) + (shape.splits > 1) * reduction
+    return tile.cycles(waves, k_tiles, shape, kind.instructions) + (shape.splits > 1) * reduction

@@ -55,7 +55,7 @@ def test_the_largest_tile_follows_device_arrays_without_local_memory(monkeypatch
 @needs_newest_onnx
 def test_every_template_has_a_sample():
     texts = [path.read_text(encoding="utf-8") for path in KERNEL_DIRECTORY.rglob("*.cu")]
-    declared = r"__global__\s+void\s+(?:__launch_bounds__\(.*\)\s+)?(\w+)\("
+    declared = r"__global__\s+void\s+(?:(?:__launch_bounds__\(.*\)|WGMMA_LAUNCH_BOUNDS)\s+)?(\w+)\("
     templates = [name for text in texts for name in re.findall(declared, text)]
     assert len(templates) == sum(text.count("__global__") for text in texts)
     sampled = {

@@ -52,10 +52,10 @@ def check(check, provider, request):
 
 @pytest.fixture
 def use(monkeypatch):
-    """Forces a tile. One of wgmma gets two blocks, so that each walks several, with the ring running on."""
+    """Forces a tile. One of wgmma gets two clusters, so that each walks several, with the ring running on."""
 
     def force(rows, columns, splits=1, instruction="wgmma"):
         use_mma_tile(monkeypatch, rows, columns, splits, instruction)
-        monkeypatch.setattr(WgmmaTile, "blocks", lambda self, tiles, multiprocessors: min(tiles, 2))
+        monkeypatch.setattr(WgmmaTile, "blocks", lambda self, tiles, _: min(tiles, 2) * self.cluster)
 
     return force

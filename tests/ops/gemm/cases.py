@@ -29,7 +29,7 @@ def use_mma_tile(monkeypatch, rows, columns, splits=1, instruction="mma"):
     """For GEMMs and convolutions. A card that lacks the tile gets its largest."""
 
     def plan(target, kind, shape):
-        tiles = plans.possible_tiles(target, kind)
+        tiles = plans.possible_tiles(target, kind, shape.n)
         wanted = [t for t in tiles if (t.instruction, t.rows, t.columns) == (instruction, rows, columns)]
         assert wanted or target.architecture != 90
         tile = (wanted or tiles)[0]

@@ -68,8 +68,7 @@ def test_split_k_reduces_in_the_same_launch(check, monkeypatch, side, splits):
 @pytest.mark.parametrize("dtype", dtypes(FACTORS, ["float16"]))
 def test_unaligned_operands_are_copied(check, align_everything, dtype):
     model, feeds, results = in_each_layout(131, 243, 67, dtype)
-    gemm = "matmul_wgmma" if dtype == "float32" else "matmul_mma"  # the copies are K-major, as TF32 needs
-    assert templates(model, feeds, precision="tf32") == {"matmul_align", gemm}
+    assert templates(model, feeds, precision="tf32") == {"matmul_align", "matmul_wgmma"}
     check(model, feeds, results, precision="tf32")
 
 
@@ -82,7 +81,7 @@ def test_a_batch_of_unaligned_views_is_copied(check, align_everything):
 @pytest.mark.parametrize(
     ("sizes", "precision", "template"),
     [
-        ((128, 64, 128), "tf32", "matmul_mma"),
+        ((128, 64, 128), "tf32", "matmul_wgmma"),
         ((128, 64, 128), "fp32", "matmul"),
         ((64, 64, 64), "tf32", "matmul"),
         ((128, 65, 128), "tf32", "matmul"),

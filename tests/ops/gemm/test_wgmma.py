@@ -1,5 +1,7 @@
 """GEMM and convolution on Hopper. Small whole numbers keep every sum exact."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -44,6 +46,27 @@ def test_each_tile_with_a_bias_and_a_residual_in_place(check, use, tile, dtype):
     check(model, feeds, results, precision="tf32")
 
 
+def cluster_and_run(model, feeds, **options):
+    (found,) = re.findall(r"WgmmaTile<.*?(\d+), (\d+)>", " ".join(launches(model, feeds, **options)))
+    return tuple(map(int, found))
+
+
+@pytest.mark.parametrize("dtype", dtypes(["float16", "float32", "bfloat16"], ["float16"]))
+@pytest.mark.parametrize("tile", tiles_to_force(TILES, [(128, 192), (128, 64), (192, 128), (64, 64)]))
+def test_whole_groups_of_columns_are_stored_from_the_registers(check, use, tile, dtype):
+    """Four tiles across, so that those of 128 rows pair up. The last of each side is partly filled."""
+    use(*tile)
+    model, feeds, results = layer(2 * tile[0] + 3, 328, 3 * tile[1] + 32, dtype)
+    assert cluster_and_run(model, feeds) == (1 + (tile[0] == 128), 4 if dtype == "float32" else 8)
+    check(model, feeds, results, precision="tf32")
+
+
+@pytest.mark.parametrize("k", [8, 64, 1352])
+def test_a_cluster_ends_cleanly_whether_or_not_its_ring_has_filled(check, use, k):
+    use(128, 64)
+    check(*layer(9, k, 128, "float16"))
+
+
 @pytest.mark.parametrize("dtype", dtypes(["float16", "bfloat16"], ["float16"]))
 @pytest.mark.parametrize("tile", tiles_to_force(TILES[:-1], [(128, 128)]))
 def test_halves_in_each_layout(check, use, tile, dtype):
@@ -64,7 +87,7 @@ def test_rows_that_are_not_whole_vectors(check, use, tile):
 @pytest.mark.parametrize(("tile", "splits"), [((64, 32), 2), ((64, 32), 11), ((64, 64), 3)], ids=str)
 def test_split_k(check, use, tile, splits):
     use(*tile, splits)
-    check(*layer(70, 1352, 72, "float16"))
+    check(*layer(70, 1352, 72 if splits > 2 else 96, "float16"))
 
 
 def test_tf32_rounds_to_nearest_and_keeps_what_is_not_finite(use):
@@ -83,21 +106,23 @@ def test_batches_that_broadcast_and_interleave(check, use):
     check(model, feeds, [matmul(feeds["x"].swapaxes(2, 3), feeds["b"])])
 
 
-def test_a_gated_epilogue_takes_two_sums(check, use):
+@pytest.mark.parametrize("columns", [136, 112], ids=["staged", "from the registers"])
+def test_a_gated_epilogue_takes_two_sums(check, use, columns):
     use(128, 128)
     feeds = {"a": operand((150, 72), "float16") / np.float16(16)}
-    weights = {name: operand((72, 136), "float16", n) / np.float16(16) for n, name in enumerate("gu", 1)}
+    weights = {name: operand((72, columns), "float16", n) / np.float16(16) for n, name in enumerate("gu", 1)}
     model = build("p = MatMul(a, g)  q = MatMul(a, u)  r = Relu(p)  y = Mul(r, q)", feeds, "y", weights)
     assert len(launches(model, feeds)) == 1
     gate, up = (feeds["a"].astype(float) @ w.astype(float) for w in weights.values())
     check(model, feeds, [(np.maximum(gate, 0) * up).astype("float16")], rtol=1e-3)
 
 
-def test_operands_for_each_row_and_for_each_matrix(check, use):
+@pytest.mark.parametrize("columns", [72, 96], ids=["staged", "from the registers"])
+def test_operands_for_each_row_and_for_each_matrix(check, use, columns):
     use(64, 64)
-    shapes = {"a": (3, 50, 64), "row": (3, 50, 1), "table": (50, 72), "one": ()}
+    shapes = {"a": (3, 50, 64), "row": (3, 50, 1), "table": (50, columns), "one": ()}
     feeds = {name: operand(shape, "float16", n) for n, (name, shape) in enumerate(shapes.items())}
-    b = operand((64, 72), "float16", 9)
+    b = operand((64, columns), "float16", 9)
     model = build(
         "p = MatMul(a, b)  q = Add(p, row)  r = Sub(q, table)  y = Add(r, one)", feeds, "y", {"b": b}
     )
@@ -171,6 +196,23 @@ def test_each_tile_convolves(check, use, tile, is_last, dtype):
 
 
 @pytest.mark.parametrize(
+    ("x", "w", "attributes", "run"),
+    [
+        ((3, 128, 9, 11), (96, 128, 3, 2), UNEVEN, 8),
+        ((2, 128, 13, 12), (192, 64, 2, 3), {"group": 2, "pads": [0, 1, 1, 0]}, 8),
+        ((2, 120, 12, 13), (96, 120, 3, 2), {}, 0),
+        ((1, 64, 5, 4), (128, 64, 3, 3), {}, 8),
+    ],
+    ids=["uneven", "groups", "K tiles that are filled up", "windows for one block only"],
+)
+def test_a_cluster_shares_its_windows(check, use, x, w, attributes, run):
+    use(128, 64)
+    model, feeds, expected = conv_case(x, w, "float16", True, **attributes)
+    assert cluster_and_run(model, feeds) == (2, run)
+    check(model, feeds, expected)
+
+
+@pytest.mark.parametrize(
     ("x", "w", "attributes"),
     [
         ((1, 32, 40, 40), (64, 32, 3, 3), {}),
@@ -204,7 +246,8 @@ def test_a_callers_array_is_not_baked_into_a_map(provider):
 def test_the_last_wave_is_full(sizes):
     plan = best_plan(H100, GemmKind(np.dtype("float16"), has_tma=True), GemmShape(1, *sizes))
     assert plan.tile.instruction == "wgmma"
-    assert plan.tiles / (-(-plan.tiles // 132) * 132) > 0.95
+    tiles = plan.tiles * plan.tile.cluster
+    assert tiles / (-(-tiles // 132) * 132) > 0.95
 
 
 def test_a_costly_epilogue_hides_behind_another_main_loop():
