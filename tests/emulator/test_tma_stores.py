@@ -1,4 +1,4 @@
-"""stmatrix, TMA stores and bulk prefetches."""
+"""stmatrix, TMA stores, and bulk prefetches and loads."""
 
 import dataclasses
 
@@ -93,4 +93,42 @@ def test_a_prefetch_may_precede_the_wait_for_predecessors(device):
 def test_a_stray_prefetch_is_caught(checked, first, nbytes, kind):
     with pytest.raises(KernelFault) as caught:
         prefetch(checked, first, nbytes)
+    assert caught.value.kind == kind
+
+
+def load_bytes(device, first, nbytes, waits=True):
+    text = """#include "arch/mbarrier.cuh"
+    __global__ void kernel(const u8* x, u8* y, int first, int bytes, int waits) {
+      __shared__ __align__(16) u8 staged[48];
+      __shared__ u64 word;
+      const Mbarrier full{shared_address(&word)};
+      full.create(1);
+      fence_async_proxy();
+      full.arrive_and_expect(bytes);
+      asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                   ::"r"(shared_address(staged)), "l"(x + first), "r"(bytes), "r"(full.address) : "memory");
+      if (waits) full.wait(0);
+      for (int n = 0; n < bytes; ++n) y[n] = staged[n];
+    }"""
+    x, y = source_of(np.arange(64, dtype=np.uint8)), output(nbytes, np.uint8)
+    run(device, text, 1, 1, x, y, *map(np.int32, (first, nbytes, waits)))
+    return y.array
+
+
+def test_a_bulk_load_needs_no_tensor_map(device):
+    np.testing.assert_array_equal(load_bytes(device, 16, 48), np.arange(16, 64))
+
+
+@pytest.mark.parametrize(
+    ("first", "nbytes", "waits", "kind"),
+    [
+        (8, 16, True, FaultKind.MISALIGNED),
+        (0, 24, True, FaultKind.MISALIGNED),
+        (32, 48, True, FaultKind.OUT_OF_BOUNDS),
+        (0, 16, False, FaultKind.ASYNC_COPY),
+    ],
+)
+def test_a_stray_bulk_load_is_caught(checked, first, nbytes, waits, kind):
+    with pytest.raises(KernelFault) as caught:
+        load_bytes(checked, first, nbytes, waits)
     assert caught.value.kind == kind

@@ -150,6 +150,7 @@ constexpr u32 kNoMulticast = ~0u;
 void tma_load(Thread*, u32 target, u64 map, u32 mbarrier, const s32* coordinates, u32 rank, bool is_im2col, u32 blocks,
               u32 site);
 void tma_prefetch(Thread*, u64 map, const s32* coordinates, u32 rank, bool is_im2col, u32 site);
+void bulk_load(Thread*, u32 target, u64 address, u32 bytes, u32 mbarrier, u32 site);
 void bulk_prefetch(Thread*, u64 address, u32 bytes, u32 site);
 void tma_store(Thread*, u64 map, const s32* coordinates, u32 rank, u32 source, u32 site);
 void bulk_commit(Thread*);

@@ -107,6 +107,16 @@ void tma_load(Thread* thread, u32 target, u64 map_address, u32 mbarrier, const s
   });
 }
 
+// A run of bytes, without a tensor map.
+void bulk_load(Thread* thread, u32 target, u64 tagged, u32 bytes, u32 mbarrier, u32 site) {
+  if (tagged % 16) report_misaligned(thread, tagged, 16, site);
+  if (target % 16) report_misaligned(thread, target, 16, site);
+  if (bytes % 16) raise(thread, "misaligned", site, kNone, "a copy of %u bytes is no multiple of 16", bytes);
+  PendingBox& box = start_copy(thread, owner_of_copy(thread, target, mbarrier, site), target, bytes, mbarrier, site);
+  box.swizzle = 0;
+  read_in_bulk(thread, box.data.data(), tagged, bytes, site);
+}
+
 // A prefetch reads nothing that the kernel sees, so it may precede griddepcontrol.wait and the data's writer.
 void tma_prefetch(Thread* thread, u64 map_address, const s32* coordinates, u32 rank, bool is_im2col, u32 site) {
   map_at(thread, map_address, coordinates, rank, is_im2col, site);

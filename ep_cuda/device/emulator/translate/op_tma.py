@@ -62,7 +62,18 @@ def _prefetch(op: Operation) -> None:
     op.call("tma_prefetch", tensor_map, "coordinates", rank, int(is_im2col))
 
 
+def _load_bytes(op: Operation) -> None:
+    op.require_all("shared::cta", "global", "mbarrier::complete_tx::bytes")
+    op.expect_operands(4 + take_cache_hints(op))
+    target, source, nbytes, barrier, *_ = op.operands
+    addresses = address_value(op, target, "shared"), address_value(op, source, "global")
+    op.call("bulk_load", *addresses, op.read(nbytes, "u32"), address_value(op, barrier, "shared"))
+
+
 def _load(op: Operation) -> None:
+    if "tensor" not in op.modifiers:
+        _load_bytes(op)
+        return
     rank, is_im2col = _take_rank(op), op.take("tile", "im2col") == "im2col"
     in_cluster = op.require("shared::cluster", "shared::cta") == "shared::cluster"
     op.require_all("global", "mbarrier::complete_tx::bytes")
