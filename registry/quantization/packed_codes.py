@@ -9,8 +9,8 @@ import numpy as np
 from ep_cuda.core.dtypes import FLOAT32, UINT8, Array, bit_width
 
 # So that a piece's temporaries stay in a core's cache.
-_PIECE_BYTES = 512 << 10
-_MOST_THREADS = 16
+# With smaller pieces or more threads, the threads mostly wait for the GIL.
+_PIECE_BYTES, _MOST_THREADS = 1 << 20, 8
 
 # What the 4-bit codes of bitsandbytes stand for. NF4's are quantiles of the normal distribution.
 _NF4 = """-1 -0.6961928 -0.52507305 -0.3949175 -0.28444138 -0.18477343 -0.091050036 0
