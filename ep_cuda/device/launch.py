@@ -57,6 +57,12 @@ class SpendingPointer(Pointer):
     __slots__ = ()
 
 
+class PrefetchPointer(Pointer):
+    """Through it a launch only prefetches a constant that a later one reads."""
+
+    __slots__ = ()
+
+
 @dataclass(slots=True, unsafe_hash=True)
 class TensorMap:
     """A TMA descriptor through which the kernel reads the tensor. Its address is baked in."""
@@ -83,6 +89,10 @@ def write(tensor: Tensor) -> Pointer:
 
 def update(tensor: Tensor) -> Pointer:
     return Pointer(tensor, Access.UPDATE)
+
+
+def prefetch(tensor: Tensor) -> Pointer:
+    return PrefetchPointer(tensor, Access.READ)
 
 
 def spend(tensor: Tensor) -> Pointer:
@@ -265,6 +275,13 @@ class Launch:
         other.buffers[:count] = self.buffers[:count]
         return other
 
+    def starting_with(self, argument: Argument) -> "Launch":
+        """With another first argument, in place of one without pointers."""
+        other = self.moved({})
+        other._arguments = _Arguments((argument, *self._arguments._given[1:]))
+        other.buffers[:0] = [pointer.tensor.buffer for pointer in pointers_in(argument)]
+        return other
+
     def followed_by(self, kernel: Kernel, argument: Argument) -> "Launch":
         """With another kernel, which takes one more argument."""
         other = self.moved({})
@@ -280,6 +297,11 @@ class Launch:
     def pointers(self) -> list[Pointer]:
         pairs = zip(self._arguments.pointers, self.buffers, strict=True)
         return [Pointer(pointer.tensor.on(buffer), pointer.access) for pointer, buffer in pairs]
+
+    def operands(self) -> list[Pointer]:
+        """The pointers but those that only prefetch."""
+        pairs = zip(self._arguments.pointers, self.pointers(), strict=True)
+        return [own for given, own in pairs if type(given) is not PrefetchPointer]
 
     def spent_buffers(self) -> list[Buffer]:
         pointers = self._arguments.pointers

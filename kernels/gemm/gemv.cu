@@ -9,10 +9,9 @@
 #include "gemm/epilogue.cuh"
 #include "gemm/functors.cuh"
 #include "gemm/input_rows.cuh"
+#include "gemm/weight_stream.cuh"
 
 constexpr int QUAD = 4, WARP_COLUMNS = 8, MOST_WARPS = 16, SLICES_IN_FLIGHT = 8;
-// The steps after the first whose weights are prefetched into L2 before the wait. Each is up to 8 MB on an H100.
-constexpr int EARLY_STEPS = 1;
 
 // A warp's sums on the tensor cores, with the weights as the right operand. A dot product may take K in any order, so
 // each lane's 16 bytes of a column and of a row are its fragments of two instructions.
@@ -90,8 +89,8 @@ struct SimtSums {
 // Rows and columns are whole, aligned vectors. A block's tiles start `tile_pitch` columns apart.
 template <class Sums, class Index, class Epilogue, class Rows>
 __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
-    matvec(Size all_rows, Size all_columns, Size all_k, Size tile_pitch, Pointer<const typename Sums::T> b, Size b_stride, Size is_constant,
-           const __grid_constant__ Epilogue epilogue, const __grid_constant__ Rows source) {
+    matvec(NextWeights next_weights, Size all_rows, Size all_columns, Size all_k, Size tile_pitch, Pointer<const typename Sums::T> b,
+           Size b_stride, Size is_constant, const __grid_constant__ Epilogue epilogue, const __grid_constant__ Rows source) {
   using T = typename Sums::T;
   using Sum = Wrapping<T>;
   constexpr int N = vector_length<T>, APART = QUAD * N, DEPTH = Sums::DEPTH, SUMS = Epilogue::SUMS_PER_RESULT;
@@ -116,7 +115,7 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
     const uint4* first = pinned<GLOBAL>(reinterpret_cast<const uint4*>(column + k));
     const i32 left = k_size - own_k - k;
 #pragma unroll
-    for (int d = 0; d < DEPTH; ++d) weights[d] = d * APART < left ? load_word(first + d * QUAD) : uint4{};
+    for (int d = 0; d < DEPTH; ++d) weights[d] = d * APART < left ? load_streamed(first + d * QUAD) : uint4{};
   };
   const auto begin = [&](i32 tile) {
     column = b() + (min(tile + warp_column + i32(threadIdx.x / QUAD), columns - 1) * b_stride() + own_k);
@@ -125,11 +124,9 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
 
   i32 tile = blockIdx.x * blockDim.y * WARP_COLUMNS;
   if (!is_constant()) wait_for_predecessors();
+  if (next_weights.admits_early) admit_successors();
   begin(tile);
 #if __CUDA_ARCH__ >= 900
-#pragma unroll
-  for (int n = 0; n < EARLY_STEPS * DEPTH; ++n)
-    if (const i32 k = start + (1 + n / DEPTH) * step + n % DEPTH * APART; k < k_size - own_k) prefetch_to_l2(column + k);
   if (has_results(tile)) {
     const Index at = tile + warp_column + own_column;
     epilogue.prefetch(Index(first_row), at, true);
@@ -137,7 +134,10 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
   }
 #endif
   const auto own_x = source.view().from(Sums::first_row(), own_k);
+  const u32 warp = __shfl_sync(~0u, threadIdx.z * blockDim.y + threadIdx.y, 0), warps = blockDim.y * slices;
+  next_weights.before_wait(warp, warps, 0);
   source.open();
+  next_weights.after_prologue(warp, warps);
 
   typename Epilogue::template Regular<SUMS> operands;
   const auto fetch_operands = [&](i32 row, i32 tile) {
@@ -167,6 +167,7 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
     }
     const bool is_last = columns - tile <= pitch;
     if (!is_last) begin(tile + pitch);
+    else next_weights.after_main_loop(warp, warps);
 
     sums.store([&](int row, int n) { return totals + (half + row * PITCH + slice * WARP_COLUMNS + n); });
     __syncthreads();

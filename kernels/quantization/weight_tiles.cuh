@@ -100,15 +100,6 @@ struct BlockCodes {
       }
     }
 
-   private:
-    static DEVICE float factor(const Factors& words, int h, int j) {
-      Vector<Scale, 2 * BLOCKS> factors;
-      memcpy(&factors, &words, sizeof(factors));
-      return widen(factors.at[j / RUN * 2 + h]);
-    }
-
-    DEVICE float beyond_zero(int h, int j) const { return MIDDLE - factor(zeros, h, j); }
-
     // Exactly the codes less their coded zero point, or else less the MIDDLE.
     template <class T>
     DEVICE u32 centred(int h, int j) const {
@@ -121,6 +112,15 @@ struct BlockCodes {
         return code.bias == -MIDDLE ? code.pair : P::add(code.pair, P::whole(-code.bias - MIDDLE));
       }
     }
+
+   private:
+    static DEVICE float factor(const Factors& words, int h, int j) {
+      Vector<Scale, 2 * BLOCKS> factors;
+      memcpy(&factors, &words, sizeof(factors));
+      return widen(factors.at[j / RUN * 2 + h]);
+    }
+
+    DEVICE float beyond_zero(int h, int j) const { return MIDDLE - factor(zeros, h, j); }
   };
 };
 

@@ -12,12 +12,15 @@ from ep_cuda.registry.gemm.epilogue import epilogue_parameter
 from ep_cuda.registry.gemm.input_rows import launch_on_rows
 from ep_cuda.registry.gemm.operands import Gemm
 from ep_cuda.registry.gemm.tiles import has_mma
+from ep_cuda.registry.gemm.weight_stream import Prefetches, Schedule, WeightStream
 
 GEMV_DTYPES = frozenset({FLOAT16, BFLOAT16, FLOAT32})
 _WARP, _QUAD, _WARP_COLUMNS, _MOST_WARPS = 32, 4, 8, 16
 _LEAST_K_VECTORS = 8
 # Blocks do not share a column, so a large K with a small N would leave most multiprocessors idle.
 _LEAST_N, _MOST_K_FOR_A_COLUMN = 32, 64
+# The fastest on an H100 for Llama-3.2-1B.
+_SCHEDULE = Schedule(Prefetches(0, 0, 2), Prefetches(0, 0, 4), Prefetches(4, 2, 4))
 
 
 class _Sums(NamedTuple):
@@ -60,6 +63,7 @@ def launch_gemv(gemm: Gemm, step: Step) -> None:
     launch_on_rows(
         step,
         a,
+        WeightStream.of(step.target, b, _SCHEDULE),
         functools.partial(instance, "gemm/gemv.cu", "matvec", *parameters),
         blocks,
         (_WARP, across, slices),

@@ -12,6 +12,7 @@ from ep_cuda.device.launch import Argument, Launch, read, write
 from ep_cuda.registry.base.launching import Generated, ceil_div, cuda_type
 from ep_cuda.registry.base.step import Step
 from ep_cuda.registry.base.vertical_fusion import Consumer, Producers
+from ep_cuda.registry.gemm.weight_stream import NO_NEXT_WEIGHTS, Streaming, WeightStream
 from ep_cuda.registry.reduction.row_launches import RowsNote
 from ep_cuda.registry.reduction.row_program import RowProgram
 
@@ -19,7 +20,7 @@ from ep_cuda.registry.reduction.row_program import RowProgram
 _MOST_ROWS, _MOST_ELEMENTS = 8, 16384  # either will do
 _WARP, _MOST_THREADS, _LINE_BYTES = 32, 512, 128
 # Beside the weights that a thread holds meanwhile.
-_MOST_HELD_REGISTERS, _MOST_VECTORS = 48, 3
+_MOST_HELD_REGISTERS, MOST_VECTORS = 48, 3
 # Left for the kernel's own variables.
 _STATIC_SHARED_BYTES = 20 << 10
 
@@ -27,28 +28,36 @@ _STATIC_SHARED_BYTES = 20 << 10
 def launch_on_rows(
     step: Step,
     a: Tensor,
+    stream: WeightStream | None,
     kernel_for: Callable[[str | Generated], Kernel],
     blocks: int,
     threads: int | Dim3,
     *arguments: Argument,
     shared_bytes: int = 0,
     multiply_adds: int = 0,
+    most_vectors: int = MOST_VECTORS,
 ) -> None:
-    """The kernel's last parameter and its last argument are its rows, which are those of the matrix `a`."""
+    """The kernel's last parameter and its last argument are its rows, which are those of the matrix `a`.
+
+    Its first argument is its NextWeights. In a prologue a thread holds at most `most_vectors` of a row.
+    """
     kernel, rows = kernel_for(f"StoredRows<{cuda_type(a.dtype)}>"), (read(a), a.strides[-2])
-    step.launch(
-        kernel, blocks, threads, *arguments, rows, shared_bytes=shared_bytes, multiply_adds=multiply_adds
-    )
+    arguments = NO_NEXT_WEIGHTS, *arguments, rows
+    step.launch(kernel, blocks, threads, *arguments, shared_bytes=shared_bytes, multiply_adds=multiply_adds)
     may_compute = blocks and a.is_dense and not a.has_runtime_size
     if may_compute and (a.shape[-2] <= _MOST_ROWS or a.size <= _MOST_ELEMENTS):
-        step.note_launch(_Prologue(a, kernel_for, step.target.shared_bytes - _STATIC_SHARED_BYTES))
+        most_shared_bytes = step.target.shared_bytes - _STATIC_SHARED_BYTES
+        step.note_launch(_Prologue(stream, a, kernel_for, most_shared_bytes, most_vectors))
+    elif blocks and stream:
+        step.note_launch(Streaming(stream))
 
 
 @dataclass(frozen=True)
-class _Prologue(Consumer):
+class _Prologue(Streaming, Consumer):
     a: Tensor
     kernel_for: Callable[[str | Generated], Kernel]
     most_shared_bytes: int
+    most_vectors: int
 
     def absorb(self, launch: Launch, producers: Producers) -> Launch | None:
         a, (rows, length) = launch.own(self.a), self.a.shape[-2:]
@@ -63,7 +72,7 @@ class _Prologue(Consumer):
             return None
         staged = [x.buffer for x in tensors].index(a.buffer)
         strides = _row_strides(note, rows)
-        lanes = _lanes(program, length, rows > 1, math.prod(launch.block))
+        lanes = _lanes(program, length, rows > 1, math.prod(launch.block), self.most_vectors)
         first_byte = _in_lines(launch.shared_bytes)
         shared_bytes = first_byte + rows * _in_lines(length * a.dtype.itemsize)
         if not (strides and lanes and tensors[staged].dtype == a.dtype):
@@ -79,9 +88,10 @@ class _Prologue(Consumer):
             (pointer, stride) for pointer, stride in zip(pointers, strides, strict=True)
         ]
         argument = rows, first_byte, *planes, program.formula.members
-        return launch.ending_with(
-            self.kernel_for(Generated(name, program.code.definition)), argument, shared_bytes
-        )
+        kernel = self.kernel_for(Generated(name, program.code.definition))
+        whole = launch.ending_with(kernel, argument, shared_bytes)
+        whole.note = Streaming(self.stream)
+        return whole
 
 
 def _in_lines(nbytes: int) -> int:
@@ -106,10 +116,12 @@ def _row_strides(note: RowsNote, rows: int) -> list[int] | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _lanes(program: RowProgram, length: int, has_several_rows: bool, threads: int) -> int | None:
+def _lanes(
+    program: RowProgram, length: int, has_several_rows: bool, threads: int, most_vectors: int
+) -> int | None:
     """The threads for a row. One row is spread as far as may be, and several go side by side."""
     vectors = length // program.width
-    room = min(_MOST_HELD_REGISTERS // max(program.registers, 1), _MOST_VECTORS)
+    room = min(_MOST_HELD_REGISTERS // max(program.registers, 1), most_vectors)
     if ceil_div(vectors, threads) > room or threads % _WARP or threads > _MOST_THREADS:
         return None
     share = room if has_several_rows else ceil_div(vectors, threads)

@@ -1,4 +1,4 @@
-"""Rows times tiled weights: the launches of kernels/quantization/packed_gemv.cu and packed_gemm.cu."""
+"""Rows times tiled weights: the choice of a kernel, and the launches of quantization/packed_gemm.cu."""
 
 import functools
 from dataclasses import dataclass, replace
@@ -11,23 +11,16 @@ from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.device.launch import read
 from ep_cuda.registry.base.candidates import Candidate, HopperKernel, TuningProblem, launch_best
-from ep_cuda.registry.base.launching import Generated, ceil_div, divisor, instance
+from ep_cuda.registry.base.launching import ceil_div, divisor, instance
 from ep_cuda.registry.base.step import Step
 from ep_cuda.registry.base.target import Target
 from ep_cuda.registry.gemm.choice import JOINED_COLUMNS
 from ep_cuda.registry.gemm.epilogue import Epilogue, EpilogueOp, epilogue_parameter
-from ep_cuda.registry.gemm.input_rows import launch_on_rows
 from ep_cuda.registry.gemm.split_k import GemmShape
 from ep_cuda.registry.gemm.tiles import has_mma
 from ep_cuda.registry.gemm.wgmma import trial_epilogue
+from ep_cuda.registry.quantization.packed_gemv import RESERVED_SHARED_BYTES, launch_packed_gemv
 from ep_cuda.registry.quantization.weight_tiles import PART_K, STRIP, TiledWeights, TileFormat
-
-# One row. The rings keep 74 KB in flight, and leave room for a block of the next launch.
-_GEMV_WARPS, _GEMV_RING_BYTES, _MOST_GEMV_STAGES = 16, 80 << 10, 4
-# A long stage has fewer instructions for each weight, and a short one spreads a small matrix over more warps.
-_SHORT_STAGE_K, _LONG_STAGE_K, _LEAST_K_FOR_LONG = 128, 256, 2048
-_RESERVED_SHARED_BYTES = 1024  # by CUDA, for each block
-_PROLOGUE_MARGIN_BYTES = 20 << 10
 
 # Estimates for an H100, in cycles.
 _CYCLES_TO_START, _CYCLES_TO_STORE_A_ROW = 2000, 20
@@ -72,7 +65,7 @@ class PackedTile:
             self.resident_blocks if form.is_plain else min(self.resident_blocks, 256 // self.threads)
         )
         for resident in range(most_resident, 0, -1):
-            room = (target.shared_bytes + _RESERVED_SHARED_BYTES) // resident - _RESERVED_SHARED_BYTES
+            room = (target.shared_bytes + RESERVED_SHARED_BYTES) // resident - RESERVED_SHARED_BYTES
             for stages in range(self.stages, held_back + (resident > 1), -1):
                 slabs = ceil_div((stages - held_back) * self.slices * PART_K, slab_k) + 1
                 rings = stages * self.rows * self.slices * PART_K * dtype.itemsize
@@ -118,54 +111,8 @@ class PackedGemm(NamedTuple):
 
 
 def launch_packed(step: Step, gemm: PackedGemm) -> None:
-    if not (gemm.shape.m == 1 and _launch_gemv(step, gemm)):
+    if not (gemm.shape.m == 1 and launch_packed_gemv(step, *gemm)):
         launch_best(step, _best(step, gemm, step.target.has_wgmma), None)
-
-
-def _launch_gemv(step: Step, gemm: PackedGemm) -> bool:
-    """Unless the row is too long for shared memory."""
-    a, weights, epilogue, out = gemm
-    form, target, (_, _, n, k, *_) = weights.format, step.target, gemm.shape
-    fits_long = 2 * _GEMV_WARPS * _LONG_STAGE_K // form.k * form.nbytes <= min(
-        _GEMV_RING_BYTES, target.shared_bytes // 2
-    )
-    stage_k = max(_LONG_STAGE_K if k >= _LEAST_K_FOR_LONG and fits_long else _SHORT_STAGE_K, form.k)
-    stage_bytes = stage_k // form.k * form.nbytes
-    in_strip = ceil_div(weights.strip_bytes, stage_bytes)
-    others = 3 * _GEMV_WARPS * STRIP * FLOAT32.itemsize + in_strip * stage_k * a.dtype.itemsize
-    room = target.shared_bytes - _RESERVED_SHARED_BYTES - others
-    warps = _GEMV_WARPS if 2 * _GEMV_WARPS * stage_bytes <= room else _GEMV_WARPS // 2
-    # Room for a prologue's copy of the row comes before a third stage.
-    budget = min(_GEMV_RING_BYTES, room - a.nbytes - _PROLOGUE_MARGIN_BYTES)
-    stages = min(max(budget // (warps * stage_bytes), 2), _MOST_GEMV_STAGES)
-    if (rings := warps * stages * stage_bytes) > room:
-        return False
-    strips = ceil_div(n, STRIP)
-    waves = ceil_div(strips, 2 * warps * target.multiprocessors)
-    in_block = ceil_div(strips, waves * target.multiprocessors)
-    geometry = warps, stage_k, stages, 2 if form.is_plain else 1
-    parameters = a.dtype, form.parameter, *geometry, epilogue.index_type(out), epilogue_parameter(epilogue.op)
-
-    def kernel_for(rows: str | Generated) -> Kernel:
-        return instance("quantization/packed_gemv.cu", "matvec_packed", *parameters, rows)
-
-    launch_on_rows(
-        step,
-        a,
-        kernel_for,
-        ceil_div(strips, in_block),
-        32 * warps,
-        n,
-        k,
-        in_block,
-        divisor(in_strip),
-        divisor(ceil_div(in_block * in_strip, warps)),
-        weights.argument,
-        epilogue.argument(step, out),
-        shared_bytes=rings + others,
-        multiply_adds=n * k,
-    )
-    return True
 
 
 def _best(step: Step, gemm: PackedGemm, with_wgmma: bool) -> Candidate:

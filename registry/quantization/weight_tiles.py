@@ -37,6 +37,8 @@ class TileFormat(NamedTuple):
     codebook: str | None = None
     # For trials: under this mask and with these bits set, any bytes decode to weights of moderate size.
     tame: tuple[int, int] = 0x87, 0x38
+    # Whether a weight is an integer times a scale, which 32 or more of K share.
+    has_whole_codes: bool = False
 
     @property
     def parameter(self) -> str:
@@ -81,9 +83,9 @@ def tile_format(coding: Coding) -> TileFormat:
     if coding.codebook:
         return TileFormat("CodebookCodes", f"{block}, {cuda_type(held)}", k, nbytes, coding.codebook)
     if not coding.floats:
-        return TileFormat(
-            "BlockCodes", f"{coding.bits}, {block}, {cuda_type(held)}, {coding.zero_point}", k, nbytes
-        )
+        arguments = f"{coding.bits}, {block}, {cuda_type(held)}, {coding.zero_point}"
+        is_whole = block >= 32 and coding.zero_point != "FLOAT_ZERO"
+        return TileFormat("BlockCodes", arguments, k, nbytes, has_whole_codes=is_whole)
     fields = ml_dtypes.finfo(coding.floats)  # type: ignore[no-untyped-call]
     top_byte = np.array(2.0 ** (shrinkage(coding.floats, held) - 2), held).tobytes()[-1]
     arguments = f"{fields.nexp}, {fields.nmant}, {block}, {cuda_type(held)}"

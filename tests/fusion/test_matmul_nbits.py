@@ -50,6 +50,17 @@ def test_qkv_merges_if_the_codings_are_alike(check, options, count):
     check(model, {"x": x}, [np.concatenate(results, 1).T.astype(np.float32)], rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize("k", [2120, pytest.param(8192, marks=pytest.mark.full)])
+def test_a_long_norm_is_the_prologue(check, k):
+    x, gains = random((1, k), "float16"), 1 + random((k,), "float16", 1) / 4
+    nodes, constants, compute = layer("y", "n", k, 24, dtype="float16")
+    model = build(f"n = RMSNormalization(x, g) {nodes}", {"x": x}, "y", constants | {"g": gains}, opset=23)
+    (kernel,) = launches(model, {"x": x})
+    assert "ComputedRows" in kernel
+    normal = x / np.sqrt(np.mean(x.astype(float) ** 2) + 1e-5) * gains
+    check(model, {"x": x}, [compute(normal).astype(np.float16)], rtol=3e-3, atol=3e-3)
+
+
 def test_it_writes_into_a_concat(check):
     x = random((3, 96))
     model, (p,) = graph(x, {"p": (10, {})}, "r = Relu(p) n = Neg(x) y = Concat <axis = 1> (n, r)")

@@ -45,4 +45,4 @@ def test_a_matvec_asks_for_its_weights_before_the_wait():
     feeds = {"x": random((1, 256), "float16")}
     model = build("y = MatMul(x, w)", feeds, "y", {"w": random((256, 96), "float16")})
     (kernel,) = launched_kernels(model, feeds, cubins=True)
-    assert len(before_the_wait(disassemble(kernel)).matching(r"CCTL\..*PF2.*")) >= 4
+    assert len(before_the_wait(disassemble(kernel)).matching(r"LDG\..*128.*")) >= 4

@@ -90,7 +90,7 @@ class _Buffers:
     def operands(self, launch: Launch, start: int) -> list[tuple[int, str, str]]:
         found = (
             (self.number(tensor.buffer, start), pointer.access.value, f"{tensor.dtype}{list(tensor.shape)}")
-            for pointer in launch.pointers()
+            for pointer in launch.operands()
             if (tensor := pointer.tensor).buffer not in _UNDRAWN and tensor.size
         )
         return list(dict.fromkeys(found))

@@ -19,6 +19,7 @@ from ep_cuda.memory.planner import plan_memory
 from ep_cuda.registry.base.step import Dispensable, InplaceCandidate, SegmentRecording
 from ep_cuda.registry.base.vertical_fusion import in_place_after, vertical_fusions
 from ep_cuda.registry.elementwise.horizontal_fusion import mergeable_runs, merged_launch
+from ep_cuda.registry.gemm.weight_stream import link_weight_streams
 
 
 class Assembler:
@@ -75,6 +76,7 @@ class Assembler:
             kept = {**kept, **dict.fromkeys(setup.tables, "computed once for the program")}
         if self._fuses:
             self._merge_maps(is_token=self._absorb_producers(kept))
+            link_weight_streams(recording.launches)
         launches = recording.launches
         overlap = Overlap(launches, recording.plain_copies, self._may_grow)
         overlap.separate_counters()

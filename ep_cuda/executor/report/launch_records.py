@@ -41,7 +41,7 @@ def _bytes_of(launch: Launch) -> int:
     if launch.nbytes is not None:
         return int(most(launch.nbytes))
     operands = {}
-    for pointer in launch.pointers():
+    for pointer in launch.operands():
         tensor = pointer.tensor
         if tensor.buffer not in (PARAMETER_BLOCK, ERROR_WORDS) and not _is_counter(pointer):
             axes = zip(map(most, tensor.shape), map(most, map(abs, tensor.strides)), strict=True)

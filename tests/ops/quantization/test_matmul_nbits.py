@@ -8,7 +8,7 @@ import pytest
 
 import ep_cuda
 from ep_cuda.device.emulator import EmulatorDevice
-from ep_cuda.device.recording import RecordingDevice
+from ep_cuda.device.recording import RecordingDevice, RecordingStream
 from ep_cuda.registry.base.launching import instance
 from ep_cuda.registry.quantization import packed_gemm
 from tests.harness import assert_same, check_with_the_cpu, launched_kernels, launches, session_on
@@ -130,6 +130,39 @@ def test_the_trial_of_a_wgmma_tile_tells_right_from_wrong(monkeypatch, dtype, ta
 
 def test_a_block_takes_several_strips_for_one_row(check):
     assert_right(check, (1, 328), 4500, dtype="float16", zeros=None)
+
+
+@pytest.mark.parametrize(
+    ("k", "columns", "dtype", "block", "bits", "zeros"),
+    [
+        (2568, 40, "float16", 32, 4, None),  # each strip ends in a short stage
+        (2056, 20, "bfloat16", 128, 8, "packed"),
+        *(
+            pytest.param(*each, marks=pytest.mark.full)
+            for each in [
+                (2120, 4500, "float16", 32, 4, "packed"),  # the rings wrap, and runs cross strips
+                (9000, 20, "bfloat16", 64, 4, None),
+                (2048, 33, "float16", 256, 2, "packed"),
+                (2304, 17, "float16", 32, 8, None),
+                (2120, 20, "float16", 16, 4, None),
+                (2120, 20, "float16", 32, 4, "float"),
+                (2120, 20, "float32", 32, 4, None),
+            ]
+        ),
+    ],
+)
+def test_a_long_row(check, k, columns, dtype, block, bits, zeros):
+    assert_right(check, (1, k), columns, dtype=dtype, block=block, bits=bits, zeros=zeros)
+
+
+@pytest.mark.parametrize(("k", "blocks"), [(2048, 1), (1024, 2)])
+def test_blocks_of_a_long_row_that_start_early_cannot_share_a_multiprocessor(monkeypatch, k, blocks):
+    model, feeds, _ = case((1, k), 64, dtype="float16")
+    session, seen = session_on(RecordingDevice(), model), []
+    monkeypatch.setattr(RecordingStream, "launch", lambda _, launch: seen.append(launch))
+    session.run(None, feeds)
+    (launch,), capacity = seen, 228 << 10
+    assert capacity // (launch.shared_bytes + 1024) == blocks
 
 
 @pytest.mark.parametrize(
