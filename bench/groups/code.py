@@ -138,7 +138,7 @@ def overflow_checks() -> Iterator[Figure]:
     for old, new in dict.fromkeys(pairs[first : first + _LAUNCHES_IN_A_LAYER]):
         before, after = len(disassemble(old)), len(disassemble(new))
         name = f"The check for overflow in {short_name(old.expression)} of {before} instructions"
-        # An unrolled epilogue is little but its results, so there the limit is for each float that it narrows.
+        # An unrolled epilogue is little but its results, so its limit is for each narrowed float.
         floats = 2 * len(disassemble(old).matching(r"F2FP.*")) * old.expression.startswith("matmul_wgmma")
         most = floats * _MOST_FOR_A_CHECKED_FLOAT if floats else before * _MOST_FOR_THE_CHECK
         yield Figure(name, after - before, "", most)
@@ -227,7 +227,9 @@ def requantisations() -> Iterator[Figure]:
         )
         for name, (nodes, most) in _REQUANTISATIONS.items():
             code = disassemble(_kernel_of(f"{layer}  {nodes}  y = QuantizeLinear(g, s, z)", feeds, constants))
-            results = sum(bits // 8 * len(code.epilogue().matching(rf"STG\..*{bits}.*")) for bits in (64, 128))
+            results = sum(
+                bits // 8 * len(code.epilogue().matching(rf"STG\..*{bits}.*")) for bits in (64, 128)
+            )
             limit = most if dtype.kind == "i" else None
             yield Figure(
                 f"{dtype} GEMM's epilogue with {name}", len(code.epilogue()) / results, "a result", limit

@@ -83,7 +83,8 @@ def launch_wgmma(conv: ImplicitGemm, kernel: HopperKernel, plan: Plan, step: Ste
     image, x, w, axes = conv.image, conv.image.tensor, conv.weights.matrices, conv.image.axes[::-1]
     tile_k, row = K_TILE_BYTES // x.dtype.itemsize, row_bytes(image) // x.dtype.itemsize
     copies_in_tap = ceil_div(image.channels, row)
-    assert isinstance(tile := plan.tile, WgmmaTile)
+    tile = plan.tile
+    assert isinstance(tile, WgmmaTile)
     windows, filters = _windows_and_filters(tile.boxes, not image.by_image)
     lower, upper = zip(*map(_corners, axes), strict=True)
     x_axes = [(x.shape[n], x.strides[n]) for n in reversed(channels_last(len(x.shape)))]

@@ -17,7 +17,7 @@ _FIRST_WITH_MMA, FIRST_WITH_CP_ASYNC = 75, 80
 _RESERVED_SHARED_BYTES = 1024
 _HOPPER_SHARED_BYTES, _MOST_STAGES = 228 << 10, 9
 
-# For a multiprocessor of an H100, in cycles or for each cycle. Those of wgmma are fitted to BERT's and ResNet's layers.
+# For a multiprocessor of an H100, in cycles or for each cycle. Those of wgmma are fitted to measurements.
 _LATENCY = 1200  # from a block's start to its first K tile, and from its last to its end
 _CYCLES_FOR_AN_INSTRUCTION = 1 / 80  # of one lane, in the epilogue of mma.sync
 _LANES_BUSY = {4: 55, 8: 90, 12: 70}  # of 128, by the warps in an epilogue. Twelve are short of registers.

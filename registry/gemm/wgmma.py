@@ -66,7 +66,8 @@ def wgmma_kernel(config: KernelConfig) -> HopperKernel:
 def launch_wgmma(gemm: Gemm, kernel: HopperKernel, plan: Plan, step: Step) -> None:
     a, b = (operand if _suits_tma(operand) else aligned_copy(step, operand) for operand in gemm[:2])
     axes, *strides = shared_batch(a, b)
-    assert isinstance(tile := plan.tile, WgmmaTile)
+    tile = plan.tile
+    assert isinstance(tile, WgmmaTile)
     maps, batches = zip(*map(_mapped, (a, b), tile.boxes, strides, (0, tile.run)), strict=True)
     plan.launch(step, kernel, *maps, axes, *batches, *zero_points(a, b), gemm.epilogue_argument(step))
 
@@ -87,7 +88,9 @@ def shuffled_rows(matrix: Tensor, rows: tuple[int, int], k: int, run: int, box: 
     return tensor_map(matrix, ((k, 1), *group, (count // (4 * run), 4 * run * stride)), sizes)
 
 
-def _mapped(operand: Operand, tile_mn: int, batch_strides: tuple[int, ...], run: int) -> tuple[TensorMap, Argument]:
+def _mapped(
+    operand: Operand, tile_mn: int, batch_strides: tuple[int, ...], run: int
+) -> tuple[TensorMap, Argument]:
     """The tensor map, and a TmaBatch. The map's third axis has a step that reaches every matrix."""
     matrices, tile_k = operand.matrices, K_TILE_BYTES // operand.matrices.dtype.itemsize
     *batch, mn, k = zip(matrices.shape, matrices.strides, strict=True)
