@@ -112,6 +112,12 @@ def test_halves_that_may_not_fit_are_still_widened(provider):
     assert_same(run(provider, g.model(g.feeds), g.feeds, precision="fp16"), f32(g.exact), 2e-3, 1)
 
 
+def test_a_layer_without_columns_has_no_constants_to_bound(provider):
+    g, feeds = Quantised("float16"), {"x": random((ROWS, K), U8)}
+    g.op("MatMul", g.reals("x", 0.02, ZERO), g.reals(np.zeros((K, 0), I8), 0.001, I8(0)))
+    assert_same(run(provider, g.model(feeds), feeds), np.zeros((ROWS, 0), "float16"))
+
+
 def test_a_zero_point_that_cancels_most_of_the_sum_stays_an_integer(provider):
     x = (200 + random((ROWS, K), U8) % 3 - 1).astype(U8)
     g = Layer(U8(200), x=x, w=np.full((K, COLUMNS), 127, I8), unit=0.1)

@@ -28,7 +28,7 @@ class Affine(NamedTuple):
     @property
     def most(self) -> float:
         """The magnitude that it cannot exceed. NaN or infinite if none is known."""
-        shift = 0 if self.shift is None else np.abs(self.shift).max()
+        shift = 0 if self.shift is None else np.abs(self.shift).max(initial=0)
         return float(sum(np.abs(factor).max() * most for _, factor, most in self.addends) + shift)
 
     def times(self, factor: Array) -> "Affine | None":
