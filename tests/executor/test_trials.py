@@ -20,9 +20,10 @@ from tests.mocks.mock_cupy import ILLEGAL_ADDRESS, UNKNOWN, MockCuda
 from tests.models import build, one_node
 from tests.ops.conv.test_conv_layouts import case as conv_case
 from tests.ops.gemm.cases import in_each_layout, operand, use_mma_tile
-from tests.ops.gemm.test_wgmma import CONVOLUTIONS, TILES, layer
+from tests.ops.gemm.test_wgmma import CONVOLUTIONS, TILES, cluster_and_run, layer
 from tests.ops.quantization import test_byte_kernels as byte_cases
 from tests.ops.quantization import test_float8_kernels as float8_cases
+from tests.qdq.graphs import Quantised
 from tests.samples import EVERY_SAMPLE
 
 MODEL, FEEDS, RESULTS = layer(24, 256, 64, "float16")
@@ -204,6 +205,48 @@ def requantised():
 )
 def test_the_trial_of_each_variant_tells_right_from_wrong(monkeypatch, tile, case):
     use_mma_tile(monkeypatch, *tile, instruction="wgmma")
+    assert_trials_tell(*case, monkeypatch)
+
+
+def requantised_convolution(w, **attributes):
+    """Channels-last, with scales that are folded."""
+    g, feeds = Quantised(), {"x": operand((2, 9, 11, w[1]), "uint8")}
+    image = g.reals(g.op("Transpose<perm = [0, 3, 1, 2]>", "x"), 0.02, np.uint8(9))
+    listed = ", ".join(f"{name} = {value}" for name, value in attributes.items())
+    maps = g.op(f"Conv<{listed}>", image, g.reals(operand(w, "int8"), 0.003, np.int8(0)))
+    g.op("Transpose<perm = [0, 2, 3, 1]>", g.levels(maps, 0.037, np.uint8(100)))
+    return g.model(feeds), feeds
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("tile", "case", "run"),
+    [
+        *(
+            (tile, layer(150, 72, 2 * tile[1], dtype)[:2], run)
+            for tile in TILES
+            if tile[0] == 128
+            for dtype, run in (("float32", 4), ("float16", 8))
+        ),
+        *(
+            (tile, byte_cases.layer(150, k, 2 * tile[1])[:2], run)
+            for tile in ((128, 256), (128, 64))
+            for k, run in ((272, 8), (144, 16))
+        ),
+        *(
+            (tile, conv_case((2, 64, 9, 11), (2 * tile[1], 64, 3, 3), dtype, pads=[1] * 4)[:2], run)
+            for tile in ((128, 256), (128, 64))
+            for dtype, run in (("float32", 4), ("float16", 8))
+        ),
+        ((128, 64), byte_cases.conv_case((2, 128, 9, 11), (128, 128, 3, 3), pads=[1] * 4)[:2], 4),
+        ((128, 64), requantised_convolution((128, 64, 3, 3), pads=[1] * 4), 8),
+        ((128, 64), requantised_convolution((128, 64, 2, 2), strides=[1, 2]), 16),
+        ((128, 128), requantised_convolution((256, 128, 1, 2), strides=[1, 2]), 16),
+    ],
+)
+def test_so_does_that_of_a_cluster_that_stores_from_its_registers(monkeypatch, tile, case, run):
+    use_mma_tile(monkeypatch, *tile, instruction="wgmma")
+    assert cluster_and_run(*case) == (2, run)
     assert_trials_tell(*case, monkeypatch)
 
 
