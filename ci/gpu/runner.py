@@ -23,6 +23,7 @@ UNFINISHED = 3  # the status when nothing failed, but time ran out
 _MOST_PROCESSES = 16  # each holds a CUDA context
 _STARTING_SECONDS, _TICK_SECONDS = 120, 0.1
 _LINES_SHOWN = 60
+_MOST_MBARRIERS = 128  # in a block
 # By default all sanitizers try the same ten ports. These lie below those that Linux hands out.
 _FIRST_PORT, _PORTS = 21000, 10
 _SANITIZER = "========="
@@ -157,6 +158,8 @@ def _sanitizer(tool: str, slot: int, jobs: int) -> Iterator[str]:
     yield from ("--target-processes", "application-only", "--launch-timeout", str(_STARTING_SECONDS))
     # The package turns a refused API call into an exception, which is the tests' to judge.
     yield from ("--report-api-errors", "no", "--show-backtrace", "device")
+    # Its own estimate is too low for a kernel with a ring in each warp.
+    yield from ("--num-cuda-barriers", str(_MOST_MBARRIERS))
     yield from ("--racecheck-num-workers", str(max(len(os.sched_getaffinity(0)) // jobs, 1)))
 
 

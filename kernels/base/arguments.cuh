@@ -38,12 +38,12 @@ DEVICE void wait_for_predecessors() {
 }
 
 // Tells the compiler that an address is in global memory, which a bare cast would not.
-// (__cvta_global_to_generic says the same, but sends the optimiser of NVRTC 13.0 into an endless loop.)
+// NVRTC 13.0 loops forever on __cvta_global_to_generic, and breaks on __isGlobal of a pointer to a one-byte struct.
 template <class T>
 DEVICE T* global_pointer(i64 address) {
-  T* pointer = reinterpret_cast<T*>(address);
+  u8* pointer = reinterpret_cast<u8*>(address);
   __builtin_assume(__isGlobal(pointer));
-  return pointer;
+  return reinterpret_cast<T*>(pointer);
 }
 
 template <bool MAY_CHANGE>

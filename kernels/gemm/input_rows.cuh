@@ -17,12 +17,7 @@ struct StoredRows {
     const T* first;
     i64 stride;
 
-    DEVICE View from(i32 row, i32 k) const {
-      const T* address = first + row * stride + k;
-      // Pinned as a pointer to float8, it makes NVRTC 13.0 stop with "Broken function found".
-      if constexpr (is_byte_float<T>) return {reinterpret_cast<const T*>(pinned<GLOBAL>(reinterpret_cast<const uint4*>(address))), stride};
-      else return {pinned<GLOBAL>(address), stride};
-    }
+    DEVICE View from(i32 row, i32 k) const { return {pinned<GLOBAL>(first + row * stride + k), stride}; }
     DEVICE uint4 vector(i32 row, i32 k) const { return load_word(reinterpret_cast<const uint4*>(first + row * stride + k)); }
   };
 

@@ -149,7 +149,7 @@ def _usual_tiles(target: Target, kind: GemmKind, n: int, k: int) -> tuple[Tile, 
             return tile.columns // 2 < n <= tile.columns
         if tile.rows == 16:
             return n <= _MOST_N_FOR_SMALLEST
-        return tile.columns == 32 or n > tile.columns // 2
+        return tile.columns == 32 or n > tile.columns // 2 or (kind.is_b_mn_major and tile.rows == 64)
 
     return tuple(filter(is_usual, possible_tiles(target, kind, n)))
 

@@ -132,7 +132,7 @@ __global__ void kernel(const __grid_constant__ TensorMap map, float* out,
     full.create(1);
     fence_async_proxy();
     full.arrive_and_expect(64 * 16);
-    map.load_windows<2>(shared_address(memory), full, 0, {x, y}, 0, {u16(across), u16(down)});
+    map.load_windows<false, 2>(shared_address(memory), full, 0, {x, y}, 0, {u16(across), u16(down)});
   }
   __syncthreads();
   if (threadIdx.x < waiters) full.wait(0);

@@ -52,6 +52,13 @@ def test_the_largest_tile_follows_device_arrays_without_local_memory(monkeypatch
     )
 
 
+def test_float8_arrays_on_the_device_compile():
+    """The stage `oldest` runs this with NVRTC 13.0, which is particular about pointers to them."""
+    feeds = {"x": np.zeros(64, np.float32)}
+    (kernel,) = launched_kernels(build("y = Cast <to = 17> (x)", feeds), feeds)
+    assert compile_kernel(kernel._replace(reads_parameter_block=True), 90, cubin=True).cubin
+
+
 @needs_newest_onnx
 def test_every_template_has_a_sample():
     texts = [path.read_text(encoding="utf-8") for path in KERNEL_DIRECTORY.rglob("*.cu")]

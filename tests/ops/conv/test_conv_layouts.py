@@ -99,7 +99,7 @@ def test_an_image_gains_channels_in_its_one_copy(check):
     check(model, feeds, [np.moveaxis(sums, 1, -1).astype("float16")])
 
 
-@pytest.mark.parametrize(("x", "template"), [((2, 24, 5, 7), "matmul_mma"), ((2, 24, 1, 1), "matmul_thin")])
+@pytest.mark.parametrize(("x", "template"), [((2, 24, 5, 7), "matmul_wgmma"), ((2, 24, 1, 1), "matmul_thin")])
 def test_pointwise_is_a_plain_gemm(check, x, template):
     model, feeds, expected = case(x, (16, 24, 1, 1))
     assert templates_of(model, feeds) == [template]

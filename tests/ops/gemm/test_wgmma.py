@@ -1,5 +1,6 @@
 """GEMM and convolution on Hopper. Small whole numbers keep every sum exact."""
 
+import itertools
 import re
 
 import numpy as np
@@ -248,6 +249,13 @@ def test_the_last_wave_is_full(sizes):
     assert plan.tile.instruction == "wgmma"
     tiles = plan.tiles * plan.tile.cluster
     assert tiles / (-(-tiles // 132) * 132) > 0.95
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "int8", "float8_e4m3fn"])
+def test_every_kind_of_gemm_has_a_tile(dtype):
+    for has_tma, is_mn_major, has_zero_points, n in itertools.product(*[(False, True)] * 3, (9, 24, 33, 600)):
+        kind = GemmKind(np.dtype(dtype), has_tma, is_mn_major, 4, has_zero_points)
+        assert (best_plan(H100, kind, GemmShape(1, 20, n, 16)).tile.instruction == "wgmma") == has_tma
 
 
 def test_a_costly_epilogue_hides_behind_another_main_loop():
