@@ -20,6 +20,7 @@ from ep_cuda.executor.io.feeds import check_names
 from ep_cuda.executor.io.half_caches import convert_caches, may_hold_halves, show_as_float32
 from ep_cuda.executor.io.input_binding import DonationMode, bind_device_feeds, bind_kv_caches, convert_feeds
 from ep_cuda.executor.io.request import Request
+from ep_cuda.executor.io.steady_steps import Names, SteadyStep, can_recur, names_of
 from ep_cuda.executor.program.run import Watcher
 from ep_cuda.executor.program.segments import Segment
 from ep_cuda.executor.runtime import results
@@ -88,11 +89,23 @@ def _run_once(
     watcher: Watcher | None,
     should_stop: Callable[[], bool] | None,
 ) -> list[Any]:
-    request = request_for(programs, context, call)
+    names = names_of(call.names, call.feeds, call.donate, call.on_device) if call.donate else None
+    steady = _steady_request(programs, context, call, names) if names and context else None
+    request = steady or request_for(programs, context, call)
     request.run.watcher, narrowed = watcher, request.subgraph.analysis.narrowed
     spent = SpentCaches(context) if context and call.donate and narrowed and narrowed.may_overflow else None
     try:
-        return _walk(programs, context, request, should_stop, spent=spent)
+        segment = programs.program(request)
+        if (
+            not steady
+            and names
+            and context
+            and segment.lengths
+            and can_recur(request, call.feeds, names.donated)
+        ):
+            step = SteadyStep(names, request, segment.lengths, context.device, call.holds_halves)
+            programs.steady_steps.appendleft(step)
+        return _walk(programs, context, request, segment, should_stop, spent=spent)
     except BaseException as error:
         request.add_likely_cause(error)
         if spent and isinstance(error, Overflow):
@@ -103,11 +116,23 @@ def _run_once(
         raise
 
 
+def _steady_request(programs: ProgramCache, context: Context, call: Call, names: Names) -> Request | None:
+    if context.is_short_of_memory:
+        return None  # binding heeds that
+    for step in programs.steady_steps:
+        if step.names == names and (request := step.request_for(call.feeds)):
+            call.holds_halves = step.holds_halves
+            programs.loops.is_in_loop(request.subgraph.analysis.kv_caches, request.run.values, remembers=True)
+            return request
+    return None
+
+
 def _probe(context: Context, call: Call, programs: ProgramCache, too_large: set[str]) -> None:
     asked = Call(call.feeds, call.names, holds_halves=call.holds_halves, too_large=too_large)
     segments = itertools.count()
     request = request_for(programs, context, asked)
-    _walk(programs, context, request, functools.partial(_has_probed_enough, segments))
+    should_stop = functools.partial(_has_probed_enough, segments)
+    _walk(programs, context, request, programs.program(request), should_stop)
 
 
 def _has_probed_enough(segments: Iterator[int]) -> bool:
@@ -123,7 +148,7 @@ def start_run(
 ) -> tuple[list[Any], Request]:
     """For a RunQueue. The outputs stay on the device, and the donated arrays valid: the run needs them."""
     request = request_for(programs, context, Call(feeds, names, donate, True))
-    return _walk(programs, context, request), request
+    return _walk(programs, context, request, programs.program(request)), request
 
 
 def path_of(programs: ProgramCache, context: Context | None, call: Call) -> list[Segment]:
@@ -138,7 +163,7 @@ def _path_once(programs: ProgramCache, context: Context | None, call: Call) -> l
             return list(programs.predict_segments(programs.program(request), request.run.values))
         path: list[Segment] = []
         request = request_for(programs, context, call, DonationMode.COPIES)
-        _walk(programs, context, request, path=path)
+        _walk(programs, context, request, programs.program(request), path=path)
         return path
     except InputError as error:
         request.add_likely_cause(error)
@@ -158,7 +183,7 @@ def request_for(
     check_names(call.donate, model.inputs, "input")
     donated = frozenset(call.donate)
     values, has_device_arrays, has_halves = convert_feeds(subgraph.analysis.ports, feeds, donated, context)
-    declared, disagreement, growth = programs.declared_shapes[subgraph.analysis], "", None
+    declared, growth = programs.declared_shapes[subgraph.analysis], None
     relaxation = declared.relaxation(values, programs.scalars_take_arrays)
     if (
         (left_out := subgraph.analysis.kv_caches.left_out)
@@ -168,7 +193,7 @@ def request_for(
         # A KV cache and its new rows share a name for their lengths, which agree only by chance.
         relaxation = (relaxation or Relaxation())._replace(names=True)
     if relaxation:
-        subgraph, disagreement = programs.subgraph(names, feeds, relaxation), declared.disagreement(values)
+        subgraph = programs.subgraph(names, feeds, relaxation)
     if subgraph.analysis.narrowed and programs.may_hold_halves and call.too_large is None:
         call.holds_halves = may_hold_halves(subgraph.analysis, values, donated)
     if call.holds_halves:
@@ -183,7 +208,8 @@ def request_for(
             raise Overflow(too_large)
     if context and subgraph.analysis.kv_caches.appends:
         growth = bind_kv_caches(subgraph.analysis, values, donated, staying, context, mode, programs.loops)
-    request = Request(subgraph, values, donated, staying if context else frozenset(), growth, disagreement)
+    relaxed = declared if relaxation else None
+    request = Request(subgraph, values, donated, staying if context else frozenset(), growth, relaxed)
     request.run.too_large = call.too_large
     return request
 
@@ -192,11 +218,12 @@ def _walk(
     programs: ProgramCache,
     context: Context | None,
     request: Request,
+    segment: Segment,
     should_stop: Callable[[], bool] | None = None,
     path: list[Segment] | None = None,
     spent: SpentCaches | None = None,
 ) -> list[Any]:
-    segment, run = programs.program(request), request.run
+    run = request.run
     while True:
         if should_stop and should_stop():
             raise StoppedError("The run was asked to stop.")

@@ -128,6 +128,7 @@ class Executor:
 
         def apply(programs: ProgramCache, context: Context | None) -> None:
             programs.scalars_take_arrays, programs.may_hold_halves = scalars_take_arrays, may_hold_halves
+            programs.steady_steps.clear()
             if context:
                 context.replays, context.caller_stream = replays, caller_stream
 

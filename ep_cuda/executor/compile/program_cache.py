@@ -1,6 +1,7 @@
 """The program cache: finds or builds the analysis, the subgraph and the segments that a call needs."""
 
 import bisect
+import collections
 import contextlib
 import copy
 import itertools
@@ -25,6 +26,7 @@ from ep_cuda.executor.io.feeds import check_names, describe, named_values, progr
 from ep_cuda.executor.io.kv_cache_growth import LEAST_SHARED_LENGTH, KVGrowth
 from ep_cuda.executor.io.loop_detection import LoopDetector
 from ep_cuda.executor.io.request import Request
+from ep_cuda.executor.io.steady_steps import SteadyStep
 from ep_cuda.executor.program.parameter_block import ParameterBlock
 from ep_cuda.executor.program.segments import Pause, ResumePoint, Segment, SegmentCache
 from ep_cuda.executor.program.subgraph import Subgraph
@@ -36,6 +38,8 @@ from ep_cuda.providers.interface import DeviceProvider
 _CACHED_SUBGRAPHS = 64
 _ANALYSES_WITH_INTERMEDIATES = 4
 _REMEMBERED_REFUSALS = 64
+# Threads may take turns with loops whose caches have different capacities.
+_REMEMBERED_STEPS = 8
 # A comparison that changes its answer more often than this is periodic, and would leave nothing to share.
 _MOST_CUTS = 2
 
@@ -65,6 +69,7 @@ class ProgramCache:
         ] = {}
         self.declared_shapes: dict[Analysis, DeclaredShapes] = {}
         self._subgraphs: dict[tuple[Any, ...], Subgraph] = {}
+        self.steady_steps = collections.deque[SteadyStep](maxlen=_REMEMBERED_STEPS)  # the newest first
         # For the ranges that one program could not serve: which length to divide, and where its parts start.
         self._refusals: dict[Hashable, tuple[int, Sequence[int]]] = {}
 
@@ -225,6 +230,7 @@ class ProgramCache:
                 del self._subgraphs[stale]
             self.segments.drop(analysis)
             self._refusals.clear()
+            self.steady_steps.clear()
 
     def _analyse(self, model: Model, ports: Sequence[Port], settings: Settings) -> Analysis:
         try:

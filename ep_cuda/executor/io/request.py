@@ -12,15 +12,16 @@ from ep_cuda.core.sizes import evaluate, symbols_in
 from ep_cuda.core.tensor import Tensor, Value, dense_strides
 from ep_cuda.device.arrays import ArrayLayout, DeviceArray
 from ep_cuda.executor.analysis.constant_folding import evaluated
+from ep_cuda.executor.analysis.declared_shapes import DeclaredShapes
 from ep_cuda.executor.io.feeds import bind_sizes, describe, program_value
-from ep_cuda.executor.io.kv_cache_growth import KVGrowth
+from ep_cuda.executor.io.kv_cache_growth import KVGrowth, RuntimeLength
 from ep_cuda.executor.program.run import Run
 from ep_cuda.executor.program.segments import ResumePoint
 from ep_cuda.executor.program.subgraph import Subgraph
 
 
 class Request:
-    __slots__ = ("_disagreement", "_donated", "_on_device", "_values", "growth", "key", "run", "subgraph")
+    __slots__ = ("_donated", "_on_device", "_relaxed", "_values", "growth", "key", "run", "subgraph")
 
     def __init__(
         self,
@@ -29,11 +30,14 @@ class Request:
         donated: frozenset[str] = frozenset(),
         on_device: frozenset[ir.Value] = frozenset(),
         growth: KVGrowth | None = None,
-        disagreement: str = "",
+        relaxed: DeclaredShapes | None = None,
     ) -> None:
-        """`values` has one entry for each port. With `growth`, the key leaves out the runtime lengths."""
+        """`values` has one entry for each port. With `growth`, the key leaves out the runtime lengths.
+
+        `relaxed` are the declarations that the subgraph does without.
+        """
         self.subgraph, self._values, self._donated, self._on_device = subgraph, values, donated, on_device
-        self.growth, self.run, self._disagreement = growth, Run(), disagreement
+        self.growth, self.run, self._relaxed = growth, Run(), relaxed
         met = self.run.values
         described = [
             describe(v, keyed, met) for v, keyed in zip(values, subgraph.analysis.keyed_inputs, strict=True)
@@ -52,6 +56,17 @@ class Request:
                 described[port] = kind, runtime.describe(port, values[port]), *elements * (None not in axes)
         self.key: Hashable = subgraph, donated, on_device, growth and growth.copied, *described
 
+    def with_feeds(self, values: list[Any], length: int) -> "Request":
+        """For other arrays that the same key describes, with KV caches of `length`."""
+        growth, other = self.growth, Request.__new__(Request)
+        assert growth is not None
+        cache = RuntimeLength(growth.cache.follows, length, growth.cache.lengths, growth.cache.axes)
+        other.growth = KVGrowth(growth.appends, growth.rows, growth.copied, cache, growth.encoder, False)
+        other.subgraph, other.key, other._relaxed = self.subgraph, self.key, self._relaxed
+        other._donated, other._on_device = self._donated, self._on_device
+        other._values, other.run = values, Run(values.copy())
+        return other
+
     @property
     def keyed_names(self) -> list[str]:
         """The inputs whose elements are in the key."""
@@ -60,8 +75,9 @@ class Request:
 
     def add_likely_cause(self, error: BaseException) -> None:
         """Sizes of one name may differ, but if a node then complains, they were probably meant to agree."""
-        if self._disagreement and isinstance(error, InputError):
-            error.args = (f"{error} {self._disagreement}",)
+        if isinstance(error, InputError) and self._relaxed:
+            disagreement = self._relaxed.disagreement(self._values)
+            error.args = (f"{error} {disagreement}",) if disagreement else error.args
 
     def start(self, ranges: Sequence[range] = ()) -> tuple[ResumePoint, Mapping[ir.Value, Value]]:
         """The start of a program, and its inputs. `ranges` are of the caches' length and the encoder's."""

@@ -17,7 +17,7 @@ from ep_cuda.executor.program.parameter_block import ParameterBlock, address_in
 from ep_cuda.executor.program.run import Run
 from ep_cuda.executor.program.segments import Segment, Setup
 from ep_cuda.executor.runtime.backlog import QUEUE_DEPTH
-from ep_cuda.executor.runtime.results import readers
+from ep_cuda.executor.runtime.results import Reader, readers
 from ep_cuda.memory.ordering import last_of
 from ep_cuda.memory.packing import aligned
 from ep_cuda.memory.places import OUTSIDE, Place, Slot
@@ -146,7 +146,13 @@ class Binding:
                 self._later_downloads.append((part, place, tensor.extent[0]))
             else:
                 self._downloads.append((part, address_of(tensor.buffer) + tensor.extent[0]))
-        self.readers = readers(segment, staged)
+        self._device_readers: list[Reader] = []
+        self.host_readers: list[tuple[int, Reader]] = []  # each with its place among the results
+        for number, (result, read) in enumerate(zip(segment.results, readers(segment, staged), strict=True)):
+            if isinstance(result, Tensor) and result in segment.left_on_device:
+                self._device_readers.append(read)
+            else:
+                self.host_readers.append((number, read))
 
     def stage(self, run: Run, turn: int | None = None) -> None:
         for staged, index in self._feeds:
@@ -157,11 +163,19 @@ class Binding:
         elif self._params.nbytes:
             self._params.write(self._staged_words, run)
 
-    def execute(self, segment: Segment, run: Run, replays: bool, is_repeat: bool, turn: int | None) -> None:
+    def execute(
+        self,
+        segment: Segment,
+        run: Run,
+        replays: bool,
+        is_repeat: bool,
+        turn: int | None,
+        staying: list[Any] | None,
+    ) -> None:
         """Launch one by one the first time. Once the shapes recur, transfers and launches are one graph.
 
         `is_repeat` says that the device's memory is as this binding's last run left it. With a `turn`,
-        the run is only queued.
+        the run is only queued. `staying` receives the results that stay on the device.
         """
         self._params.run = run
         try:
@@ -180,6 +194,8 @@ class Binding:
                 self._graph.replay()
             for staged, place, offset in self._later_downloads:
                 self._stream.download(staged, address_in(run, place) + offset)
+            if staying is not None and self._device_readers:  # while the device is busy, this costs no time
+                staying += [read(run) for read in self._device_readers]
             if turn is None:
                 self._stream.synchronize()
         finally:

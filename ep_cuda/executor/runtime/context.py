@@ -151,11 +151,16 @@ class Context:
         return None if segment.pause or segment.downloads else (backlog.queued + 1) % QUEUE_DEPTH
 
     def execute(self, segment: Segment, run: Run) -> list[Any]:
-        binding = self.start(segment, run)
-        return [read(run) for read in binding.readers]
+        results: list[Any] = []
+        for number, read in self.start(segment, run, results).host_readers:
+            results.insert(number, read(run))
+        return results
 
-    def start(self, segment: Segment, run: Run) -> Binding:
-        """Runs the segment, or only queues it if the call has a backlog."""
+    def start(self, segment: Segment, run: Run, staying: list[Any] | None = None) -> Binding:
+        """Runs the segment, or only queues it if the call has a backlog.
+
+        `staying` receives the results that stay on the device.
+        """
         backlog = self._backlog
         turn = self._make_way(backlog, segment) if backlog else None
         binding = (self._staged_in_mid_run if self._has_executed else self._staged)(segment, run, turn)
@@ -171,7 +176,7 @@ class Context:
             self._error_words.clear()
         self._set_up(segment, binding)
         last, self._last = self._last, None
-        binding.execute(segment, run, self.replays, last is not None and last() is binding, turn)
+        binding.execute(segment, run, self.replays, last is not None and last() is binding, turn, staying)
         self._last = weakref.ref(binding)
         if backlog and turn is not None:
             backlog.queued, backlog.segment = backlog.queued + 1, segment
