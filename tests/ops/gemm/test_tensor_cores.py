@@ -248,6 +248,16 @@ SAMPLES = [
     Sample(
         "y = MatMulInteger(a, b)", {"a": (128, 1920)}, {"b": random((1920, 768), "int8")}, dtypes=("uint8",)
     ),
+    # Rows of 8 bytes, which only mma.sync takes.
+    Sample(
+        "y = MatMulInteger(a, b)",
+        {"a": (4096, 24)},
+        {"b": random((24, 256), "int8")},
+        dtypes=("uint8",),
+        sectors=1.2,
+        wide=0.8,
+        conflicts=1.4,
+    ),
     Sample(
         "y = MatMul(a, b)",
         {"a": (256, 1023)},
