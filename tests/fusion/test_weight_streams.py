@@ -16,6 +16,8 @@ from tests.harness import session_on
 each_precision = pytest.mark.parametrize("llama", TINY_LLAMAS, ids=lambda llama: llama.precision)
 LAYERS = 3
 
+pytestmark = pytest.mark.usefixtures("no_dry_runs")
+
 
 @pytest.fixture(autouse=True)
 def short_rows_count_as_long(monkeypatch):

@@ -40,10 +40,14 @@ def test_results_agree(provider, case):
     check_case(case, provider)
 
 
-@seeded(12)
-@given(case=cases(DECODERS))
-def test_results_agree_with_caches_under_control_flow(provider, case):
-    check_case(case, provider)
+@pytest.mark.parametrize("examples", [4, pytest.param(12, marks=pytest.mark.full)])
+def test_results_agree_with_caches_under_control_flow(provider, examples):
+    @seeded(examples)
+    @given(case=cases(DECODERS))
+    def agrees(case):
+        check_case(case, provider)
+
+    agrees()
 
 
 @pytest.mark.full

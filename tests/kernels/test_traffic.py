@@ -8,6 +8,7 @@ from tests.harness import session_on
 from tests.samples import EVERY_SAMPLE
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("sample", "dtype"), EVERY_SAMPLE)
 def test_memory_traffic(sample, dtype):
     model, feeds = sample.build(dtype)
