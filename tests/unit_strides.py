@@ -9,7 +9,7 @@ import itertools
 import pytest
 
 from ep_cuda.core.tensor import each_tensor
-from ep_cuda.executor.compile.specialise import _Specialiser
+from ep_cuda.executor.compile.specialiser import Specialiser
 from tests.generated.sabotage import replaced
 
 # 0 and 1 look like a broadcast and like contiguity, and multiples of 8 like alignment.
@@ -30,7 +30,7 @@ def scrambled(strides=STRIDES):
         step.inputs = [each_tensor(x, scramble) if hasattr(x, "strides") else x for x in step.inputs]
         return step
 
-    with replaced(_Specialiser._step, scrambled_step):
+    with replaced(Specialiser._step, scrambled_step):
         yield
 
 

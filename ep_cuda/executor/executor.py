@@ -19,7 +19,7 @@ from ep_cuda.executor.calls import Call, path_of, request_for, run_call
 from ep_cuda.executor.compile.precompile import expected_kernels
 from ep_cuda.executor.compile.program_cache import ProgramCache
 from ep_cuda.executor.program.run import Watcher
-from ep_cuda.executor.program.segments import SegmentCache
+from ep_cuda.executor.program.segment_cache import SegmentCache
 from ep_cuda.executor.report.report import Report
 from ep_cuda.executor.runtime.context import Context
 from ep_cuda.executor.runtime.storage import Allocator

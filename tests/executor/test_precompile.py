@@ -7,7 +7,7 @@ import ep_cuda
 from bench.models.long_graphs import counts
 from ep_cuda.device.recording import RecordingDevice
 from ep_cuda.executor.compile import precompile
-from ep_cuda.executor.compile.specialise import _Specialiser
+from ep_cuda.executor.compile.control_flow import ControlFlowSpecialiser
 from ep_cuda.registry.base.step import Step
 from tests.api.custom_ops import model, own_registry, register  # noqa: F401
 from tests.generated.sabotage import replaced
@@ -31,13 +31,13 @@ def test_a_loop_is_not_followed_for_long(op_type, trips):
     body = f"b (int64 i, bool c, float[n] a) => (bool d, float[n] z) {{ d = Identity(c)  z = {op_type}(a) }}"
     nodes = f'y = Loop <body = {body}> (trips, "", x)'
     loop = build(nodes, {"x": X}, "y", {"trips": i64(trips)}, shapes={"x": ["n"]})
-    assert 0 < calls_at_load(_Specialiser._leave_body, loop) < precompile._BUDGET
+    assert 0 < calls_at_load(ControlFlowSpecialiser._leave_body, loop) < precompile._BUDGET
 
 
 def test_values_that_stay_alive_count():
     """The program has over 64 segments, which carry hundreds each. Loading does not build them all."""
     many_counts, _ = counts(1000)
-    assert 0 < calls_at_load(_Specialiser.build, many_counts) < 64
+    assert 0 < calls_at_load(ControlFlowSpecialiser.build, many_counts) < 64
 
 
 def test_the_launches_of_a_recurrent_op_count():

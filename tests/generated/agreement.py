@@ -12,7 +12,7 @@ import numpy as np
 import ep_cuda
 from ep_cuda.core.tensor import COLLECTED
 from ep_cuda.device.interface import chain
-from ep_cuda.executor.compile import specialise
+from ep_cuda.executor.compile import control_flow
 from ep_cuda.executor.compile.precompile import expected_kernels
 from ep_cuda.executor.io.loop_detection import LoopDetector
 from ep_cuda.executor.runtime.context import Context
@@ -81,7 +81,7 @@ def _open_session(model, provider, inplace, fuse, *, rehearses):
 def _verifying(case):
     with contextlib.ExitStack() as patches:
         if case.as_if_large:
-            patches.enter_context(mock.patch.object(specialise, "_LONGEST_UNROLLING", 1))
+            patches.enter_context(mock.patch.object(control_flow, "_LONGEST_UNROLLING", 1))
             patches.enter_context(mock.patch.object(packing, "_neighbours", lambda blocks: None))
             patches.enter_context(mock.patch.object(schedule, "_MOST_WAITS", 1))
         if case.as_if_in_loop:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ep_cuda.core.tensor import COLLECTED, tensors_in
 from ep_cuda.device.interface import Access
-from ep_cuda.executor.compile.specialise import _Specialiser
+from ep_cuda.executor.compile.specialiser import Specialiser
 from tests.generated.addresses import demand, every_byte
 from tests.generated.sabotage import replaced
 
@@ -38,9 +38,9 @@ class Overwrites:
             complete(specialiser, task, outputs)
 
         with (
-            replaced(_Specialiser.__init__, watched_start),
-            replaced(_Specialiser._value, watched_value),
-            replaced(_Specialiser._complete, watched_complete),
+            replaced(Specialiser.__init__, watched_start),
+            replaced(Specialiser._value, watched_value),
+            replaced(Specialiser._complete, watched_complete),
         ):
             yield
 

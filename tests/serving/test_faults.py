@@ -14,7 +14,7 @@ import pytest
 import ep_cuda
 from ep_cuda.core.errors import DeviceError, StoppedError
 from ep_cuda.device.gpu import device as gpu
-from ep_cuda.executor.compile import specialise
+from ep_cuda.executor.compile import control_flow
 from tests.harness import assert_same
 from tests.mocks.mock_cupy import ILLEGAL_ADDRESS, OUT_OF_MEMORY, UNKNOWN, MockCuda, require
 from tests.models import build, f32, random
@@ -283,7 +283,7 @@ def test_ctrl_c_stops_a_long_loop_on_the_cpu(ctrl_c):
 
 
 def test_a_run_can_be_asked_to_stop(monkeypatch):
-    monkeypatch.setattr(specialise, "_LONGEST_UNROLLING", 4)
+    monkeypatch.setattr(control_flow, "_LONGEST_UNROLLING", 4)
     session, answers = ep_cuda.InferenceSession(counter(), "emulator"), iter([False, False, True])
     with pytest.raises(StoppedError):
         session._executor.run(None, ENDLESS, should_stop=answers.__next__)

@@ -7,7 +7,8 @@ import pytest
 
 import ep_cuda
 from ep_cuda.device.recording import RecordingDevice
-from ep_cuda.executor.program import segments as program
+from ep_cuda.executor.program import resume
+from ep_cuda.executor.program.segments import Segment
 from tests.harness import assert_same, session_on
 from tests.mocks.mock_cupy import OUT_OF_MEMORY
 from tests.models import build, i64
@@ -25,7 +26,7 @@ LARGE = 4000  # rows, whose feeds and arena take 160 and 128 kB
 
 
 def test_evicted_programs_take_their_graphs_and_constants_along(cuda, no_collector, monkeypatch):
-    monkeypatch.setattr(program, "_CACHE_BUDGET", 400)
+    monkeypatch.setattr(resume, "CACHE_BUDGET", 400)
     session, levels = ep_cuda.InferenceSession(two_segments()), []
     for count in range(60, 1, -1):
         feeds, expected = two_segments_case(count)
@@ -37,13 +38,13 @@ def test_evicted_programs_take_their_graphs_and_constants_along(cuda, no_collect
 
 
 def test_evicted_programs_leave_nothing_on_the_host(cuda, monkeypatch):
-    monkeypatch.setattr(program, "_CACHE_BUDGET", 400)
+    monkeypatch.setattr(resume, "CACHE_BUDGET", 400)
     session, alive = ep_cuda.InferenceSession(two_segments()), []
     for counts in (range(90, 60, -1), range(60, 30, -1), range(30, 1, -1)):
         for count in counts:
             session.run(None, two_segments_case(count)[0])
         gc.collect()
-        alive.append(sum(type(thing) is program.Segment for thing in gc.get_objects()))
+        alive.append(sum(type(thing) is Segment for thing in gc.get_objects()))
     assert 0 < alive[0] == alive[1] == alive[2] < 15
 
 
@@ -120,7 +121,7 @@ def test_the_hosts_shortage_is_our_error():
 
 
 def test_results_that_the_host_has_computed_count_towards_the_cache(monkeypatch):
-    monkeypatch.setattr(program, "_CACHE_BUDGET", 400)
+    monkeypatch.setattr(resume, "CACHE_BUDGET", 400)
     model = build("y = Range(zero, n, one)", {"n": i64(1)}, "y", {"zero": i64(0), "one": i64(1)})
     session = ep_cuda.InferenceSession(model, "emulator")
     for count in range(100_000, 100_012):

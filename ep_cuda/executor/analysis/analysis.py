@@ -1,6 +1,6 @@
 """The work done once at load: what is known of each value, who computes each node, and in which order."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -10,6 +10,7 @@ from ep_cuda.core.errors import ModelError
 from ep_cuda.core.sizes import product, provable
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.executor.analysis.constant_folding import MOST_SYMBOLIC_ELEMENTS, RunKernels
+from ep_cuda.executor.analysis.declared_shapes import DeclaredShapes, Relaxation
 from ep_cuda.executor.analysis.fed_lengths import fed_lengths
 from ep_cuda.executor.analysis.kv_caches import find_kv_caches
 from ep_cuda.executor.analysis.shape_inference import ShapeInference
@@ -190,3 +191,15 @@ class Analysis:
         return [
             v for v in task.host_inputs if self.facts[v].origin is Origin.DATA and v not in self._computable
         ]
+
+
+def analyse(
+    model: Model, ports: Sequence[Port], settings: Settings, weights: Weights, run: RunKernels
+) -> Analysis:
+    try:
+        return Analysis(model, ports, settings, weights, run)
+    except ModelError:
+        if not DeclaredShapes(ports).repeats_names:
+            raise
+    # The sizes of one name may be unable to agree, as a KV cache's and its mask's are.
+    return analyse(model, list(map(Relaxation(names=True).applied_to, ports)), settings, weights, run)

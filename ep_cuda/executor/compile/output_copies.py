@@ -9,7 +9,7 @@ from ep_cuda.core.dtypes import STORABLE
 from ep_cuda.core.limits import Allowance
 from ep_cuda.core.runtime_sizes import RuntimeSize, most
 from ep_cuda.core.tensor import COLLECTED, Buffer, Tensor, Value, each_tensor
-from ep_cuda.executor.program.segments import ResumePoint
+from ep_cuda.executor.program.resume import ResumePoint
 
 
 class OutputCopies:

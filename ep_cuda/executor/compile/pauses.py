@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from ep_cuda.core.tensor import Buffer, TensorSequence, Value, tensors_in
-from ep_cuda.executor.program.segments import Caller
+from ep_cuda.executor.program.resume import Caller
 from ep_cuda.graph.ir.facts import Task
 
 

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ep_cuda.core.errors import InputError, ModelError
+from ep_cuda.core.errors import InputError
 from ep_cuda.core.limits import MOST_PER_AXIS
 from ep_cuda.core.runtime_sizes import CACHE_LENGTH, ENCODER_LENGTH, NeedsFixedLength
 from ep_cuda.core.sizes import DependsOnData, Undecided
 from ep_cuda.core.tensor import Value
-from ep_cuda.executor.analysis.analysis import Analysis, Settings
+from ep_cuda.executor.analysis.analysis import Analysis, Settings, analyse
 from ep_cuda.executor.analysis.constant_folding import RunKernels
 from ep_cuda.executor.analysis.declared_shapes import DeclaredShapes, Relaxation
 from ep_cuda.executor.analysis.weights import Weights
@@ -28,10 +28,12 @@ from ep_cuda.executor.io.loop_detection import LoopDetector
 from ep_cuda.executor.io.request import Request
 from ep_cuda.executor.io.steady_steps import SteadyStep
 from ep_cuda.executor.program.parameter_block import ParameterBlock
-from ep_cuda.executor.program.segments import Pause, ResumePoint, Segment, SegmentCache
+from ep_cuda.executor.program.resume import Pause, ResumePoint
+from ep_cuda.executor.program.segment_cache import SegmentCache
+from ep_cuda.executor.program.segments import Segment
 from ep_cuda.executor.program.subgraph import Subgraph
 from ep_cuda.executor.runtime import results
-from ep_cuda.graph.ir.model import Model, Port
+from ep_cuda.graph.ir.model import Model
 from ep_cuda.graph.passes.precision.narrowing import Narrowing
 from ep_cuda.providers.interface import DeviceProvider
 
@@ -210,7 +212,7 @@ class ProgramCache:
             if holds_halves and settings.narrowing:
                 settings = replace(settings, narrowing=replace(settings.narrowing, holds_caches=True))
             ports = list(map(relaxation.applied_to, ports)) if relaxation else ports
-            analysis = self._analyse(model, ports, settings)
+            analysis = analyse(model, ports, settings, self._weights, self._run_kernels)
             tasks = Subgraph(analysis, analysis.tasks, model.returned).fallbacks()
             fallbacks = [task for task in tasks if task.node.original not in self._reported_fallbacks]
             if fallbacks and settings.device_provider:
@@ -231,15 +233,6 @@ class ProgramCache:
             self.segments.drop(analysis)
             self._refusals.clear()
             self.steady_steps.clear()
-
-    def _analyse(self, model: Model, ports: Sequence[Port], settings: Settings) -> Analysis:
-        try:
-            return Analysis(model, ports, settings, self._weights, self._run_kernels)
-        except ModelError:
-            if not DeclaredShapes(ports).repeats_names:
-                raise
-        # The sizes of one name may be unable to agree, as a KV cache's and its mask's are.
-        return self._analyse(model, list(map(Relaxation(names=True).applied_to, ports)), settings)
 
 
 def _division(error: Exception, ranges: Sequence[range]) -> tuple[int, Sequence[int]]:

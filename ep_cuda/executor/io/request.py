@@ -15,8 +15,8 @@ from ep_cuda.executor.analysis.constant_folding import evaluated
 from ep_cuda.executor.analysis.declared_shapes import DeclaredShapes
 from ep_cuda.executor.io.feeds import bind_sizes, describe, program_value
 from ep_cuda.executor.io.kv_cache_growth import KVGrowth, RuntimeLength
+from ep_cuda.executor.program.resume import ResumePoint
 from ep_cuda.executor.program.run import Run
-from ep_cuda.executor.program.segments import ResumePoint
 from ep_cuda.executor.program.subgraph import Subgraph
 
 

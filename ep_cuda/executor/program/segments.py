@@ -5,17 +5,13 @@ are specialised as runs first reach them. A segment never changes once it is bui
 """
 
 import functools
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
-import onnx_ir as ir
-
-from ep_cuda.core.sizes import Bindings
 from ep_cuda.core.tensor import Buffer, Tensor, Value, tensors_in
 from ep_cuda.device.launch import Launch
-from ep_cuda.executor.analysis.analysis import Analysis
+from ep_cuda.executor.program.resume import Pause
 from ep_cuda.executor.program.subgraph import Subgraph
 from ep_cuda.graph.ir.facts import Refusal, Task
 from ep_cuda.graph.ir.model import Node
@@ -26,95 +22,6 @@ from ep_cuda.memory.planner import MemoryPlan
 # What segments cost to keep, counted in launches.
 _SEGMENT_COST = 32
 _CONSTANT_BYTES_PER_LAUNCH = 8192
-_CACHE_BUDGET = 65_536
-
-
-class Caller(NamedTuple):
-    """A control op that is waiting for its subgraph."""
-
-    subgraph: Subgraph
-    position: int
-    state: Any
-    # How things stood before the visit.
-    bindings: int = 0  # their number
-    trusts_symbols: bool = True
-
-
-@dataclass(frozen=True)
-class ResumePoint:
-    """Where specialising stopped, with all that it needs to go on."""
-
-    subgraph: Subgraph
-    sizes: Bindings
-    on_device: frozenset[ir.Value]  # the outputs that stay there
-    # The results that are donated KV caches with more rows, each with its axis and capacity.
-    extended: Mapping[ir.Value, tuple[Tensor, tuple[int, int] | None]]
-    lengths: range | None  # of the KV caches, if the program serves several
-    position: int = 0
-    callers: tuple[Caller, ...] = ()
-    values: Mapping[ir.Value, Value] = field(default_factory=dict)
-    # False once a guard has failed: the symbolic shapes from there on do not describe these inputs.
-    trusts_symbols: bool = True
-    places: Mapping[Buffer, Place] = field(default_factory=dict)
-    collected_bytes: int = 0
-    cost: int = 0  # of the segments that lead here
-    dry_run_bytes: int | None = None  # what the host may compute for each segment of a dry run
-
-    @property
-    def is_worth_caching(self) -> bool:
-        """The end of a run that outgrows the program cache would only evict its own beginning."""
-        return self.cost < _CACHE_BUDGET * 3 // 4
-
-
-class SegmentCache:
-    """The segments of all programs, by key. The least recently used ones make room."""
-
-    def __init__(self) -> None:
-        self._segments: OrderedDict[Hashable, Segment] = OrderedDict()
-        self._cost = 0
-
-    def __len__(self) -> int:
-        return len(self._segments)
-
-    def get(self, key: Hashable, build: Callable[[], "Segment"]) -> "Segment":
-        if (segment := self._segments.get(key)) is not None:
-            self._segments.move_to_end(key)
-            return segment
-        segment = build()
-        # Before the new one goes in, so that it is kept however large it is.
-        while self._cost > _CACHE_BUDGET:
-            self._cost -= self._segments.popitem(last=False)[1].cost
-        self._segments[key] = segment
-        self._cost += segment.cost
-        return segment
-
-    def drop(self, analysis: Analysis) -> None:
-        """All that were built from it."""
-        for key, segment in list(self._segments.items()):
-            if segment.subgraphs[0].analysis is analysis:
-                self._cost -= self._segments.pop(key).cost
-
-
-@dataclass(frozen=True, eq=False)
-class Pause:
-    """The host takes `reads`, runs `tasks` (perhaps none) on them, and hands `yields` to the next segment."""
-
-    reads: tuple[ir.Value, ...]
-    tasks: tuple[Task, ...]
-    releases: tuple[tuple[ir.Value, ...], ...]  # for each task, the values that it is the last to need
-    yields: tuple[ir.Value, ...]
-    keyed: tuple[bool, ...]  # for each yield, whether the next segment depends on its elements
-    resume_at: ResumePoint
-
-    def resume(
-        self, fetched: Sequence[Any], compute: Callable[[Task, Mapping[ir.Value, Any]], list[Any]]
-    ) -> list[Any]:
-        values = dict(zip(self.reads, fetched, strict=True))
-        for task, releases in zip(self.tasks, self.releases, strict=True):
-            values.update(zip(task.node.outputs, compute(task, values), strict=True))
-            for value in releases:
-                del values[value]
-        return [values[value] for value in self.yields]
 
 
 # For reports: an in-place candidate's node, its inputs, and its output unless that is an inner one.

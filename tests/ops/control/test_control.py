@@ -6,8 +6,8 @@ import pytest
 
 import ep_cuda
 from ep_cuda.device.recording import RecordingDevice
-from ep_cuda.executor.compile import specialise
-from ep_cuda.executor.program import segments
+from ep_cuda.executor.compile import control_flow
+from ep_cuda.executor.program import resume
 from ep_cuda.registry.base.table import entries
 from tests.harness import assert_same, session_on
 from tests.models import build, f32, i64, random
@@ -23,7 +23,7 @@ def on_onnxruntime(model, feeds):
 def unrolling(request, monkeypatch):
     """A long loop is cut into segments. This cuts short ones too."""
     if request.param == "cut":
-        monkeypatch.setattr(specialise, "_LONGEST_UNROLLING", 1)
+        monkeypatch.setattr(control_flow, "_LONGEST_UNROLLING", 1)
 
 
 BRANCHES = """t = Neg(x)  r = Round(t)  {condition}
@@ -159,8 +159,8 @@ def test_what_an_iteration_no_longer_needs_takes_no_memory(check, unrolling, cas
 
 
 def test_a_run_that_outgrows_the_cache_keeps_its_beginning(monkeypatch):
-    monkeypatch.setattr(segments, "_CACHE_BUDGET", 400)
-    monkeypatch.setattr(specialise, "_LONGEST_UNROLLING", 1)
+    monkeypatch.setattr(resume, "CACHE_BUDGET", 400)
+    monkeypatch.setattr(control_flow, "_LONGEST_UNROLLING", 1)
     device, (model, feeds) = RecordingDevice(), appending("known", 30)
     session = session_on(device, model)
     for _ in range(3):
