@@ -1,9 +1,10 @@
 """A registry entry: everything that an op promises."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import Any
+from typing import Any, ParamSpec
 
 from ep_cuda.core.dtypes import Array, DType, ValueType
 from ep_cuda.core.sizes import Outline, Shape
@@ -18,6 +19,7 @@ from ep_cuda.registry.base.traits import NO_TRAITS, Traits
 NEWEST_OPSET = 29
 
 Fold = Callable[[Call, Shape], Array]
+_Arguments = ParamSpec("_Arguments")
 
 
 class Layout(Enum):
@@ -68,7 +70,7 @@ class Op:
     # For what `dtypes` cannot say, such as the target of a Cast.
     accepts: Callable[[Call], bool] | None = None
     traits: Traits = NO_TRAITS
-    # Set by `made_from`. `replace` drops it, so a derived entry is not mistaken for its original.
+    # Set by `op_factory`. `replace` drops it, so a derived entry is not mistaken for its original.
     key: tuple[Any, ...] | None = field(default=None, init=False)
 
     # One type for all outputs, or one for each. Here and below, what the node does not ask for is ignored.
@@ -123,3 +125,23 @@ class Op:
     def result_types(self, call: Call) -> Sequence[ValueType]:
         result = self.result(call)
         return [result] * call.output_count if isinstance(result, ValueType) else result[: call.output_count]
+
+
+# All that the model cache may call to restore an entry.
+FACTORIES: set[Callable[..., Op]] = set()
+
+
+def op_factory(make: Callable[_Arguments, Op]) -> Callable[_Arguments, Op]:
+    """For a function that makes a pass's entry, which must depend on the arguments alone.
+
+    The entry's key is the call. Those of equal keys share a lowering, and the model cache stores just that.
+    """
+
+    @functools.wraps(make)
+    def keyed(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> Op:
+        op = replace(make(*arguments, **keywords))
+        object.__setattr__(op, "key", (keyed, arguments, keywords))
+        return op
+
+    FACTORIES.add(keyed)
+    return keyed

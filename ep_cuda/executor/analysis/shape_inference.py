@@ -28,7 +28,7 @@ from ep_cuda.graph.ir.model import Model, Node, Port, declared_type
 from ep_cuda.graph.load.validate import check_input_types
 from ep_cuda.providers.interface import DeviceProvider, HostProvider
 from ep_cuda.registry.base.call import Call, Signature
-from ep_cuda.registry.base.op import Control, Layout, Op
+from ep_cuda.registry.base.op import Control, Layout, Op, op_factory
 from ep_cuda.registry.base.step import Step
 from ep_cuda.registry.base.target import NO_DEVICE
 
@@ -219,7 +219,7 @@ class ShapeInference:
             results = op.result_types(call)
         origin = self._origin(node, results) if op.lower else Origin.SIZES
         if origin is Origin.CONSTANTS and may_be_invalid and self._is_computed(node.outputs[0]):
-            origin, op = Origin.SIZES, replace(op, fold=None)  # its readers count on a task
+            origin, op = Origin.SIZES, _without_fold(op)  # its readers count on a task
         data = None
         excused = (Undecided, ModelError) if may_be_invalid else (Undecided,)
         with suppress(*excused), blaming(node.label, ModelError):
@@ -325,24 +325,8 @@ class ShapeInference:
         node = task.node
         sizes, rest = (ir.Value(name=f"{part} of {node.label}") for part in ("sizes", "scratch"))
         self.facts |= {value: Fact(ValueType(None), Origin.DATA) for value in (sizes, rest)}
-
-        def measure(step: Step) -> list[Value]:
-            assert op.measure is not None
-            first, *others = op.measure(step)
-            return [first, TensorSequence(first.dtype, tuple(others))]
-
-        measuring = replace(
-            op,
-            lower=measure,
-            measure=None,
-            shape=None,
-            fold=None,
-            reads=Layout.STRIDED,
-            may_inplace=(),
-            alias=(),
-        )
         task.node = replace(node, captured=(sizes, rest))
-        return [Task(replace(node, outputs=(sizes, rest)), Role.DEVICE, measuring), task]
+        return [Task(replace(node, outputs=(sizes, rest)), Role.DEVICE, _measuring(op)), task]
 
     def _infer_unclaimed(self, node: Node, why: str) -> list[Task]:
         types = self._host_provider.output_types(node, self._types(*node.reads))
@@ -371,6 +355,23 @@ class ShapeInference:
         if may_vary or needs_device or not all(result.is_tensor for result in results):
             return Origin.DATA
         return max((self.facts[value].origin for value in node.reads), default=Origin.CONSTANTS)
+
+
+@op_factory
+def _without_fold(op: Op) -> Op:
+    return replace(op, fold=None)
+
+
+@op_factory
+def _measuring(op: Op) -> Op:
+    def measure(step: Step) -> list[Value]:
+        assert op.measure is not None
+        first, *others = op.measure(step)
+        return [first, TensorSequence(first.dtype, tuple(others))]
+
+    return replace(
+        op, lower=measure, measure=None, shape=None, fold=None, reads=Layout.STRIDED, may_inplace=(), alias=()
+    )
 
 
 def _prepare_on_host(facts: Mapping[ir.Value, Fact], provider: HostProvider, task: Task) -> None:

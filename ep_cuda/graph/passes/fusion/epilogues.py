@@ -18,6 +18,7 @@ from ep_cuda.graph.passes.fusion.regions import (
 )
 from ep_cuda.graph.passes.rewriting import is_reshape, needed_elsewhere
 from ep_cuda.registry.base.formula import Formula
+from ep_cuda.registry.base.op import Op, op_factory
 from ep_cuda.registry.gemm.epilogue import EpilogueOp, with_epilogue
 from ep_cuda.registry.gemm.operands import BYTES
 
@@ -80,6 +81,11 @@ def _is_smaller(shape: Shape, final: Shape) -> bool:
     return any(provable(a == 1) and not provable(b == 1) for a, b in zip(padded, final, strict=True))
 
 
+@op_factory
+def _with_shapes(op: Op, shapes: tuple[Shape, ...]) -> Op:
+    return replace(op, shape=lambda call: shapes)
+
+
 def _fuse(editor: Editor, gemm: Task, result: ir.Value, task: Task, region: Region) -> None:
     assert gemm.op is not None
     builder = RegionBuilder(editor, result)
@@ -89,8 +95,7 @@ def _fuse(editor: Editor, gemm: Task, result: ir.Value, task: Task, region: Regi
     op = with_epilogue(gemm.op, len(inputs), EpilogueOp(formula, levels=levels))
     if is_reshaped:
         assert task.shapes is not None and gemm.shapes is not None
-        shapes = task.shapes[0], gemm.shapes[0]
-        op = replace(op, shape=lambda call: shapes).made_from(op, shapes)
+        op = _with_shapes(op, (task.shapes[0], gemm.shapes[0]))
     editor.add_fused(
         op,
         *inputs,
