@@ -1,13 +1,17 @@
 """A model as it was saved, which is kept for pickling."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx
 import onnx_ir as ir
 
 from ep_cuda.core.dtypes import Array
-from ep_cuda.core.mapped import MappedFile
+from ep_cuda.core.mapped import MappedFile, release_pages
+from ep_cuda.core.threads import in_threads
+
+_HASHED_AT_ONCE = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,33 @@ class Source:
     skeleton: bytes  # a ModelProto whose large tensors are external
     blobs: Mapping[str, Array]  # the bytes at each of its locations
     mapped: Sequence[MappedFile] = ()
+    # Whether all of it is on disk already. `replace` drops this, since an edit may add what is not.
+    is_from_files: bool = field(default=False, init=False)
+
+    def read_from_files(self) -> "Source":
+        source = Source(self.skeleton, self.blobs, self.mapped)
+        object.__setattr__(source, "is_from_files", True)
+        return source
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.skeleton) + sum(blob.nbytes for blob in self.blobs.values())
+
+    def digest(self) -> str:
+        """Of every byte, as it is held here and not as its file has it by now."""
+
+        def of_piece(piece: Array) -> bytes:
+            found = hashlib.sha256(piece.data).digest()
+            release_pages(piece.size)
+            return found
+
+        self.check()
+        blobs = self.blobs.values()
+        pieces = [x[at : at + _HASHED_AT_ONCE] for x in blobs for at in range(0, x.size, _HASHED_AT_ONCE)]
+        layout = repr([len(self.skeleton), *((key, blob.size) for key, blob in self.blobs.items())])
+        return hashlib.sha256(
+            b"".join([layout.encode(), self.skeleton, *in_threads(of_piece, pieces)])
+        ).hexdigest()
 
     def proto(self) -> onnx.ModelProto:
         return onnx.load_model_from_string(self.skeleton)

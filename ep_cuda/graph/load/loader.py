@@ -1,6 +1,7 @@
 """From a path, bytes or a ModelProto to a Model."""
 
 import math
+from collections.abc import Callable
 
 import onnx
 import onnx_ir as ir
@@ -25,12 +26,18 @@ from ep_cuda.registry.base.table import registered
 _TOO_DEEP = f"Its subgraphs may nest at most {DEEPEST_SUBGRAPH} deep: flatten its control flow."
 
 
-def load_model(source: "ModelSource | Source | Model", memory_limit: int | None = None) -> Model:
+def load_model(
+    source: "ModelSource | Source | Model",
+    memory_limit: int | None = None,
+    on_read: Callable[[Source], None] = lambda source: None,
+) -> Model:
+    """`on_read` may start work on the bytes, which then overlaps the rest of this."""
     if isinstance(source, Model):  # `run --check` opens sessions on parts of one
         return source
     origin = describe_origin(source)
     try:
-        return _convert(read_source(source), memory_limit)
+        on_read(read := read_source(source))
+        return _convert(read, memory_limit)
     except Error:
         raise
     except LoadError as error:

@@ -1,8 +1,11 @@
 """Reads a model from a path, bytes or a ModelProto, and sets its weights apart."""
 
+import contextlib
 import copy
 import math
 import os
+import stat
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TypeAlias
@@ -14,6 +17,7 @@ import onnx_ir as ir
 from ep_cuda.core.dtypes import Array
 from ep_cuda.core.errors import InputError, ModelError, printable
 from ep_cuda.graph.ir.source import Source
+from ep_cuda.graph.load.embedded import Contents, FileContents, MemoryContents, gathered, parse_around_weights
 from ep_cuda.graph.load.external import LFS_POINTER, LFS_REMEDY, open_files
 from ep_cuda.graph.load.normalise import drop_idle_initializers
 
@@ -21,6 +25,7 @@ ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryvie
 _FEWEST_WEIGHT_ELEMENTS = 4096
 _MOST_PROTOBUF_BYTES = 2**31 - 1
 _HEAD_BYTES = 64
+_EMBEDDED = "embedded"  # the location of the weights that were inside the file
 
 
 def describe_origin(model: "ModelSource | Source") -> str:
@@ -30,13 +35,18 @@ def describe_origin(model: "ModelSource | Source") -> str:
 def read_source(model: "ModelSource | Source") -> Source:
     if isinstance(model, Source):
         return model
-    proto = _parse(model)
+    blobs: dict[str, Array] = {}
+    placed: list[tuple[onnx.TensorProto, int]] = []
+    if isinstance(model, onnx.ModelProto):
+        proto = copy.deepcopy(model)  # reading changes it
+    else:
+        with _opened(model) as contents:
+            proto, placed = _parse(contents, blobs)
     drop_idle_initializers(proto)  # while they can still be compared
     tensors = list(_tensors(proto))
     locations = {_entries(tensor).get("location", "") for tensor, _ in tensors if _is_external(tensor)}
     files, mapped = open_files(locations, os.fspath(model) if isinstance(model, str | os.PathLike) else None)
     numbers = {location: number for number, location in enumerate(sorted(locations))}
-    blobs: dict[str, Array] = {}
     for number, (tensor, may_be_apart) in enumerate(tensors):
         is_large = may_be_apart and math.prod(tensor.dims) >= _FEWEST_WEIGHT_ELEMENTS
         if _is_external(tensor):
@@ -52,31 +62,70 @@ def read_source(model: "ModelSource | Source") -> Source:
         for field in ("external_data", "data_location", "raw_data"):
             tensor.ClearField(field)
         if is_large:
-            blobs[key], tensor.data_location = blob, tensor.EXTERNAL
-            tensor.external_data.add(key="location", value=key)
-            tensor.external_data.add(key="offset", value=str(start))
+            blobs[key] = blob
+            _place(tensor, key, start)
         else:
             tensor.raw_data = blob[start:end].tobytes()
-    return Source(proto.SerializeToString(), blobs, mapped)
+    for tensor, start in placed:
+        _place(tensor, _EMBEDDED, start)
+    source = Source(proto.SerializeToString(), blobs, mapped)
+    return source.read_from_files() if isinstance(model, str | os.PathLike) else source
 
 
-def _parse(model: ModelSource) -> onnx.ModelProto:
-    if isinstance(model, onnx.ModelProto):
-        return copy.deepcopy(model)  # reading changes it
+def _place(tensor: onnx.TensorProto, key: str, start: int) -> None:
+    tensor.ClearField("external_data")
+    tensor.data_location = tensor.EXTERNAL
+    tensor.external_data.add(key="location", value=key)
+    tensor.external_data.add(key="offset", value=str(start))
+
+
+def _parse(
+    contents: Contents, blobs: dict[str, Array]
+) -> tuple[onnx.ModelProto, list[tuple[onnx.TensorProto, int]]]:
+    """With the tensors whose elements it has put in `blobs`, and their offsets."""
+    proto, embedded = parse_around_weights(contents)
+    names, weights = Counter(tensor.name for tensor in proto.graph.initializer), []
+    for weight in embedded:
+        tensor, start, end = weight
+        if tensor.name and names[tensor.name] == 1 and _is_plain_weight(tensor, end - start):
+            tensor.ClearField("raw_data")
+            weights.append(weight)
+        else:
+            tensor.raw_data = contents.read(start, end)
+    if not weights:
+        return proto, []
+    blobs[_EMBEDDED], offsets = gathered(contents, weights)
+    return proto, [(weight.tensor, offset) for weight, offset in zip(weights, offsets, strict=True)]
+
+
+def _is_plain_weight(tensor: onnx.TensorProto, nbytes: int) -> bool:
+    with contextlib.suppress(TypeError, ValueError):  # its type may have no width
+        is_large = math.prod(tensor.dims) >= _FEWEST_WEIGHT_ELEMENTS
+        return is_large and not _is_external(tensor) and _nbytes(tensor) == nbytes
+    return False
+
+
+@contextlib.contextmanager
+def _opened(model: object) -> Iterator[Contents]:
     if isinstance(model, bytes | bytearray | memoryview):
-        data = bytes(model)
-        _refuse_other_contents("The model", data[:_HEAD_BYTES], len(data))
-        return onnx.load_model_from_string(data)
+        yield _checked("The model", MemoryContents(bytes(model)))
+        return
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"model must be a path, bytes or an onnx.ModelProto, not {type(model).__name__}.")
     if Path(model).is_dir():
         found = sorted(path.name for path in Path(model).glob("*.onnx"))
         raise ModelError(printable(f"'{model}' is a folder. Name one of its models: {found}."))
     with open(model, "rb") as file:
-        nbytes = os.fstat(file.fileno()).st_size
-        data = file.read(_HEAD_BYTES if nbytes > _MOST_PROTOBUF_BYTES else None)
-    _refuse_other_contents(describe_origin(model), data[:_HEAD_BYTES], nbytes)
-    return onnx.load_model_from_string(data)
+        status = os.fstat(file.fileno())
+        if stat.S_ISREG(status.st_mode) and status.st_size:
+            yield _checked(describe_origin(model), FileContents(file.fileno(), status.st_size))
+        else:  # a pipe, say
+            yield _checked(describe_origin(model), MemoryContents(file.read()))
+
+
+def _checked(subject: str, contents: Contents) -> Contents:
+    _refuse_other_contents(subject, contents.read(0, min(_HEAD_BYTES, contents.nbytes)), contents.nbytes)
+    return contents
 
 
 def _refuse_other_contents(subject: str, head: bytes, nbytes: int) -> None:
