@@ -15,7 +15,7 @@ from ep_cuda.registry.attention.problem import Attention, broadcast_mask, broadc
 from ep_cuda.registry.attention.score_rule import ScoreRule, Undefined, constants_of
 from ep_cuda.registry.base.call import Call
 from ep_cuda.registry.base.formula import CONVERSION, Formula, FormulaBuilder, Functor, compute_dtype
-from ep_cuda.registry.base.op import Layout, Op
+from ep_cuda.registry.base.op import Layout, Op, op_factory
 from ep_cuda.registry.base.step import Step
 from ep_cuda.registry.gemm.operands import swapped
 from ep_cuda.registry.shape.views import reshape
@@ -25,6 +25,7 @@ _V = 2
 _INVERTIBLE = (2.0**-126, 2.0**126)
 
 
+@op_factory
 def fused_attention(
     scores: Formula,
     zeroes_nan: bool = False,
@@ -59,7 +60,7 @@ def fused_attention(
         lower=AttentionLowering(lower, takes_quantiser=not quantisation),
         takes_runtime_sizes=True,
         reads=Layout.STRIDED,
-    ).made_from(scores, zeroes_nan, grouped, quantisation, is_periodic)
+    )
 
 
 def _for_kernels(formula: Formula) -> Formula:

@@ -7,7 +7,7 @@ from ep_cuda.core.dtypes import DType, ValueType
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.registry.attention.output_levels import QUANTISER
 from ep_cuda.registry.base.formula import Formula
-from ep_cuda.registry.base.op import Op
+from ep_cuda.registry.base.op import Op, op_factory
 from ep_cuda.registry.base.step import Step
 
 
@@ -23,11 +23,12 @@ class AttentionLowering:
         return self.lower_into(step, step.new_output(order=self.order))
 
 
+@op_factory
 def with_output_dtype(op: Op, dtype: DType) -> Op:
-    retyped = replace(op, result=lambda call: [ValueType(dtype), *op.result_types(call)[1:]])
-    return retyped.made_from(op, dtype)
+    return replace(op, result=lambda call: [ValueType(dtype), *op.result_types(call)[1:]])
 
 
+@op_factory
 def with_output_quantiser(op: Op, quantiser: Formula) -> Op:
     """Output 0 holds the levels."""
     assert isinstance(op.lower, AttentionLowering)
@@ -37,10 +38,11 @@ def with_output_quantiser(op: Op, quantiser: Formula) -> Op:
         return own(replace(step, attributes={**step.attributes, QUANTISER: quantiser}), y)
 
     lower = AttentionLowering(lower_into, op.lower.order)
-    return replace(with_output_dtype(op, quantiser.dtype), lower=lower).made_from(op, quantiser)
+    return replace(with_output_dtype(op, quantiser.dtype), lower=lower)
 
 
+@op_factory
 def with_output_order(op: Op, order: tuple[int, ...]) -> Op:
     """Outermost axis first. The last axis must stay last, since the kernels write contiguous rows."""
     assert isinstance(op.lower, AttentionLowering)
-    return replace(op, lower=replace(op.lower, order=order)).made_from(op, order)
+    return replace(op, lower=replace(op.lower, order=order))

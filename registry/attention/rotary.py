@@ -16,7 +16,7 @@ from ep_cuda.registry.base.call import Call
 from ep_cuda.registry.base.checks import require_broadcast, require_shape
 from ep_cuda.registry.base.formula import Formula
 from ep_cuda.registry.base.launching import THREADS, ceil_div, divisor, index_type, instance, vector_length
-from ep_cuda.registry.base.op import Layout, Op
+from ep_cuda.registry.base.op import Layout, Op, op_factory
 from ep_cuda.registry.base.step import Step
 from ep_cuda.registry.base.strided_rows import head_size, input_rows, shape_of_rank, split_heads, strided_rows
 from ep_cuda.registry.base.traits import HALF_SAFE
@@ -120,6 +120,7 @@ def _roles(formula: Formula) -> tuple[int, ...] | None:
     return None
 
 
+@op_factory
 def fused_rope(formula: Formula, distance: int) -> Op:
     """A region that reads its first operand with the columns of each pair swapped. The second is their signs.
 
@@ -148,8 +149,7 @@ def fused_rope(formula: Formula, distance: int) -> Op:
                 step.note_launch(RopeNote(out, operands[0], rope))
         return [out]
 
-    op = replace(region_op(formula), name="Rotation", lower=lower, formula=None, may_inplace=())
-    return op.made_from(formula, distance)
+    return replace(region_op(formula), name="Rotation", lower=lower, formula=None, may_inplace=())
 
 
 ROTARY_EMBEDDING = Op(

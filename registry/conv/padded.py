@@ -8,7 +8,7 @@ from ep_cuda.core.sizes import Shape, Size
 from ep_cuda.core.tensor import Value
 from ep_cuda.registry.base.call import Call
 from ep_cuda.registry.base.compose import lower
-from ep_cuda.registry.base.op import Op
+from ep_cuda.registry.base.op import Op, op_factory
 from ep_cuda.registry.base.step import Step
 from ep_cuda.registry.conv.windows import auto_pad, pads
 from ep_cuda.registry.shape.padding import pads_of
@@ -26,6 +26,7 @@ def as_own_pads(call: Call, amounts: Sequence[tuple[Size, Size]]) -> dict[str, A
     return {"pads": sums, "auto_pad": "NOTSET"}
 
 
+@op_factory
 def with_pad(conv: Op, count: int, pad: Op, version: int) -> Op:
     """The entry for a convolution of `count` inputs, followed by those of the Pad that gives it its first.
 
@@ -47,6 +48,4 @@ def with_pad(conv: Op, count: int, pad: Op, version: int) -> Op:
         return lower(conv, inner)
 
     host_inputs = *conv.host_inputs, *(count + index for index in pad.host_inputs)
-    return replace(conv, shape=shape, lower=lower_both, host_inputs=host_inputs).made_from(
-        conv, count, version
-    )
+    return replace(conv, shape=shape, lower=lower_both, host_inputs=host_inputs)

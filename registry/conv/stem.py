@@ -14,7 +14,7 @@ from ep_cuda.registry.base.call import Call
 from ep_cuda.registry.base.compose import cast
 from ep_cuda.registry.base.formula import CONVERSION, Formula
 from ep_cuda.registry.base.launching import Generated, ceil_div, divisor, index_for, index_type, instance
-from ep_cuda.registry.base.op import Layout, Op
+from ep_cuda.registry.base.op import Layout, Op, op_factory
 from ep_cuda.registry.base.step import Step
 from ep_cuda.registry.conv.conv import conv_shape, convolve
 from ep_cuda.registry.conv.epilogue import ConvEpilogue, biased_epilogue, write_feature_maps
@@ -27,6 +27,7 @@ from ep_cuda.registry.shape.channels_last import channels_last, writes_channels_
 PACKED_WEIGHTS = 3
 
 
+@op_factory
 def stem_op(stem: Stem) -> Op:
     """A Conv whose image may be wider than its weights, and whose last input is those weights, packed."""
     return Op(
@@ -39,7 +40,7 @@ def stem_op(stem: Stem) -> Op:
         takes_epilogue=lambda call: True,
         reads=Layout.STRIDED,
         writes=Layout.STRIDED,
-    ).made_from(stem)
+    )
 
 
 def _lower_stem(step: Step, stem: Stem) -> Tensor:
@@ -112,6 +113,7 @@ def launch_stem(
     return write_feature_maps(step, launch)
 
 
+@op_factory
 def unfolding_op(dtype: DType, weights: tuple[int, ...], k: int, formula: Formula | None = None) -> Op:
     """im2col: copies each unpadded window to the `k` channels of one pixel, padded with zeros.
 
@@ -147,4 +149,4 @@ def unfolding_op(dtype: DType, weights: tuple[int, ...], k: int, formula: Formul
         shape=shape,
         lower=lower,
         reads=Layout.STRIDED,
-    ).made_from(dtype, weights, k, formula)
+    )

@@ -11,7 +11,7 @@ from ep_cuda.core.sizes import Shape
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.registry.base.call import Call
 from ep_cuda.registry.base.formula import Formula, Functor
-from ep_cuda.registry.base.op import Fold, Layout, Op
+from ep_cuda.registry.base.op import Fold, Layout, Op, op_factory
 from ep_cuda.registry.base.step import Step
 from ep_cuda.registry.elementwise.launches import coalescible, is_transposed, map_into
 
@@ -60,6 +60,7 @@ def elementwise(
     return op
 
 
+@op_factory
 def region_op(formula: Formula) -> Op:
     """The entry of a fused elementwise kernel, with one input for each operand."""
     return elementwise(
@@ -69,7 +70,7 @@ def region_op(formula: Formula) -> Op:
         lower=lambda step: [map_to_output(step, formula.functor, step.inputs)],
         formula=lambda call: formula,
         may_inplace=over_any_of(len(formula.operands)),
-    ).made_from(formula)
+    )
 
 
 def map_to_output(step: Step, functor: Functor, inputs: Sequence[Tensor]) -> Tensor:

@@ -13,7 +13,7 @@ from ep_cuda.registry.base.call import Call
 from ep_cuda.registry.base.compose import apply
 from ep_cuda.registry.base.declaration import MICROSOFT, Declaration
 from ep_cuda.registry.base.launching import is_aligned, vector_length
-from ep_cuda.registry.base.op import Op
+from ep_cuda.registry.base.op import Op, op_factory
 from ep_cuda.registry.base.step import Step
 from ep_cuda.registry.elementwise.launches import copy_into
 from ep_cuda.registry.experts import moe
@@ -102,11 +102,11 @@ QMOE = Op(
 OPS = [QMOE]
 
 
+@op_factory
 def tiled_qmoe(layer: Layer, formats: tuple[TileFormat, TileFormat]) -> Op:
     """Its inputs are those of `tile_experts`."""
     lower = functools.partial(_lower_tiled, layer, formats)
-    op = replace(QMOE, accepts=None, shape=lambda call: [layer.output_shape(call)], lower=lower)
-    return op.made_from(layer, formats)
+    return replace(QMOE, accepts=None, shape=lambda call: [layer.output_shape(call)], lower=lower)
 
 
 _BITS = [f"{name}expert_weight_bits" for name in ("", "fc1_", "fc2_", "fc3_")]

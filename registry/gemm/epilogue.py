@@ -17,7 +17,7 @@ from ep_cuda.registry.base.call import Call
 from ep_cuda.registry.base.compose import lower
 from ep_cuda.registry.base.formula import Formula, FormulaBuilder, Functor, compute_dtype
 from ep_cuda.registry.base.launching import VECTOR_BYTES, Generated, cuda_type, divisor, index_for
-from ep_cuda.registry.base.op import Layout, Op
+from ep_cuda.registry.base.op import Layout, Op, op_factory
 from ep_cuda.registry.base.step import Step
 from ep_cuda.registry.elementwise.launches import dense
 from ep_cuda.registry.elementwise.pointwise import map_to_output
@@ -267,6 +267,7 @@ def _plane(
 _FUSED = "fused epilogue"
 
 
+@op_factory
 def with_epilogue(gemm: Op, count: int, op: EpilogueOp) -> Op:
     """The entry for a GEMM or convolution of `count` inputs, followed by the operands of its epilogue.
 
@@ -315,4 +316,4 @@ def with_epilogue(gemm: Op, count: int, op: EpilogueOp) -> Op:
         host_inputs=tuple(index for index in gemm.host_inputs if index < count),
         reads=Layout.STRIDED,
         may_inplace=(*gemm.may_inplace, *((count + n, 0) for n in range(len(op.formula.operands) - op.sums))),
-    ).made_from(gemm, count, op)
+    )

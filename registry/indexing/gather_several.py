@@ -56,4 +56,4 @@ GATHER_SEVERAL = Op(
     shape=_shapes,
     lower=_lower,
     reads=Layout.STRIDED,
-).made_from()
+)

@@ -11,7 +11,7 @@ from ep_cuda.core.tensor import Tensor
 from ep_cuda.registry.base.call import Call
 from ep_cuda.registry.base.checks import assume_equal
 from ep_cuda.registry.base.declaration import MICROSOFT, Declaration
-from ep_cuda.registry.base.op import Op
+from ep_cuda.registry.base.op import Op, op_factory
 from ep_cuda.registry.base.step import Step
 from ep_cuda.registry.base.traits import Indices, Traits
 from ep_cuda.registry.gemm.gemv import GEMV_DTYPES
@@ -82,6 +82,7 @@ BLOCK_GATHER = Op(
 OPS = [BLOCK_GATHER]
 
 
+@op_factory
 def tile_gather(coding: Coding, n: int, k: int) -> Op:
     """The entry that picks rows of an [N, K] table which is tiled for a GEMM, as a tied embedding is."""
 
@@ -95,7 +96,7 @@ def tile_gather(coding: Coding, n: int, k: int) -> Op:
         result=lambda call: ValueType(coding.dtype),
         shape=lambda call: [(*call.shape(CHOSEN), k)],
         lower=lower,
-    ).made_from(coding, n, k)
+    )
 
 
 DECLARATIONS = [

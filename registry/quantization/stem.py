@@ -6,7 +6,7 @@ from ep_cuda.core.dtypes import ValueType
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import read
 from ep_cuda.registry.base.formula import Formula
-from ep_cuda.registry.base.op import Layout, Op
+from ep_cuda.registry.base.op import Layout, Op, op_factory
 from ep_cuda.registry.base.step import Step
 from ep_cuda.registry.base.traits import MULTIPLIES_LEVELS
 from ep_cuda.registry.conv.conv import conv_shape, convolve
@@ -19,6 +19,7 @@ from ep_cuda.registry.gemm.operands import wide_sum_dtype
 from ep_cuda.registry.quantization.matmul import WEIGHT_SUMS, less_zero_point, optional
 
 
+@op_factory
 def quantised_stem_op(stem: Stem, quantiser: Formula) -> Op:
     """Its inputs are the image before the `quantiser`, the weights, the image's zero point, the weights once
     packed, and with a zero point their WEIGHT_SUMS.
@@ -34,7 +35,7 @@ def quantised_stem_op(stem: Stem, quantiser: Formula) -> Op:
         takes_epilogue=lambda call: True,
         reads=Layout.STRIDED,
         writes=Layout.STRIDED,
-    ).made_from(stem, quantiser)
+    )
 
 
 def _lower(step: Step, stem: Stem, quantiser: Formula) -> Tensor:

@@ -12,7 +12,7 @@ from ep_cuda.core.dtypes import ValueType
 from ep_cuda.core.sizes import Shape
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.registry.base.launching import instance
-from ep_cuda.registry.base.op import Layout, Op
+from ep_cuda.registry.base.op import Layout, Op, op_factory
 from ep_cuda.registry.base.step import Step
 from ep_cuda.registry.elementwise.launches import dense, is_transposed
 from ep_cuda.registry.reduction.row_groups import RowGroup, placements_of
@@ -31,6 +31,7 @@ class Link(NamedTuple):
         return step, [first, *step.inputs[self.inputs]], step.output_shapes[self.shapes]
 
 
+@op_factory
 def gathering_op(
     group: RowGroup,
     before: Mapping[int, Chain],
@@ -71,7 +72,7 @@ def gathering_op(
         takes_runtime_sizes=all(part.op.takes_runtime_sizes for part in (*group.parts, *moves)),
         reads=Layout.STRIDED,
         host_inputs=tuple(host_inputs),
-    ).made_from(group, dict(before), after, kept, shapes)
+    )
 
 
 @dataclass(frozen=True)

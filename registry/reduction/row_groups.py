@@ -11,7 +11,7 @@ from ep_cuda.core.sizes import Shape
 from ep_cuda.core.tensor import Tensor, dense_strides
 from ep_cuda.registry.base.call import Call
 from ep_cuda.registry.base.compose import lower_part
-from ep_cuda.registry.base.op import Layout, Op
+from ep_cuda.registry.base.op import Layout, Op, op_factory
 from ep_cuda.registry.base.step import Step
 from ep_cuda.registry.elementwise.launches import dense, is_transposed
 from ep_cuda.registry.elementwise.pointwise import coalescible_in_order, leading_order
@@ -79,6 +79,7 @@ class RowGroup:
         return [values[number] for number in self.outputs]
 
 
+@op_factory
 def group_op(group: RowGroup) -> Op:
     program = group.plan.program
 
@@ -99,12 +100,13 @@ def group_op(group: RowGroup) -> Op:
         takes_runtime_sizes=all(part.op.takes_runtime_sizes for part in group.parts),
         reads=Layout.STRIDED,
         may_inplace=group.may_inplace,
-    ).made_from(group)
+    )
 
 
+@op_factory
 def unsqueeze_op(count: int) -> Op:
     """The part that appends axes of size 1."""
-    return reshape_op("Unsqueeze", 1, lambda call: [call.shape(0) + (1,) * count]).made_from(count)
+    return reshape_op("Unsqueeze", 1, lambda call: [call.shape(0) + (1,) * count])
 
 
 def placements_of(operands: Sequence[Tensor], copied: Collection[int], width: int) -> tuple[Placement, ...]:

@@ -9,7 +9,7 @@ from ep_cuda.device.launch import Argument, read, write
 from ep_cuda.registry.base.compose import apply
 from ep_cuda.registry.base.formula import Formula, Functor
 from ep_cuda.registry.base.launching import Generated, divisor, instance
-from ep_cuda.registry.base.op import Layout, Op, same_shape
+from ep_cuda.registry.base.op import Layout, Op, op_factory, same_shape
 from ep_cuda.registry.base.step import Step
 from ep_cuda.registry.base.traits import Traits
 from ep_cuda.registry.elementwise.launches import dense
@@ -49,6 +49,7 @@ class _Layer(NamedTuple):
         return read(self.weights), constants, inputs, outputs, teams(outputs_in_block)
 
 
+@op_factory
 def squeeze_excite_op(hidden: Formula, gate: Formula) -> Op:
     """Its inputs are the image, and then the weights and the constants of each of the two layers."""
 
@@ -73,7 +74,7 @@ def squeeze_excite_op(hidden: Formula, gate: Formula) -> Op:
         reads=Layout.STRIDED,
         writes=Layout.STRIDED,
         may_inplace=((0, 0),),
-    ).made_from(hidden, gate)
+    )
 
 
 def _in_two_launches(step: Step, first: _Layer, second: _Layer, epilogue: Epilogue) -> Tensor | None:
