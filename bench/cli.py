@@ -25,6 +25,7 @@ from bench.groups import (
     llm,
     llm_traffic,
     scale,
+    threads,
     traffic,
     vision,
 )
@@ -41,6 +42,7 @@ _GPU_GROUPS = {
     "llm": llm,
     "vision": vision,
     "run": inference,
+    "threads": threads,
     "int8": int8,
     "gemm": gemm,
     "attention": attention,

@@ -12,7 +12,8 @@ from bench.harness.rig import Rig
 Record = dict[str, Any]
 UNTUNED, TUNED = "ours-untuned", "ours-tuned"
 IN_FLOAT16 = "ours-fp16"  # the peer of a quantised model
-OURS = UNTUNED, TUNED, IN_FLOAT16
+FROM_ONE_THREAD = "ours-one-thread"  # the peer of several threads
+OURS = UNTUNED, TUNED, IN_FLOAT16, FROM_ONE_THREAD
 LAUNCHES = "launches"
 
 

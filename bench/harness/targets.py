@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from bench.harness.record import Results
-from bench.harness.rows import IN_FLOAT16, Record, Row
+from bench.harness.rows import FROM_ONE_THREAD, IN_FLOAT16, Record, Row
 
 # It is the strongest peer on some cards, but few machines have it beside torch.
 _REQUIRED_WHERE_INSTALLED = "onnxruntime-gpu-graph"
@@ -36,6 +36,7 @@ TARGETS = (
     Target("A decoder's token", 1.5, _rows("decode"), ("transformers-compile-graph",)),
     Target("Each larger decoder's token", 1.5, _LLM_TOKENS, _TORCH, True),
     Target("Each larger decoder's bandwidth", 0.7, _LLM_TOKENS, (MEMORY_LIMIT,), True, True),
+    Target("Eight threads on one session beside one thread", 2.5, _rows("threads"), (FROM_ONE_THREAD,)),
     Target("The square GEMM in fp16", 0.9, _rows("gemm", headline=True), ("cuBLAS",)),
     Target("Attention", 0.9, _rows("attention"), ("SDPA", "SDPA-cudnn")),
     Target("All models at batch 1", 1.25, _rows("model", batch=1), _TORCH),

@@ -152,7 +152,7 @@ def test_the_headline_starts_first_with_ours_and_then_the_slow_peers():
     five = [f"model {name}, batch {batch} fp16" for name in ("BERT-base", "ResNet-50") for batch in (1, 32)]
     five.append("decode SmolLM2-135M, batch 1 fp16")
     assert order[:5] == [(title, UNTUNED) for title in five]
-    assert [title for title, name in order[:16] if "compile" in name] == [*five, five[-1]]
+    assert [title for title, name in order[:17] if "compile" in name] == [*five, five[-1]]
     assert all(("launches" in dict(entry.steps).values()) for entry in entries[:5])
     is_headline = [entry.steps[0][0].is_headline for entry in entries if not entry.contender.is_solitary]
     assert is_headline == sorted(is_headline, reverse=True)
