@@ -12,6 +12,7 @@ from ep_cuda.core.errors import Error, FallbackWarning, FatalDeviceError, OutOfM
 if TYPE_CHECKING:
     from ep_cuda.custom import register_op
     from ep_cuda.device.arrays import DeviceArray
+    from ep_cuda.executor.async_runs import RunFuture
     from ep_cuda.executor.report.report import Report
     from ep_cuda.generation.api import Generation, generate
     from ep_cuda.registry.custom.launches import Launch
@@ -28,6 +29,7 @@ __all__ = [
     "Launch",
     "OutOfMemoryError",
     "Report",
+    "RunFuture",
     "TuningWarning",
     "ValueInfo",
     "generate",
@@ -40,6 +42,7 @@ _HOMES = {
     "InferenceSession": "session",
     "Launch": "registry.custom.launches",
     "Report": "executor.report.report",
+    "RunFuture": "executor.async_runs",
     "ValueInfo": "session",
     "generate": "generation.api",
     "register_op": "custom",

@@ -1,6 +1,7 @@
 """InferenceSession, the public way to run a model."""
 
 import difflib
+import functools
 import gc
 import os
 import sys
@@ -17,11 +18,14 @@ from numpy.typing import ArrayLike
 from ep_cuda.core.dtypes import STORABLE
 from ep_cuda.core.errors import FallbackWarning, InputError, ModelError
 from ep_cuda.custom import pickled_ops, unpickled_ops
+from ep_cuda.device.dlpack import stream_handle
 from ep_cuda.device.interface import Device
 from ep_cuda.executor.analysis.analysis import Settings
+from ep_cuda.executor.async_runs import RunFuture
 from ep_cuda.executor.executor import Executor
 from ep_cuda.executor.io.feeds import host_array
 from ep_cuda.executor.report.report import Report
+from ep_cuda.graph.analysis.definitions import declared_nodes
 from ep_cuda.graph.ir.facts import Task
 from ep_cuda.graph.ir.model import Model, Port, with_bodies
 from ep_cuda.graph.ir.source import Source
@@ -37,6 +41,7 @@ _PRECISIONS = ("tf32", "fp32", *HALF_TYPES)
 _MOST_NODES_NAMED = 20
 _FEWEST_NODES_TO_COLLECT = 256
 _PICKLE_FORMAT = 1
+_CONCURRENT_RUNS = 8
 _NOT_NAMES = (str, np.ndarray)  # collections that are passed by mistake
 
 
@@ -50,7 +55,7 @@ class ValueInfo:
 
 
 class InferenceSession:
-    """A model, loaded and compiled for one device. Threads may share it; it runs one call at a time.
+    """A model, loaded and compiled for one device. Threads may share it, and their runs overlap.
 
     model: a path, the bytes of a model, or an onnx.ModelProto.
     provider: "cuda" for a GPU, "emulator" for the same kernels on the CPU, "cpu" for NumPy.
@@ -63,6 +68,8 @@ class InferenceSession:
     cpu_fallback: whether nodes without a kernel run on the CPU, with a warning, or are an error.
     device_id: which GPU.
     memory_limit: the most bytes of device memory that the session may hold.
+    concurrent_runs: the most runs on the device at once, each with an arena of its own. By default 8, or 1 if
+        the model has a registered op with its own kernel, whose launches may share variables.
     """
 
     def __init__(
@@ -77,8 +84,9 @@ class InferenceSession:
         cpu_fallback: bool = True,
         device_id: int = 0,
         memory_limit: int | None = None,
+        concurrent_runs: int | None = None,
     ) -> None:
-        _check_options(provider, precision, device_id, memory_limit)
+        _check_options(provider, precision, device_id, memory_limit, concurrent_runs)
         kept = _node_names(keep_float32)
         self._options: dict[str, Any] = {
             "provider": provider,
@@ -89,6 +97,7 @@ class InferenceSession:
             "cpu_fallback": cpu_fallback,
             "device_id": device_id,
             "memory_limit": memory_limit,
+            "concurrent_runs": concurrent_runs,
         }
         # Where `generate` looks for the model's settings. An unpickled session brings it along.
         self._folder: str | None = vars(self).get("_folder")
@@ -107,7 +116,7 @@ class InferenceSession:
             keep_float32=frozenset(kept),
             on_fallback=_warn_of_fallback if cpu_fallback else _refuse_fallback,
         )
-        self._executor = Executor(loaded, settings)
+        self._executor = Executor(loaded, settings, int(concurrent_runs or _usual_concurrency(loaded)))
         # Loading makes enough objects for a full collection, which would stall one of the first runs.
         if len(loaded.nodes) >= _FEWEST_NODES_TO_COLLECT and gc.isenabled():
             gc.collect()
@@ -164,6 +173,7 @@ class InferenceSession:
         *,
         donate: Collection[str] = (),
         on_device: bool | Collection[str] = False,
+        stream: Any = None,
     ) -> list[Any]:
         """The named outputs, or all for None. A sequence is a list, and an empty optional is None.
 
@@ -174,9 +184,46 @@ class InferenceSession:
         `donate` names inputs whose device memory the run may overwrite; a host array is never written,
         donated or not. A donated KV cache that the model returns with more rows grows in place, and stays
         on the device. The arrays returned are the caller's own.
+
+        `stream` is a CUDA stream of PyTorch or CuPy, or its handle. The run then follows the work on that
+        stream, and later work there follows the run. With all feeds and outputs on the device it is only
+        queued, and an error surfaces when an output is read, or in `synchronize`.
         """
         _check_call(output_names, input_feed, donate, on_device)
-        return self._executor.run(output_names, input_feed, donate or (), on_device or False)
+        handle = None if stream is None else stream_handle(stream)
+        return self._executor.run(output_names, input_feed, donate or (), on_device or False, stream=handle)
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        *,
+        donate: Collection[str] = (),
+        on_device: bool | Collection[str] = False,
+    ) -> RunFuture:
+        """`run` on another thread. Its concurrent.futures.Future can also be awaited.
+
+        Leave the fed arrays as they are until it is done.
+        """
+        _check_call(output_names, input_feed, donate, on_device)
+        run = functools.partial(
+            self._executor.run,
+            output_names and tuple(output_names),
+            donate=tuple(donate or ()),
+            on_device=on_device is True or tuple(on_device or ()) or False,
+        )
+        self._executor.run_async(run, input_feed, future := RunFuture())
+        return future
+
+    def synchronize(self) -> None:
+        """Wait for the runs that were queued on streams, and raise the first error that nobody has read."""
+        self._executor.synchronize()
+
+    def stats(self) -> dict[str, int]:
+        """Counts since loading, `runs`, `programs_built` and `programs_replayed`, and what the session now
+        holds: `programs_cached`, `contexts` and `device_bytes`.
+        """
+        return self._executor.stats()
 
     def explain(
         self,
@@ -227,7 +274,9 @@ def open_device(provider: str, device_id: int) -> Device | None:
     return None
 
 
-def _check_options(provider: str, precision: str, device_id: int, memory_limit: int | None) -> None:
+def _check_options(
+    provider: str, precision: str, device_id: int, memory_limit: int | None, concurrent_runs: int | None
+) -> None:
     if provider not in _PROVIDERS:
         raise InputError(f"provider must be one of {_PROVIDERS}, not {provider!r}.")
     if precision not in _PRECISIONS:
@@ -238,6 +287,13 @@ def _check_options(provider: str, precision: str, device_id: int, memory_limit: 
         not isinstance(memory_limit, int | float | Integral) or memory_limit < 0
     ):
         raise InputError(f"memory_limit must be a number of bytes or None, not {memory_limit!r}.")
+    if concurrent_runs is not None and (not isinstance(concurrent_runs, Integral) or concurrent_runs < 1):
+        raise InputError(f"concurrent_runs must be a whole number from 1 or None, not {concurrent_runs!r}.")
+
+
+def _usual_concurrency(model: Model) -> int:
+    registered = (found.registration for _, found in declared_nodes(model.nodes))
+    return 1 if any(given and not given.get("elementwise") for given in registered) else _CONCURRENT_RUNS
 
 
 def _node_names(given: object) -> tuple[str, ...]:

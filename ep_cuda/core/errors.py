@@ -1,5 +1,9 @@
 """The exceptions and warnings that the package raises."""
 
+import traceback
+
+CLOSED = "This session is closed. Create a new InferenceSession."
+
 
 class Error(Exception):
     """Base of every error raised by ep-cuda."""
@@ -47,6 +51,20 @@ class FallbackWarning(UserWarning):
 
 class TuningWarning(UserWarning):
     """A candidate kernel failed or gave a wrong result, and will not be used for that problem."""
+
+
+def detached(error: Error) -> Error:
+    """A copy without a traceback or a cause, whose frames would keep device memory alive."""
+    twin = type(error).__new__(type(error), *error.args)
+    vars(twin).update(vars(error))
+    return twin
+
+
+def drop_locals(error: BaseException | None) -> None:
+    """A future, a log or a notebook keeps an exception, whose frames would keep the run's device memory."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__
 
 
 def printable(text: str) -> str:

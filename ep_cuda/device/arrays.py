@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -12,6 +12,7 @@ from ep_cuda.core.errors import InputError
 from ep_cuda.core.tensor import Buffer, Tensor, dense_strides
 from ep_cuda.device import dlpack
 from ep_cuda.device.interface import Device, ExportedArray, Memory, Stream
+from ep_cuda.device.pending import PendingRun, wait_for_contents
 
 _MOST_ZEROS_UPLOADED = 1 << 16
 # Held while memory starts or stops being shared, since any thread or session may have its arrays.
@@ -39,8 +40,10 @@ class ArrayStorage:
         "has_clear_room",
         "is_read_only",
         "owner",
+        "readers",
         "shared_rows",
         "widened",
+        "writer",
     )
 
     def __init__(self, device: Device, address: int, owner: object, is_read_only: bool = False) -> None:
@@ -51,6 +54,8 @@ class ArrayStorage:
         self.shared_rows: int | None = None
         # For a float32 KV cache that is held in a half type: makes a float32 copy of an array.
         self.widened: Callable[[DeviceArray], DeviceArray] | None = None
+        self.writer: PendingRun | None = None
+        self.readers: set[PendingRun] = set()
 
     @property
     def is_private(self) -> bool:
@@ -67,10 +72,11 @@ class ArrayStorage:
 
 
 class DeviceArray:
-    """A tensor on the device, from InferenceSession.to_device or from a run. Its contents are complete.
+    """A tensor on the device, from InferenceSession.to_device or from a run.
 
     Feed it to any session on the same device, hand it to CuPy or PyTorch with their `from_dlpack`, or copy it
-    to the host with `numpy()`. Once it is donated to a run it can no longer be used.
+    to the host with `numpy()`. Once it is donated to a run it can no longer be used. If its run was only
+    queued, each of these uses waits for that run, and `numpy()` raises what it has run into.
     """
 
     __slots__ = ("_layout", "_shape", "_storage")
@@ -95,6 +101,7 @@ class DeviceArray:
     def numpy(self) -> Array:
         """A copy on the host."""
         storage, (dtype, strides, offset, _, _) = self._live_storage(), self._layout
+        wait_for_contents(storage)
         if 0 in self._shape:
             return np.empty(self._shape, self.dtype)
         first, nbytes = Tensor(Buffer("", 0), dtype, self._shape, strides, offset).extent
@@ -119,10 +126,10 @@ class DeviceArray:
         return self._live_storage().device.dlpack_device
 
     def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
-        """A run returns only once its work is done, so the consumer's stream need not wait."""
         storage = self._lend_to(stream)
         dtype, strides, offset, nbytes, room = self._layout
         if room and not storage.has_clear_room:
+            wait_for_contents(storage, to_write=True)
             self._clear_room(storage, *room)
         steps = tuple(stride * dtype.itemsize for stride in strides)
         lent = ExportedArray(
@@ -130,11 +137,26 @@ class DeviceArray:
         )
         return dlpack.lend(dtype, lambda passed: storage.device.export(lent._replace(dtype=passed), options))
 
+    @property
+    def _address(self) -> int:
+        """Of the first element."""
+        return self._live_storage().address + self._layout.offset * self._layout.dtype.itemsize
+
     def _twin(self) -> "DeviceArray":
         """Over the same memory. It stays there when this array is moved or donated."""
         return DeviceArray(self._live_storage(), self._layout, self._shape)
 
     def _lend_to(self, stream: int | None) -> ArrayStorage:
+        """That stream then waits for the queued runs that use it. DLPack's -1 asks for no wait."""
+        storage = self._live_storage()
+        if storage.widened or storage.shared_rows is not None:
+            wait_for_contents(storage)
+        if writer := storage.writer:
+            writer.is_lent = True
+            writer.poll()
+            writer.check()
+        for run in () if stream == -1 else filter(None, (writer, *storage.readers.copy())):
+            run.hold(stream or dlpack.LEGACY_DEFAULT_STREAM)
         with _sharing:
             if widened := self._live_storage().widened:
                 wide = widened(self)
@@ -148,6 +170,7 @@ class DeviceArray:
         with _sharing:
             if (storage := self._live_storage()).shared_rows is None:
                 return
+            wait_for_contents(storage)
             device, dtype = storage.device, self._layout.dtype
             nbytes = math.prod(self._shape) * dtype.itemsize
             memory, stream = device.allocate(nbytes), device.create_stream()
@@ -189,6 +212,17 @@ class DeviceArray:
         if self._storage is None:
             raise InputError("This array was donated to a run. Use the outputs of that run instead.")
         return self._storage
+
+
+def arrays_in(values: Iterable[Any]) -> list[DeviceArray]:
+    """Those in sequences too."""
+    arrays = []
+    for value in values:
+        if type(value) is DeviceArray:
+            arrays.append(value)
+        elif isinstance(value, list | tuple):
+            arrays += [item for item in value if type(item) is DeviceArray]
+    return arrays
 
 
 def clear(stream: Stream, address: int, nbytes: int, runs: int = 1, pitch: int = 0) -> None:

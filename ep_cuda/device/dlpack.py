@@ -6,11 +6,13 @@ types pass through them as unsigned integers.
 
 import ctypes
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ep_cuda.core.dtypes import BFLOAT16, BOOL, FLOATS, INTEGERS, NARROW, DType
+from ep_cuda.core.errors import InputError
 from ep_cuda.core.tensor import dense_strides
 
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
@@ -83,6 +85,19 @@ class Capsule:
 
     def __dlpack__(self, **options: Any) -> object:
         return self._capsule
+
+
+def stream_handle(stream: Any) -> int:
+    """From CUDA's stream protocol, a stream of PyTorch or CuPy, or the bare number."""
+    if hasattr(stream, "__cuda_stream__"):
+        handle = stream.__cuda_stream__()[1]
+    else:
+        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if not isinstance(handle, Integral) or isinstance(handle, bool) or not 0 <= int(handle) < 2**63:
+        raise InputError(
+            f"stream must be a CUDA stream of PyTorch or CuPy, or its handle, not {stream!r:.80}."
+        )
+    return int(handle) or LEGACY_DEFAULT_STREAM
 
 
 def borrow(array: Any, stream: int | None) -> ImportedArray:

@@ -126,6 +126,9 @@ class Event:
 
     record: Callable[[], None]  # moves the point behind all that is queued
     wait: Callable[[], None]  # as Stream.synchronize, for the work before the point
+    # Any thread may call these, and `wait`.
+    is_reached: Callable[[], bool]
+    hold: Callable[[int], None]  # makes later work on the stream with this handle wait for the point
 
 
 class Stream(ABC):
@@ -133,6 +136,9 @@ class Stream(ABC):
 
     The caller keeps memory alive, and leaves pinned arrays alone, until `synchronize` returns.
     """
+
+    handle = 0
+    behind: int | None = None  # the caller's stream that its work is being queued behind
 
     @abstractmethod
     def upload(self, address: int, host: Bytes) -> None:
@@ -155,7 +161,9 @@ class Stream(ABC):
         raise BufferError("this device shares no memory with other libraries")
 
     def follow(self, consumers: Collection[int | None]) -> None:
-        """Make later work wait for the default stream, if DLPack consumers named it."""
+        """Make later work wait for the default stream and for `behind`, if DLPack consumers named them."""
+        if self.behind is not None and self.behind in consumers:
+            self.wait_for(self.behind)
         if not DEFAULT_STREAMS.isdisjoint(consumers):
             self.wait_for(LEGACY_DEFAULT_STREAM)
 
@@ -205,6 +213,14 @@ class Device(ABC):
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for all that other libraries have queued. No run needs this."""
+
+    def borrow(self, array: Any) -> ImportedArray:
+        """As Stream.borrow, for the default stream."""
+        raise BufferError("this device shares no memory with other libraries")
+
+    def is_capturing(self, handle: int) -> bool:
+        """Whether another library is recording a graph on its stream."""
+        return False
 
     def require_usable(self) -> None:  # noqa: B027
         """Raises FatalDeviceError if this process can no longer use the device or its pinned memory."""

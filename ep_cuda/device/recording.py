@@ -62,7 +62,8 @@ class RecordingStream(Stream):
         self._calls["synchronize"] += 1
 
     def create_event(self) -> Event:
-        return Event(functools.partial(self._count, "record"), functools.partial(self._count, "wait"))
+        record, wait = (functools.partial(self._count, call) for call in ("record", "wait"))
+        return Event(record, wait, lambda: True, lambda handle: self._count("hold"))
 
     def _count(self, call: str) -> None:
         self._calls[call] += 1

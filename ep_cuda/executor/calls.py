@@ -1,8 +1,9 @@
-"""What a call does under the session lock: binds its feeds, finds their program, and runs its segments."""
+"""What a call does once it is admitted: binds its feeds, finds their program, and runs its segments."""
 
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -12,10 +13,11 @@ import onnx_ir as ir
 from ep_cuda.core.errors import InputError, StoppedError
 from ep_cuda.core.limits import Allowance
 from ep_cuda.core.sizes import DependsOnData
-from ep_cuda.device.arrays import DeviceArray
+from ep_cuda.device.arrays import DeviceArray, arrays_in
+from ep_cuda.device.pending import PendingRun
 from ep_cuda.executor.analysis.declared_shapes import Relaxation
 from ep_cuda.executor.compile.program_cache import ProgramCache
-from ep_cuda.executor.io.device_feeds import arrays_in, invalidate
+from ep_cuda.executor.io.device_feeds import invalidate
 from ep_cuda.executor.io.feeds import check_names
 from ep_cuda.executor.io.half_caches import convert_caches, may_hold_halves, show_as_float32
 from ep_cuda.executor.io.input_binding import DonationMode, bind_device_feeds, bind_kv_caches, convert_feeds
@@ -24,7 +26,7 @@ from ep_cuda.executor.io.steady_steps import Names, SteadyStep, can_recur, names
 from ep_cuda.executor.program.run import Watcher
 from ep_cuda.executor.program.segments import Segment
 from ep_cuda.executor.runtime import results
-from ep_cuda.executor.runtime.context import Context
+from ep_cuda.executor.runtime.lease import Lease
 from ep_cuda.executor.runtime.overflow import Overflow
 from ep_cuda.executor.widening import SpentCaches, repeat_wider
 from ep_cuda.graph.analysis.output_sizes import estimate_output_bytes
@@ -51,61 +53,69 @@ class Call:
 
 def run_call(
     programs: ProgramCache,
-    context: Context | None,
+    lease: Lease | None,
     call: Call,
     watcher: Watcher | None,
     should_stop: Callable[[], bool] | None,
 ) -> list[Any]:
     try:
-        outputs = _overcoming_overflow(programs, context, call, _run_once, watcher, should_stop)
+        outputs = _overcoming_overflow(programs, lease, call, _run_once, watcher, should_stop)
     except BaseException:
         invalidate(call.lost)
         raise
-    if call.donate and context:
+    if call.donate and lease:
         invalidate(_donated(call))
     return outputs
 
 
 def _overcoming_overflow(
-    programs: ProgramCache, context: Context | None, call: Call, work: Callable[..., _Result], *more: Any
+    programs: ProgramCache, lease: Lease | None, call: Call, work: Callable[..., _Result], *more: Any
 ) -> _Result:
-    """`work(programs, context, call, *more)`. A repetition draws the same random numbers."""
-    random_runs = context.random_runs if context else 0
-    try:
-        return work(programs, context, call, *more)
-    except Overflow as overflow:
-        values = set(overflow.values)
-    assert context is not None
-    attempt = functools.partial(work, programs, context, call, *more)
-    return repeat_wider(
-        programs, context, values, random_runs, attempt, functools.partial(_probe, context, call)
-    )
+    """`work(programs, lease, call, *more)`. A repetition draws the same random numbers."""
+    if lease and PendingRun.any_exists:
+        fed, donated = (
+            [x._storage for x in of if x._storage] for of in (arrays_in(call.feeds.values()), _donated(call))
+        )
+        lease.follow(fed, set(donated))
+    while True:
+        narrowing = programs.narrowing
+        try:
+            return work(programs, lease, call, *more)
+        except Overflow as overflow:
+            values = set(overflow.values)
+        assert lease is not None
+        lease.start_over()
+        if programs.narrowing is narrowing:  # or else another call has widened the model meanwhile
+            attempt = functools.partial(work, programs, lease, call, *more)
+            return repeat_wider(programs, lease, values, attempt, functools.partial(_probe, lease, call))
 
 
 def _run_once(
     programs: ProgramCache,
-    context: Context | None,
+    lease: Lease | None,
     call: Call,
     watcher: Watcher | None,
     should_stop: Callable[[], bool] | None,
 ) -> list[Any]:
     names = names_of(call.names, call.feeds, call.donate, call.on_device) if call.donate else None
-    steady = _steady_request(programs, context, call, names) if names and context else None
-    request = steady or request_for(programs, context, call)
+    steady = _steady_request(programs, lease, call, names) if names and lease else None
+    request = steady or request_for(programs, lease, call)
     request.run.watcher, narrowed = watcher, request.subgraph.analysis.narrowed
-    spent = SpentCaches(context) if context and call.donate and narrowed and narrowed.may_overflow else None
+    spent = SpentCaches(lease) if lease and call.donate and narrowed and narrowed.may_overflow else None
     try:
         segment = programs.program(request)
+        if segment.pause and call.donate and lease and lease.pool.shared.allocator.limit is not None:
+            lease.exclude_others()  # it may be unable to start over when a later segment needs their memory
         if (
             not steady
             and names
-            and context
+            and lease
             and segment.lengths
             and can_recur(request, call.feeds, names.donated)
         ):
-            step = SteadyStep(names, request, segment.lengths, context.device, call.holds_halves)
+            step = SteadyStep(names, request, segment.lengths, lease.device, call.holds_halves)
             programs.steady_steps.appendleft(step)
-        return _walk(programs, context, request, segment, should_stop, spent=spent)
+        return _walk(programs, lease, request, segment, should_stop, spent=spent)
     except BaseException as error:
         request.add_likely_cause(error)
         if spent and isinstance(error, Overflow):
@@ -116,10 +126,10 @@ def _run_once(
         raise
 
 
-def _steady_request(programs: ProgramCache, context: Context, call: Call, names: Names) -> Request | None:
-    if context.is_short_of_memory:
+def _steady_request(programs: ProgramCache, lease: Lease, call: Call, names: Names) -> Request | None:
+    if lease.pool.is_short_of_memory:
         return None  # binding heeds that
-    for step in programs.steady_steps:
+    for step in programs.steady_steps.copy():
         if step.names == names and (request := step.request_for(call.feeds)):
             call.holds_halves = step.holds_halves
             programs.loops.is_in_loop(request.subgraph.analysis.kv_caches, request.run.values, remembers=True)
@@ -127,12 +137,12 @@ def _steady_request(programs: ProgramCache, context: Context, call: Call, names:
     return None
 
 
-def _probe(context: Context, call: Call, programs: ProgramCache, too_large: set[str]) -> None:
+def _probe(lease: Lease, call: Call, programs: ProgramCache, too_large: set[str]) -> None:
     asked = Call(call.feeds, call.names, holds_halves=call.holds_halves, too_large=too_large)
     segments = itertools.count()
-    request = request_for(programs, context, asked)
+    request = request_for(programs, lease, asked)
     should_stop = functools.partial(_has_probed_enough, segments)
-    _walk(programs, context, request, programs.program(request), should_stop)
+    _walk(programs, lease, request, programs.program(request), should_stop)
 
 
 def _has_probed_enough(segments: Iterator[int]) -> bool:
@@ -141,29 +151,42 @@ def _has_probed_enough(segments: Iterator[int]) -> bool:
 
 def start_run(
     programs: ProgramCache,
-    context: Context | None,
+    lease: Lease | None,
     names: Sequence[str],
     feeds: Mapping[str, Any],
     donate: Collection[str],
 ) -> tuple[list[Any], Request]:
     """For a RunQueue. The outputs stay on the device, and the donated arrays valid: the run needs them."""
-    request = request_for(programs, context, Call(feeds, names, donate, True))
-    return _walk(programs, context, request, programs.program(request)), request
+    request = request_for(programs, lease, Call(feeds, names, donate, True))
+    return _walk(programs, lease, request, programs.program(request)), request
 
 
-def path_of(programs: ProgramCache, context: Context | None, call: Call) -> list[Segment]:
+def queue_copies(_: ProgramCache, lease: Lease, pairs: Sequence[tuple[DeviceArray, DeviceArray]]) -> None:
+    """The targets are the caller's memory, and other libraries may read them."""
+    targets, sources = ([pair[side] for pair in pairs] for side in (0, 1))
+    for array in (*targets, *sources):
+        array._unshare()
+    lease.follow([x._live_storage() for x in sources], [x._live_storage() for x in targets])
+    lease.context().make_way_in_queue()
+    lease.stream.follow({stream for x in targets for stream in x._live_storage().consumers})
+    for target, source in pairs:
+        lease.stream.copy(target._address, source._address, math.prod(source.shape) * source.dtype.itemsize)
+    lease.hand_over(sources, targets, None).is_lent = True
+
+
+def path_of(programs: ProgramCache, lease: Lease | None, call: Call) -> list[Segment]:
     """The segments that a run would take. They run only if that depends on data."""
-    return _overcoming_overflow(programs, context, call, _path_once)
+    return _overcoming_overflow(programs, lease, call, _path_once)
 
 
-def _path_once(programs: ProgramCache, context: Context | None, call: Call) -> list[Segment]:
-    request = request_for(programs, context, call, DonationMode.PLAN)
+def _path_once(programs: ProgramCache, lease: Lease | None, call: Call) -> list[Segment]:
+    request = request_for(programs, lease, call, DonationMode.PLAN)
     try:
         with contextlib.suppress(DependsOnData):
             return list(programs.predict_segments(programs.program(request), request.run.values))
         path: list[Segment] = []
-        request = request_for(programs, context, call, DonationMode.COPIES)
-        _walk(programs, context, request, programs.program(request), path=path)
+        request = request_for(programs, lease, call, DonationMode.COPIES)
+        _walk(programs, lease, request, programs.program(request), path=path)
         return path
     except InputError as error:
         request.add_likely_cause(error)
@@ -171,7 +194,7 @@ def _path_once(programs: ProgramCache, context: Context | None, call: Call) -> l
 
 
 def request_for(
-    programs: ProgramCache, context: Context | None, call: Call, mode: DonationMode = DonationMode.REAL
+    programs: ProgramCache, lease: Lease | None, call: Call, mode: DonationMode = DonationMode.REAL
 ) -> Request:
     names, feeds, on_device = call.names, call.feeds, call.on_device
     model, subgraph = programs.model, programs.subgraph(names, feeds)
@@ -182,7 +205,7 @@ def request_for(
         staying = frozenset(ports[name].value for name in on_device)
     check_names(call.donate, model.inputs, "input")
     donated = frozenset(call.donate)
-    values, has_device_arrays, has_halves = convert_feeds(subgraph.analysis.ports, feeds, donated, context)
+    values, has_device_arrays, has_halves = convert_feeds(subgraph.analysis.ports, feeds, donated, lease)
     declared, growth = programs.declared_shapes[subgraph.analysis], None
     relaxation = declared.relaxation(values, programs.scalars_take_arrays)
     if (
@@ -198,25 +221,25 @@ def request_for(
         call.holds_halves = may_hold_halves(subgraph.analysis, values, donated)
     if call.holds_halves:
         subgraph = programs.subgraph(names, feeds, relaxation, holds_halves=True)
-    if context and (has_device_arrays or (donated and mode is not DonationMode.REAL)):
-        bind_device_feeds(subgraph.analysis, values, donated, context, mode)
-    if context and (has_halves or call.holds_halves):
-        too_large = convert_caches(subgraph.analysis, values, context, mode is DonationMode.PLAN)
+    if lease and (has_device_arrays or (donated and mode is not DonationMode.REAL)):
+        bind_device_feeds(subgraph.analysis, values, donated, lease, mode)
+    if lease and (has_halves or call.holds_halves):
+        too_large = convert_caches(subgraph.analysis, values, lease, mode is DonationMode.PLAN)
         if call.too_large is not None:
             call.too_large |= too_large
         elif too_large:
             raise Overflow(too_large)
-    if context and subgraph.analysis.kv_caches.appends:
-        growth = bind_kv_caches(subgraph.analysis, values, donated, staying, context, mode, programs.loops)
+    if lease and subgraph.analysis.kv_caches.appends:
+        growth = bind_kv_caches(subgraph.analysis, values, donated, staying, lease, mode, programs.loops)
     relaxed = declared if relaxation else None
-    request = Request(subgraph, values, donated, staying if context else frozenset(), growth, relaxed)
+    request = Request(subgraph, values, donated, staying if lease else frozenset(), growth, relaxed)
     request.run.too_large = call.too_large
     return request
 
 
 def _walk(
     programs: ProgramCache,
-    context: Context | None,
+    lease: Lease | None,
     request: Request,
     segment: Segment,
     should_stop: Callable[[], bool] | None = None,
@@ -235,14 +258,15 @@ def _walk(
             programs.model.source.check()
         if spent and segment.spent:
             spent.save(run.values[index] for index in segment.spent)
-        if context and segment.uses_device:
-            fetched = context.execute(segment, run)
+        if lease and segment.uses_device:
+            fetched = lease.execute(segment, run)
         else:
             fetched = [read(run) for read in results.readers(segment, {})]
         if segment.pause is None:
             show_as_float32(request.subgraph, fetched)
             return fetched
-        yields = segment.pause.resume(fetched, _compute_fallback)
+        with programs.host_lock if segment.pause.tasks else contextlib.nullcontext():
+            yields = segment.pause.resume(fetched, _compute_fallback)
         segment = programs.successor(segment.pause, yields, run.values)
 
 

@@ -15,7 +15,7 @@ from ep_cuda.executor.io.request import Request
 from ep_cuda.executor.program.run import Run
 from ep_cuda.executor.program.segments import Segment
 from ep_cuda.executor.runtime.backlog import Backlog
-from ep_cuda.executor.runtime.context import Context
+from ep_cuda.executor.runtime.lease import Lease
 from ep_cuda.executor.runtime.results import readers
 
 _Result = TypeVar("_Result")
@@ -24,7 +24,7 @@ _Result = TypeVar("_Result")
 class RunQueue:
     """One thread's runs, in order. Until `wait`, only later work of this queue may use their outputs.
 
-    The session is free between these calls. Any other use of it first waits for the queued runs.
+    The session is free between these calls. Another call that takes their context first waits for them.
     Any call raises Overflow if a queued run has overflowed. That voids them all, and what they wrote.
     """
 
@@ -46,6 +46,7 @@ class RunQueue:
         """The outputs stay on the device. The last ones succeed the `carried` inputs, which are donated."""
         if self.waits:
             self._segment = self._swaps = None
+            self.wait(self.ticket)  # the run may get another context
             return self._executor.run(names, feeds, carried, True)
         outputs, request, segment = self._lock.take(self._start, names, feeds, carried, backlog=self._backlog)
         run = request.run
@@ -59,10 +60,10 @@ class RunQueue:
         return outputs
 
     def _start(
-        self, programs: ProgramCache, context: Context | None, *call: Any
+        self, programs: ProgramCache, lease: Lease | None, *call: Any
     ) -> tuple[list[Any], Request, Segment | None]:
         self._narrowing = programs.narrowing
-        return *start_run(programs, context, *call), self._backlog.segment
+        return *start_run(programs, lease, *call), self._backlog.segment
 
     def repeat(self) -> bool:
         """Queues the last run again with its KV caches a row longer, if its program serves that length.
@@ -85,10 +86,10 @@ class RunQueue:
         self._run = run
         return True
 
-    def _start_again(self, programs: ProgramCache, context: Context, segment: Segment, run: Run) -> bool:
+    def _start_again(self, programs: ProgramCache, lease: Lease, segment: Segment, run: Run) -> bool:
         """Not if another call has widened the model meanwhile."""
         if is_current := programs.narrowing is self._narrowing:
-            context.start(segment, run)
+            lease.context().start(segment, run, lease)
         return is_current
 
     @property
@@ -110,31 +111,31 @@ class RunQueue:
         self._lock.take(_wait, ticket, backlog=self._backlog)
 
     def call(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
-        """`work(context, *arguments)` under the session lock, without waiting for the runs."""
+        """`work(lease, *arguments)` as a call of the session, without waiting for the runs."""
         result: _Result = self._lock.take(_call, work, arguments, backlog=self._backlog)
         return result
 
     def close(self) -> None:
-        """Safe in a finaliser. If the session is busy, its next call lets go of what the runs use."""
+        """Safe in a finaliser. If their context is taken, that call lets go of what the runs use."""
         self._segment, self._run, self._swaps = None, Run(), None
         self._lock.if_idle(lambda context: context.abandon(self._backlog))
 
 
 # Not closures: even the cleared frames of a kept exception hold their functions, and so device memory.
 def _call(
-    _: ProgramCache, context: Context | None, work: Callable[..., _Result], given: tuple[Any, ...]
+    _: ProgramCache, lease: Lease | None, work: Callable[..., _Result], given: tuple[Any, ...]
 ) -> _Result:
-    return work(context, *given)
+    return work(lease, *given)
 
 
-def _launch(context: Context, backlog: Backlog, launches: Sequence[BoundLaunch], used: object) -> None:
+def _launch(lease: Lease, backlog: Backlog, launches: Sequence[BoundLaunch], used: object) -> None:
     backlog.keep(used)
-    launch_all(context.stream, launches)
+    launch_all(lease.stream, launches)
 
 
-def _wait(_: ProgramCache, context: Context | None, ticket: int) -> None:
-    if context:
-        context.wait(ticket)
+def _wait(_: ProgramCache, lease: Lease | None, ticket: int) -> None:
+    if lease:
+        lease.context().wait(ticket)
 
 
 def _swaps(run: Run, carried: Sequence[Any], outputs: Sequence[Any]) -> list[tuple[int, int]] | None:

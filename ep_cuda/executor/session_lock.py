@@ -1,21 +1,32 @@
-"""The session lock: gives a session to one call at a time, and keeps it usable if that call fails."""
+"""The session lock: admits calls side by side or alone, and keeps the session usable if one fails."""
 
 import gc
 import os
 import threading
-import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
-from ep_cuda.core.errors import ClosedError, Error, FatalDeviceError, InputError, OutOfMemoryError
+from ep_cuda.core.errors import (
+    CLOSED,
+    ClosedError,
+    Error,
+    FatalDeviceError,
+    InputError,
+    OutOfMemoryError,
+    drop_locals,
+)
+from ep_cuda.device.pending import take_unread
 from ep_cuda.executor.compile.program_cache import ProgramCache
+from ep_cuda.executor.program import planning
+from ep_cuda.executor.runtime.admission import Line, Ticket
 from ep_cuda.executor.runtime.backlog import Backlog
 from ep_cuda.executor.runtime.context import Context
+from ep_cuda.executor.runtime.context_pool import ContextPool
+from ep_cuda.executor.runtime.lease import Lease
 from ep_cuda.executor.runtime.storage import MemoryLimitError
 
 _Result = TypeVar("_Result")
-_CLOSED = "This session is closed. Create a new InferenceSession."
 _FORKED = (
     "This process was forked while another thread was using the session, so its copy is unusable. Create "
     'the session in this process, or start processes with "spawn".'
@@ -23,14 +34,15 @@ _FORKED = (
 
 
 class SessionLock:
-    """Only this object refers to the program cache and the context between calls, so it can release them."""
+    """Only this object refers to the program cache and the contexts between calls, so it can release them."""
 
-    def __init__(self, programs: ProgramCache, context: Context | None) -> None:
+    def __init__(self, programs: ProgramCache, pool: ContextPool | None) -> None:
         self._programs: ProgramCache | None = programs
-        self._context = context
-        # Re-entrant, because a signal handler may close the session in the middle of its thread's run.
-        self._lock = threading.RLock()
-        self._is_taken = self._is_closed = self._was_forked = False
+        self._pool = pool
+        self._line: Line = {}
+        self._threads: set[int] = set()  # those inside a call
+        self._releasing = threading.RLock()
+        self._is_closed = self._was_forked = False
         _all_locks.add(reference := weakref.ref(self))
         weakref.finalize(self, _all_locks.discard, reference)
 
@@ -38,82 +50,149 @@ class SessionLock:
     def programs(self) -> ProgramCache:
         """Without the lock, only for what never changes."""
         if (programs := self._programs) is None:
-            raise ClosedError(_CLOSED)
+            raise ClosedError(CLOSED)
         return programs
 
-    def take(self, work: Callable[..., _Result], *arguments: Any, backlog: Backlog | None = None) -> _Result:
-        """Calls `work(programs, context, *arguments)`, a second time if memory was short.
+    @property
+    def pool(self) -> ContextPool | None:
+        """Without the lock, only for counts."""
+        return self._pool
 
-        With a `backlog`, runs join it and are not waited for.
+    def require_open(self) -> None:
+        if self._is_closed:
+            raise ClosedError(CLOSED)
+
+    def take(
+        self,
+        work: Callable[..., _Result],
+        *arguments: Any,
+        is_exclusive: bool = False,
+        feeds: Mapping[str, Any] | None = None,
+        donate: Collection[str] = (),
+        backlog: Backlog | None = None,
+        queues_behind: int | None = None,
+        may_plan: bool = True,
+    ) -> _Result:
+        """Calls `work(programs, lease, *arguments)`, a second time and alone if memory was short.
+
+        See Ticket and Lease for the keywords.
         It is no context manager, since Ctrl-C could strike between taking the lock and entering the block.
         """
-        with self._lock:
-            if self._is_closed or self._was_forked or self._is_taken:
-                raise self._refusal()
+        ticket, pool, outer = Ticket(self._line, feeds, donate), self._pool, planning.current.planner
+        if self._is_closed or self._was_forked or ticket.thread in self._threads:
+            raise self._refusal()
+        lease = Lease(pool, ticket, backlog, queues_behind, may_plan) if pool else None
+        try:
+            self._threads.add(ticket.thread)
+            ticket.join(is_exclusive)
+            ticket.wait()
+            self.require_open()
+            planning.current.planner = lease
+            if lease is None:
+                return work(self._programs, None, *arguments)
+            return self._retry_after_eviction(lease, work, arguments)
+        except (Error, KeyboardInterrupt) as error:
+            drop_locals(error)
+            raise
+        except MemoryError as error:
+            drop_locals(error)
+            raise OutOfMemoryError(f"The host is out of memory. Use smaller inputs. {error}") from error
+        finally:
+            planning.current.planner = outer
             try:
-                self._is_taken = True
-                return self._retry_after_eviction(work, arguments, backlog)
-            except (Error, KeyboardInterrupt) as error:
-                drop_locals(error)
+                self._leave(ticket, lease)
+            except KeyboardInterrupt:
+                self._leave(ticket, lease)
                 raise
-            except MemoryError as error:
-                drop_locals(error)
-                raise OutOfMemoryError(f"The host is out of memory. Use smaller inputs. {error}") from error
             finally:
-                self._is_taken = False
-                if self._is_closed:
-                    self._release()
+                del pool, lease, outer  # a traceback keeps this frame
+
+    def _leave(self, ticket: Ticket, lease: Lease | None) -> None:
+        if lease:
+            lease.release()
+        ticket.leave()
+        self._threads.discard(ticket.thread)
+        if self._is_closed and not self._line:
+            self._release()
 
     def if_idle(self, work: Callable[[Context], object]) -> None:
-        """Calls `work(context)` unless that would take waiting for another call."""
-        if self._lock.acquire(blocking=False):
-            try:
-                if self._context and not (self._is_taken or self._was_forked):
-                    work(self._context)
-            finally:
-                self._lock.release()
+        """Calls `work(context)` for each context, unless that would take waiting for another call."""
+        self._without_waiting(lambda pool: pool.if_idle(work))
+
+    def _without_waiting(self, work: Callable[[ContextPool], object]) -> None:
+        ticket = Ticket(self._line, None, ())
+        try:
+            ticket.join(is_exclusive=False)
+            is_barred = any(other.is_exclusive for other in self._line.copy().values())
+            if self._pool and not (is_barred or self._is_closed or self._was_forked):
+                work(self._pool)
+        finally:
+            ticket.leave()
+            if self._is_closed and not self._line:
+                self._release()
 
     def close(self) -> None:
-        """The call that holds the lock finishes. Those that wait for it are refused."""
+        """The calls under way finish. Those that wait for their turn are refused."""
         self._is_closed = True
-        with self._lock:
-            if not self._is_taken:
-                self._release()
+        if (pool := self._pool) is not None:
+            pool.refuse_waiting()
+        # A signal handler may close the session in the middle of its thread's call, whose end releases it.
+        if all(ticket.thread != threading.get_ident() for ticket in self._line.copy().values()):
+            while line := self._line.copy():
+                with next(iter(line)):
+                    pass
+            self._release()
+        if pool:
+            take_unread(pool.unread, lambda run: run.is_lent)
 
     def _refusal(self) -> Error:
         if self._is_closed:
-            return ClosedError(_CLOSED)
+            return ClosedError(CLOSED)
         if self._was_forked:
             return FatalDeviceError(_FORKED)
         return InputError("This thread is already inside a call of this session. Let that call return first.")
 
     def _retry_after_eviction(
-        self, work: Callable[..., _Result], arguments: tuple[Any, ...], backlog: Backlog | None
+        self, lease: Lease, work: Callable[..., _Result], arguments: tuple[Any, ...]
     ) -> _Result:
-        if (context := self._context) is None:
-            return work(self._programs, None, *arguments)
         try:
-            return context.serve(backlog, work, self._programs, context, *arguments)
+            return self._attempt(lease, work, arguments)
         except OutOfMemoryError as error:
-            if not context.can_start_over:
+            if not lease.can_start_over:
                 raise
             is_device_full = not isinstance(error, MemoryLimitError)
-        context.evict()
+        lease.start_over()
+        lease.pool.shrink()
+        lease.pool.evict()
         if is_device_full:
-            _evict_neighbours(context)
-        return context.serve(backlog, work, self._programs, context, *arguments)
+            _evict_neighbours(lease.pool)
+        return self._attempt(lease, work, arguments)
+
+    def _attempt(self, lease: Lease, work: Callable[..., _Result], arguments: tuple[Any, ...]) -> _Result:
+        try:
+            lease.device.require_usable()
+            if lease.pool.has_queued:
+                lease.pool.retire()
+            result = work(self._programs, lease, *arguments)
+        except BaseException as error:
+            lease.fail(error)
+            raise
+        lease.succeed()
+        return result
 
     def _release(self) -> None:
-        context, self._context, self._programs = self._context, None, None
-        if context:
-            context.close()
+        with self._releasing:
+            pool, self._pool, self._programs = self._pool, None, None
+            if pool:
+                pool.close()
 
     def _survive_fork(self) -> None:
         """Only the thread that forked lives on. What another was doing stays half done."""
-        if self._lock.acquire(blocking=False):
-            self._lock.release()
-        else:
-            self._lock, self._is_taken, self._was_forked = threading.RLock(), False, True
+        self._releasing = threading.RLock()
+        if self._pool:
+            self._pool.survive_fork()
+        if any(ticket.thread != threading.get_ident() for ticket in self._line.values()):
+            self._line, self._threads, self._was_forked = {}, set(), True
 
 
 # Not a WeakSet, which cannot be read while another thread adds to it.
@@ -124,14 +203,14 @@ def _live_locks() -> list[SessionLock]:
     return [lock for reference in _all_locks.copy() if (lock := reference())]
 
 
-def _evict_neighbours(context: Context) -> None:
-    def evict(other: Context) -> None:
-        if other.device.memory_space is context.device.memory_space:
+def _evict_neighbours(pool: ContextPool) -> None:
+    def evict(other: ContextPool) -> None:
+        if other.device.memory_space is pool.device.memory_space:
             other.evict()
 
     gc.collect()  # sessions and arrays that only cycles keep alive
     for lock in _live_locks():
-        lock.if_idle(evict)
+        lock._without_waiting(evict)
 
 
 def _after_fork() -> None:
@@ -141,10 +220,3 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
-
-
-def drop_locals(error: BaseException | None) -> None:
-    """A future, a log or a notebook keeps an exception, whose frames would keep the run's device memory."""
-    while error is not None:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__cause__

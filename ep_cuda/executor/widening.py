@@ -14,7 +14,7 @@ from ep_cuda.core.dtypes import BFLOAT16
 from ep_cuda.core.errors import InputError, OutOfMemoryError, StoppedError
 from ep_cuda.device.arrays import ArrayStorage, DeviceArray
 from ep_cuda.executor.compile.program_cache import ProgramCache
-from ep_cuda.executor.runtime.context import Context
+from ep_cuda.executor.runtime.lease import Lease
 from ep_cuda.executor.runtime.overflow import Overflow
 
 _Result = TypeVar("_Result")
@@ -25,27 +25,26 @@ Probe = Callable[[ProgramCache, set[str]], object]
 class SpentCaches:
     """Copies of the donated KV caches that slide in place, which a repetition would slide again."""
 
-    def __init__(self, context: Context) -> None:
-        self._context, self._copies = context, dict[DeviceArray, ArrayStorage]()
+    def __init__(self, lease: Lease) -> None:
+        self._lease, self._copies = lease, dict[DeviceArray, ArrayStorage]()
 
     def save(self, arrays: Iterable[DeviceArray]) -> None:
-        context = self._context
+        lease = self._lease
         for array in arrays:
             if array not in self._copies:
-                self._copies[array] = copy = context.arrays.take(array._layout.nbytes, context.stream)
-                context.stream.copy(copy.address, array._live_storage().address, array._layout.nbytes)
+                self._copies[array] = copy = lease.arrays.take(array._layout.nbytes, lease.stream)
+                lease.stream.copy(copy.address, array._live_storage().address, array._layout.nbytes)
 
     def restore(self) -> None:
         for array, copy in self._copies.items():
-            self._context.stream.copy(array._live_storage().address, copy.address, array._layout.nbytes)
-        self._context.stream.synchronize()
+            self._lease.stream.copy(array._live_storage().address, copy.address, array._layout.nbytes)
+        self._lease.stream.synchronize()
 
 
 def repeat_wider(
     programs: ProgramCache,
-    context: Context,
+    lease: Lease,
     values: set[str],
-    random_runs: int,
     attempt: Callable[[], _Result],
     probe: Probe,
 ) -> _Result:
@@ -54,22 +53,25 @@ def repeat_wider(
     assert before is not None
     while True:
         narrowing = programs.narrowing or before
-        context.drop_programs()
-        context.random_runs = random_runs
+        _drop_programs(lease)
         try:
             # Without the probe's findings it only takes more rounds.
             with contextlib.suppress(InputError, OutOfMemoryError, StoppedError):
                 probe(programs.twin(replace(narrowing, dtype=BFLOAT16, is_probe=True)), values)
         finally:
-            context.drop_programs()
+            _drop_programs(lease)
         programs.start_afresh(replace(narrowing, overflowed=narrowing.overflowed | values))
-        context.random_runs = random_runs
         try:
             return attempt()
         except Overflow as overflow:
             values = set(overflow.values)
         except OutOfMemoryError as error:
-            context.drop_programs()
+            _drop_programs(lease)
             programs.start_afresh(before)  # it still serves the feeds that do not overflow
             error.args = (f"These feeds overflow float16, and the wider program does not fit. {error}",)
             raise
+
+
+def _drop_programs(lease: Lease) -> None:
+    lease.start_over()
+    lease.pool.drop_programs()

@@ -12,10 +12,9 @@ from typing import Any, Self
 import numpy as np
 
 from ep_cuda.core.dtypes import Array
-from ep_cuda.core.errors import Error, InputError
+from ep_cuda.core.errors import Error, InputError, drop_locals
 from ep_cuda.executor.io.feeds import host_array
 from ep_cuda.executor.runtime.overflow import Overflow
-from ep_cuda.executor.session_lock import drop_locals
 from ep_cuda.generation.config import Config, is_whole
 from ep_cuda.generation.decoder import Decoder, Padding
 from ep_cuda.generation.discovery import find_decoder

@@ -8,7 +8,7 @@ from ep_cuda.core.dtypes import Array, DType
 from ep_cuda.core.tensor import dense_strides
 from ep_cuda.device.arrays import ArrayLayout, DeviceArray, clear
 from ep_cuda.device.interface import Stream
-from ep_cuda.executor.runtime.context import Context
+from ep_cuda.executor.runtime.lease import Lease
 from ep_cuda.executor.runtime.recast import widened
 from ep_cuda.generation.decoder import Cache
 
@@ -17,7 +17,7 @@ _WINDOW_SLACK = 256
 
 
 def new_cache(
-    context: Context | None, cache: Cache, batch: int, length: int, capacity: int, half: DType | None
+    lease: Lease | None, cache: Cache, batch: int, length: int, capacity: int, half: DType | None
 ) -> DeviceArray | Array:
     """Zeros. A KV cache has `length` rows, and room to grow to `capacity`. Writing any waits.
 
@@ -29,15 +29,15 @@ def new_cache(
         whole[axis] = shape[axis] = cache.window + _WINDOW_SLACK
     elif axis:
         shape[axis], whole[axis], room = length, capacity, (axis, capacity)
-    if context is None:
+    if lease is None:
         return np.zeros(shape, cache.dtype)
     dtype = half or cache.dtype
     size, outer = dtype.itemsize, room[0] if room else 0
     layout = ArrayLayout(dtype, dense_strides(whole), 0, math.prod(whole) * size, room)
-    storage = context.arrays.take(layout.nbytes, context.stream)
+    storage = lease.arrays.take(layout.nbytes, lease.stream)
     storage.widened = widened if half else None
     used, pitch = (math.prod(sizes[outer:]) * size for sizes in (shape, whole))
-    clear(context.stream, storage.address, used, math.prod(shape[:outer]), pitch)
+    clear(lease.stream, storage.address, used, math.prod(shape[:outer]), pitch)
     return DeviceArray(storage, layout, tuple(shape))
 
 

@@ -16,7 +16,7 @@ from ep_cuda.core.dtypes import FLOAT32, Array
 from ep_cuda.core.errors import InputError
 from ep_cuda.device.arrays import DeviceArray
 from ep_cuda.executor.run_queue import RunQueue
-from ep_cuda.executor.runtime.context import Context
+from ep_cuda.executor.runtime.lease import Lease
 from ep_cuda.executor.runtime.overflow import Overflow
 from ep_cuda.generation.caches import can_drop_rows, copy_row, new_cache, truncated
 from ep_cuda.generation.decoder import HAS_PAST, TOKENS, Decoder, Padding
@@ -55,14 +55,14 @@ class Prefill:
             self._queue.call(self._move, whole, part, rows, lengths)
         return whole
 
-    def _allocate(self, context: Context | None, batch: int, capacity: int, like: _Caches) -> _Caches:
+    def _allocate(self, lease: Lease | None, batch: int, capacity: int, like: _Caches) -> _Caches:
         caches = {}
         for name, cache in self._decoder.caches.items():
             length = like[name].shape[cache.axis or 0] if like else 0
             half = self._queue.cache_dtype if cache.axis and cache.dtype == FLOAT32 else None
             if like and type(part := like[name]) is DeviceArray:
                 half = part._layout.dtype if part._live_storage().widened else None
-            caches[name] = new_cache(context, cache, batch, length, capacity, half)
+            caches[name] = new_cache(lease, cache, batch, length, capacity, half)
         return caches
 
     def _run(self, prompts: Sequence[Array], capacity: int) -> _Caches:
@@ -107,7 +107,7 @@ class Prefill:
         return [*starts, starts[-1] + count] if count else starts
 
     def _move(
-        self, context: Context, whole: _Caches, part: _Caches, rows: Sequence[int], lengths: Sequence[int]
+        self, lease: Lease, whole: _Caches, part: _Caches, rows: Sequence[int], lengths: Sequence[int]
     ) -> None:
         is_left = self._decoder.padding is Padding.LEFT
         for name, cache in self._decoder.caches.items():
@@ -120,8 +120,8 @@ class Prefill:
                 if cache.axis and not cache.window:
                     count = min(count, lengths[row])
                 place = (target.shape[axis] - count) * is_left
-                copy_row(context.stream, axis, count, (target, row, place), (source, number))
-        context.stream.synchronize()  # before the part's memory goes
+                copy_row(lease.stream, axis, count, (target, row, place), (source, number))
+        lease.stream.synchronize()  # before the part's memory goes
 
 
 def _rounded_up(count: int) -> int:

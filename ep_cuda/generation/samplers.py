@@ -14,7 +14,7 @@ from ep_cuda.device.interface import BoundLaunch
 from ep_cuda.device.launch import bind
 from ep_cuda.executor.run_queue import RunQueue
 from ep_cuda.executor.runtime.backlog import QUEUE_DEPTH
-from ep_cuda.executor.runtime.context import Context
+from ep_cuda.executor.runtime.lease import Lease
 from ep_cuda.executor.runtime.storage import upload
 from ep_cuda.generation.decoder import COUNTERS, MASK, ON_HOST, TOKENS, Decoder, Padding
 from ep_cuda.memory.packing import aligned
@@ -51,7 +51,7 @@ class DeviceSampler:
     """Steps count from 0. Those of the last QUEUE_DEPTH have a report, once the queue has waited for them."""
 
     def __init__(
-        self, context: Context, queue: RunQueue, decoder: Decoder, sampling: Sampling, rows: Rows
+        self, lease: Lease, queue: RunQueue, decoder: Decoder, sampling: Sampling, rows: Rows
     ) -> None:
         self._queue, self._decoder, self._rows = queue, decoder, rows
         self._past, self._padding, self._last_tokens = rows.past, rows.padding, rows.last_tokens
@@ -64,29 +64,29 @@ class DeviceSampler:
         initial = state.initial | {self._inputs[role]: array for role, array in first.items()}
         buffers = [tensor.buffer for tensor in (*initial, *state.scratch)]
         *offsets, nbytes = itertools.accumulate((aligned(buffer.nbytes) for buffer in buffers), initial=0)
-        self._memory = context.arrays.take(nbytes, context.stream)
+        self._memory = lease.arrays.take(nbytes, lease.stream)
         self._addresses = {b: self._memory.address + at for b, at in zip(buffers, offsets, strict=True)}
-        upload([(self._addresses[tensor.buffer], array) for tensor, array in initial.items()], context.stream)
+        upload([(self._addresses[tensor.buffer], array) for tensor, array in initial.items()], lease.stream)
 
         self._reports = Tensor.allocate("the tokens for the host", INT32, (QUEUE_DEPTH, 2, len(rows.texts)))
-        mapped, self._addresses[self._reports.buffer] = context.device.allocate_mapped(self._reports.nbytes)
+        mapped, self._addresses[self._reports.buffer] = lease.device.allocate_mapped(self._reports.nbytes)
         self._reported = mapped.view(INT32).reshape(self._reports.shape)
         self._mask: ArrayStorage | None = None
         self._launches: list[BoundLaunch] = []
         self._bound_to: object = None
         self.steps_with_room = 0 if MASK in decoder.inputs else rows.steps  # in the mask
         if MASK in decoder.inputs:
-            self._enlarge_mask(context, 0)
+            self._enlarge_mask(lease, 0)
 
     def _on_host(self, step: int) -> dict[str, Array]:
         """The tokens are those of step 0."""
         return self._decoder.feeds(self._last_tokens, self._past + step, self._padding)
 
-    def _enlarge_mask(self, context: Context, step: int) -> None:
+    def _enlarge_mask(self, lease: Lease, step: int) -> None:
         mask = self._on_host(step)[MASK]
         steps = min(2 * step + _MOST_STEPS_RESERVED, self._rows.steps)
-        storage = context.arrays.take(len(mask) * (self._past + 1 + steps) * mask.itemsize, context.stream)
-        upload([(storage.address, mask)], context.stream)
+        storage = lease.arrays.take(len(mask) * (self._past + 1 + steps) * mask.itemsize, lease.stream)
+        upload([(storage.address, mask)], lease.stream)
         self._mask, self.steps_with_room = storage, steps
 
     def feeds(self, step: int) -> dict[str, Any]:
@@ -113,7 +113,7 @@ class DeviceSampler:
             self._launches, self._bound_to = self._queue.call(self._bind, logits), place
         self._queue.launch(self._launches, (self._memory, self._mask, self._reported, logits))
 
-    def _bind(self, context: Context, logits: DeviceArray) -> list[BoundLaunch]:
+    def _bind(self, lease: Lease, logits: DeviceArray) -> list[BoundLaunch]:
         scores = Tensor.allocate("the logits", logits.dtype, logits.shape)
         addresses, mask = self._addresses | {scores.buffer: logits._live_storage().address}, None
         if self._mask:
@@ -123,7 +123,7 @@ class DeviceSampler:
         counters = [tensor for role, tensor in self._inputs.items() if role in COUNTERS]
         inputs = NextInputs(self._inputs[TOKENS], counters, mask, self._past + 2 - self._rows.first_step)
         launches = self._state.launches(scores, inputs, self._reports)
-        functions = context.device.load([launch.kernel for launch in launches])
+        functions = lease.device.load([launch.kernel for launch in launches])
         return [bind(*pair, addresses.__getitem__) for pair in zip(launches, functions, strict=True)]
 
     def report(self, step: int) -> Report:

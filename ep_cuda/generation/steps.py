@@ -5,10 +5,10 @@ import math
 from collections.abc import Generator
 from typing import Any
 
-from ep_cuda.core.errors import Error, InputError, ModelError, OutOfMemoryError
+from ep_cuda.core.errors import Error, InputError, ModelError, OutOfMemoryError, detached
 from ep_cuda.executor.executor import Executor
 from ep_cuda.executor.run_queue import RunQueue
-from ep_cuda.executor.runtime.backlog import QUEUE_DEPTH, detached
+from ep_cuda.executor.runtime.backlog import QUEUE_DEPTH
 from ep_cuda.generation.decoder import Decoder
 from ep_cuda.generation.prefill import Prefill
 from ep_cuda.generation.samplers import DeviceSampler, HostSampler, Report, Rows

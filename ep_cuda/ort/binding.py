@@ -1,5 +1,6 @@
 """IOBinding: the inputs and outputs of a run, given beforehand and perhaps by address."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
@@ -101,7 +102,9 @@ class IOBinding:
                 device.synchronize()
 
     def synchronize_outputs(self) -> None:
-        """A run returns only when its outputs are complete, so there is nothing to wait for."""
+        """Waits for the session's runs that were only queued, and raises what they have run into."""
+        with translating(RuntimeError):
+            self._engine.session.synchronize()
 
     def get_outputs(self) -> list[OrtValue]:
         """In the order in which they were first bound."""
@@ -135,7 +138,9 @@ class IOBinding:
         staying = [name for name, output in outputs.items() if output.is_on_device]
         shared = self._shared_buffers()
         feeds = self._inputs | shared if shared else self._inputs
-        results = dict(zip(outputs, engine.run(list(outputs), feeds, options, staying, shared), strict=True))
+        stream = engine.stream_to_queue_behind(options) if len(staying) == len(outputs) else None
+        found = engine.run(list(outputs), feeds, options, staying, shared, stream)
+        results = dict(zip(outputs, found, strict=True))
         copies, allocated = [], []
         for name, output in outputs.items():
             if output.takes(result := results[name]):
@@ -148,9 +153,18 @@ class IOBinding:
                 )
             else:
                 allocated.append((output, engine.wrap(name, result)))
-        overwrite(copies)
+        with translating(RuntimeError):
+            overwrite(copies, None if stream is None else functools.partial(self._copy_behind, stream))
         for output, value in allocated:
             output.value, output.is_handed_out = value, False
+
+    def _copy_behind(self, stream: int, gpu: memory.Gpu, pairs: Sequence[tuple[DeviceArray, Any]]) -> None:
+        executor = self._engine.session._executor
+        is_own = executor.device is not None and executor.device.memory_space is gpu.device.memory_space
+        if is_own and all(type(source) is DeviceArray for _, source in pairs):
+            executor.copy_behind(stream, pairs)
+        else:
+            gpu.copy(pairs)
 
     def _shared_buffers(self) -> dict[str, DeviceArray]:
         """A twin, for the run to be given, of each past that is bound to the memory of its present."""

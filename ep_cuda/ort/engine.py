@@ -1,14 +1,15 @@
 """The ep-cuda session behind an onnxruntime one. New providers have it loaded again."""
 
-import contextlib
+import functools
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import ep_cuda
 from ep_cuda.core.errors import Error
 from ep_cuda.custom import same_ops
 from ep_cuda.device.arrays import DeviceArray
+from ep_cuda.executor.async_runs import RunFuture
 from ep_cuda.executor.io.feeds import check_names
 from ep_cuda.executor.report.profile import Profile
 from ep_cuda.graph.ir.model import Model
@@ -21,6 +22,8 @@ from ep_cuda.ort.options import RunOptions, SessionOptions
 from ep_cuda.ort.profiling import Profiler
 from ep_cuda.ort.providers import ProviderConfig
 from ep_cuda.ort.values import OrtValue
+
+_WITHOUT_WAITING = "disable_synchronize_execution_providers"
 
 
 class Engine:
@@ -70,19 +73,40 @@ class Engine:
         options: RunOptions | None,
         on_device: bool | Collection[str] = False,
         donate: Collection[str] = (),
+        stream: int | None = None,
+        should_stop: Callable[[], bool] | None = None,
+        may_plan: bool = True,
     ) -> list[Any]:
-        if options is not None and not hasattr(options, "terminate"):
-            raise bad_argument(f"run_options must be RunOptions or None, not {options!r}.", TypeError)
+        if options is not None:
+            if not hasattr(options, "terminate"):
+                raise bad_argument(f"run_options must be RunOptions or None, not {options!r}.", TypeError)
+            should_stop = functools.partial(getattr, options, "terminate")
         executor, profiler = self.session._executor, self.profiler
         try:
             check_names(names or (), executor.model.outputs, "output")  # onnxruntime returns no others
-            if options is None and profiler is None:
-                return executor.run(names, feeds, donate, on_device)
-            should_stop = None if options is None else lambda: options.terminate
-            with profiler.profile.recording() if profiler else contextlib.nullcontext() as watcher:
-                return executor.run(names, feeds, donate, on_device, watcher, should_stop)
+            if profiler is None:
+                return executor.run(names, feeds, donate, on_device, None, should_stop, stream, may_plan)
+            with profiler.profile.recording() as watcher:
+                return executor.run(names, feeds, donate, on_device, watcher, should_stop, stream)
         except Error as error:
             raise translated(error, RuntimeError) from error
+
+    def run_async(
+        self,
+        names: Sequence[str] | None,
+        feeds: Mapping[str, Any],
+        options: RunOptions | None,
+        future: RunFuture,
+    ) -> None:
+        with translating(RuntimeError):
+            self.session._executor.run_async(
+                functools.partial(self.run, names, options=options), feeds, future
+            )
+
+    def stream_to_queue_behind(self, options: RunOptions | None) -> int | None:
+        """The user's, if the options ask not to wait for the run."""
+        entries = options._entries if isinstance(options, RunOptions) else {}
+        return self.config.caller_stream if entries.get(_WITHOUT_WAITING) == "1" else None
 
     def wrap(self, name: str, result: Any) -> OrtValue:
         settings = self.config.settings

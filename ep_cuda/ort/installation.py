@@ -43,7 +43,9 @@ def install(provider: str = "cuda", **options: Any) -> None:
     if unknown := sorted(options.keys() - DEFAULT_SETTINGS.keys()):
         raise InputError(f"install() has no option {unknown[0]!r}. It has {list(DEFAULT_SETTINGS)}.")
     given = DEFAULT_SETTINGS | options
-    _check_options(provider, given["precision"], given["device_id"], given["memory_limit"])
+    _check_options(
+        provider, given["precision"], given["device_id"], given["memory_limit"], given["concurrent_runs"]
+    )
     if _FINDER not in sys.meta_path:
         if real := sys.modules.get(_NAME):
             _warn_of_holders(real, sys._getframe(1).f_globals)

@@ -17,6 +17,7 @@ from ep_cuda.core.tensor import dense_strides
 from ep_cuda.device import dlpack
 from ep_cuda.device.arrays import ArrayLayout, DeviceArray, clear
 from ep_cuda.device.interface import Device
+from ep_cuda.device.pending import wait_for_contents, wait_to_overwrite
 from ep_cuda.executor.io.device_feeds import adopt, array_of
 from ep_cuda.executor.runtime.array_pool import ArrayPool
 from ep_cuda.executor.runtime.storage import Allocator
@@ -60,6 +61,10 @@ class Gpu:
         arrays = [array for pair in pairs for array in pair if isinstance(array, DeviceArray)]
         for array in arrays:
             array._unshare()
+        for target, source in pairs:
+            if isinstance(source, DeviceArray):
+                wait_for_contents(source._live_storage())
+            wait_to_overwrite(target._live_storage())
         with self._lock:
             try:
                 self._stream.follow(
@@ -101,7 +106,7 @@ def exposed(array: DeviceArray) -> DeviceArray:
 
 def address_of(tensor: Tensor) -> int:
     if isinstance(tensor, DeviceArray):
-        return tensor._live_storage().address + tensor._layout.offset * tensor.dtype.itemsize
+        return tensor._address
     return tensor.ctypes.data
 
 

@@ -1,19 +1,22 @@
 """InferenceSession, as onnxruntime spells it."""
 
 import copy
+import functools
 import os
-import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
 from dataclasses import asdict
 from typing import Any, Self
 
 from ep_cuda.core.errors import ModelError
+from ep_cuda.executor.async_runs import RunFuture
+from ep_cuda.executor.report.report import Report
 from ep_cuda.graph.load.source import ModelSource
 from ep_cuda.ort.binding import IOBinding
 from ep_cuda.ort.engine import Engine
 from ep_cuda.ort.environment import DEFAULT_SETTINGS
-from ep_cuda.ort.exceptions import bad_argument
+from ep_cuda.ort.exceptions import bad_argument, translating
 from ep_cuda.ort.metadata import Description, ModelMetadata, NodeArg
 from ep_cuda.ort.options import RunOptions, SessionOptions
 from ep_cuda.ort.providers import ProviderConfig, ProviderOptions, Providers, resolve_providers
@@ -83,16 +86,9 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> None:
         """Another thread calls `callback` with the outputs, `user_data`, and an error's text or ""."""
-        names, feeds = _names(output_names), _contents(input_feed)
-
-        def work() -> None:
-            try:
-                outputs, complaint = self._engine.run(names, feeds, run_options), ""
-            except Exception as error:
-                outputs, complaint = [], str(error) or repr(error)
-            callback(outputs, user_data, complaint)
-
-        threading.Thread(target=work, name="ep-cuda run_async").start()
+        future = RunFuture()
+        future.add_done_callback(functools.partial(_call_back, callback, user_data))
+        self._engine.run_async(_names(output_names), _contents(input_feed), run_options, future)
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
@@ -144,6 +140,27 @@ class InferenceSession:
     def get_profiling_start_time_ns(self) -> int:
         return self._engine.profiler.profile.started_ns if self._engine.profiler else 0
 
+    # These four are ep-cuda's own, as in ep_cuda.InferenceSession. A feed may be an OrtValue.
+
+    def explain(self, input_feed: Mapping[str, Any]) -> Report:
+        with translating(RuntimeError):
+            return self._engine.session.explain(_contents(input_feed))
+
+    def tune(self, input_feed: Mapping[str, Any]) -> list[dict[str, Any]]:
+        with translating(RuntimeError):
+            return self._engine.session.tune(_contents(input_feed))
+
+    def stats(self) -> dict[str, int]:
+        with translating(RuntimeError):
+            return self._engine.session.stats()
+
+    def close(self) -> None:
+        try:
+            with translating(RuntimeError):
+                self._engine.session.close()
+        finally:
+            self._model_bytes = None
+
     # Clients read these private attributes of onnxruntime's. Some subclasses assign the same names.
     def __getattr__(self, name: str) -> Any:
         if name not in _READ_BY_CLIENTS:
@@ -187,6 +204,15 @@ _READ_BY_CLIENTS: dict[str, Callable[[InferenceSession], Any]] = {
     "_providers": InferenceSession.get_providers,
     "_provider_options": InferenceSession.get_provider_options,
 }
+
+
+def _call_back(
+    callback: Callable[[list[Any], Any, str], object], user_data: Any, done: Future[list[Any]]
+) -> None:
+    if error := done.exception():
+        callback([], user_data, str(error) or repr(error))
+    else:
+        callback(done.result(), user_data, "")
 
 
 def _names(names: Iterable[str] | None) -> list[str] | None:

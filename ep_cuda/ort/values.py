@@ -1,6 +1,6 @@
 """OrtValue: a tensor on the host or the device, a sequence, or an empty optional."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -169,8 +169,10 @@ class OrtValue:
         return self._content
 
 
-def overwrite(pairs: Sequence[tuple[OrtValue, memory.Tensor]]) -> None:
-    """Each target gets the bytes of its source. The copies to one device share one wait."""
+def overwrite(
+    pairs: Sequence[tuple[OrtValue, memory.Tensor]], copy: Callable[..., None] | None = None
+) -> None:
+    """Each target gets the bytes of its source. Those on one device go together, by Gpu.copy or `copy`."""
     if any(memory.is_read_only(target._tensor) for target, _ in pairs):
         raise bad_argument("The OrtValue shares a read-only array, so it cannot be written.")
     copies: dict[Gpu, list[tuple[DeviceArray, memory.Tensor]]] = {}
@@ -183,7 +185,7 @@ def overwrite(pairs: Sequence[tuple[OrtValue, memory.Tensor]]) -> None:
             source = source.numpy()
         copies.setdefault(gpu, []).append((target._content, source))
     for gpu, queued in copies.items():
-        gpu.copy(queued)
+        (copy or Gpu.copy)(gpu, queued)
 
 
 def _array(data: Any) -> Array:

@@ -33,13 +33,13 @@ class Poison:
         stream.synchronize()
 
     def spoil(self, session, byte):
-        def fill(_, context):
+        def fill(context):
             for memory in context._slots.values():
                 self._fill(memory, context.stream)
             context._staging[PARAMETER_BLOCK.nbytes :], context._last = byte, None
 
         self.byte = byte
-        session._executor._lock.take(fill)
+        session._executor.lock.if_idle(fill)
 
     def assert_changes_nothing(self, model, feeds, **options):
         results = []

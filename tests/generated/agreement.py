@@ -15,7 +15,7 @@ from ep_cuda.device.interface import chain
 from ep_cuda.executor.compile import control_flow
 from ep_cuda.executor.compile.precompile import expected_kernels
 from ep_cuda.executor.io.loop_detection import LoopDetector
-from ep_cuda.executor.runtime.context import Context
+from ep_cuda.executor.runtime.lease import Lease
 from ep_cuda.graph.analysis import schedule
 from ep_cuda.memory import packing
 from tests.generated.verifier import Verifier
@@ -99,11 +99,11 @@ def _feeds(session, call):
 def _run_calls(case, model, provider, inplace, fuse):
     """Results are read after the last call, so that one which a later run overwrites shows."""
     results, paths, kept = [], [], []
-    execute = Context.execute
+    execute = Lease.execute
 
-    def traced(context, segment, *arguments):
+    def traced(lease, segment, *arguments):
         paths[-1].append(segment)
-        return execute(context, segment, *arguments)
+        return execute(lease, segment, *arguments)
 
     with _verifying(case) as verifier:
         session = _open_session(model, provider, inplace, fuse, rehearses=inplace and fuse)
@@ -114,7 +114,7 @@ def _run_calls(case, model, provider, inplace, fuse):
             is_comparable = not call.outputs and set(call.donate) <= set(call.device_feeds)
             is_explained = number == _EXPLAINED_CALL and inplace and fuse and is_comparable
             report = session.explain(feeds, **manner) if is_explained else None
-            with _noting(f"in call {number}"), mock.patch.object(Context, "execute", traced):
+            with _noting(f"in call {number}"), mock.patch.object(Lease, "execute", traced):
                 results.append(session.run(call.outputs, feeds, **manner))
                 if paths[-1] not in paths[:-1]:
                     verifier.verify(paths[-1], inplace)

@@ -58,7 +58,7 @@ def test_other_calls_between_the_steps(session, disturbance):
         if number % 3:
             continue
         if disturbance == "an eviction":
-            session._executor.lock.if_idle(lambda context: context.evict())
+            session._executor.lock.pool.evict()
         elif disturbance == "a fault":
             with pytest.raises(ep_cuda.Error, match="out of range"):
                 assert_runs(session, 10_000)
@@ -106,7 +106,7 @@ def test_a_fault_of_a_queued_step_goes_to_its_own_generation(provider, is_found_
 )
 def test_nothing_is_left(cuda, session, no_collector, ending):
     def evicted():
-        session._executor.lock.if_idle(lambda context: context.evict())
+        session._executor.lock.pool.evict()
         return cuda.held()
 
     before, steps = evicted(), [started(session)]
@@ -144,7 +144,7 @@ def test_trouble_at_each_call_in_turn_gives_no_wrong_token(cuda, session, no_col
     releases = ("free", "freeHost", "graphDestroy", "graphExecDestroy", "eventDestroy")
     errors = []
     for doomed in itertools.count(0, stride):
-        session._executor.lock.if_idle(lambda context: context.evict())
+        session._executor.lock.pool.evict()
         numbers, tokens = itertools.count(), []
 
         def strike(name, numbers=numbers, doomed=doomed):
@@ -164,6 +164,6 @@ def test_trouble_at_each_call_in_turn_gives_no_wrong_token(cuda, session, no_col
         if next(numbers) <= doomed:
             break
     cuda.before_call = lambda name: None
-    assert doomed > 100 and (errors or trouble == OUT_OF_MEMORY)
+    assert doomed > 90 and (errors or trouble == OUT_OF_MEMORY)
     session.close()
     assert not cuda.held()

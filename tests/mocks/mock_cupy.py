@@ -15,6 +15,7 @@ captures are those of CUDA's documentation:
 import collections
 import contextlib
 import ctypes
+import functools
 import gc
 import itertools
 import os
@@ -36,6 +37,7 @@ from tests.mocks.mock_tensor_maps import MockTensorMaps
 INVALID_VALUE, OUT_OF_MEMORY, NO_CONTEXT, BAD_HANDLE = 1, 2, 201, 400
 NOT_INITIALISED, ILLEGAL_STATE, ILLEGAL_ADDRESS, UNKNOWN = 3, 401, 700, 999
 CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED, CAPTURE_WRONG_THREAD = 900, 901, 908
+NOT_READY = 600
 GLOBAL, THREAD_LOCAL = 0, 1
 RUNTIME, DRIVER = cupy.cuda.runtime, cupy.cuda.driver
 
@@ -376,12 +378,24 @@ class MockCuda(MockGraphs):
         return self.eventCreate()
 
     def streamWaitEvent(self, handle, event):
-        awaited, _ = self._get("event", event)
-        self._enqueue(handle, lambda stream: stream.queue.append(awaited.synchronize))
+        awaited, position = self._get("event", event)
+
+        def wait(stream):
+            stream.queue.append(functools.partial(awaited.run_until, position))
+
+        return wait(self.default_stream) if handle == RUNTIME.streamLegacy else self._enqueue(handle, wait)
+
+    def streamIsCapturing(self, handle):
+        self._get("stream", handle)
+        return handle in self.captures
 
     def eventRecord(self, event, handle):
         stream = self.default_stream if handle == RUNTIME.streamLegacy else self._get("stream", handle)
         self._get("event", event)[:] = stream, stream.position
+
+    def eventQuery(self, event):
+        stream, position = self._get("event", event)
+        return NOT_READY if stream.position - len(stream.queue) < position else 0
 
     def eventSynchronize(self, event):
         self._refuse_in_capture()

@@ -284,7 +284,9 @@ def test_the_superseded_weights_and_programs_go(provider):
     analysis = weakref.ref(session._executor.programs.subgraph(None, {}).analysis)
     session.run(None, LARGE)
     gc.collect()
-    held = session._executor.lock.take(lambda _, context: sum(b.nbytes for b in context.weights.addresses))
+    held = session._executor.lock.take(
+        lambda _, lease: sum(b.nbytes for b in lease.pool.shared.weights.addresses)
+    )
     assert analysis() is None and held == session.explain(LARGE).to_dict()["weight_bytes"] == 256 * 12
 
 

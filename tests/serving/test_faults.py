@@ -327,7 +327,7 @@ def test_ctrl_c_at_any_moment_leaves_the_session_right(cuda, monkeypatch, while_
     with ThreadPoolExecutor(1) as pool:
         for moment in itertools.count(0, stride):
             session = open_lookup() if while_planning else session
-            session._executor._lock._context.evict()
+            session._executor.lock.pool.evict()
             if not (kept := interrupted(work, moment)):
                 break
             assert not cuda.captures, (moment, kept)

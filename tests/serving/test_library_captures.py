@@ -114,7 +114,7 @@ def test_a_session_that_is_collected_during_a_capture_is_freed_after_it(cuda, no
     in_a_capture(cuda, gc.collect)
     for seed in range(2):
         assert_multiplies(session, seed)
-    assert cuda.held() == alone - type(alone)(memory=1, stream=1)
+    assert cuda.held() == alone - type(alone)(stream=1)
 
 
 @pytest.mark.parametrize("culprit", ["a thread that waits for the GPU", "a finaliser that frees"])

@@ -1,5 +1,6 @@
 """Streams and graphs. Work runs as late as CUDA allows, so that a missing synchronisation shows."""
 
+import collections
 import threading
 import time
 from collections.abc import Callable
@@ -32,8 +33,12 @@ def refuse_during_capture(action: str) -> None:
 
 class EmulatedStream(Stream):
     def __init__(self, heap: Heap, prepare: Callable[[BoundLaunch], Work], checks: bool, seed: int) -> None:
-        self.queue: list[Work] = []
-        self._started = 0  # all work that has left the queue
+        self.queue: collections.deque[Work] = collections.deque()  # the first may be running
+        self._done = 0  # all work that has left the queue
+        # Any thread may wait for an event, and does the work that is due.
+        self._lock = threading.RLock()
+        self._runner: object = None
+        self._progress = threading.Condition(self._lock)
         self._checks, self._seed = checks, seed
         self._heap = heap
         self._prepare = prepare
@@ -139,7 +144,8 @@ class EmulatedStream(Stream):
     @property
     def position(self) -> int:
         """How much work has ever been queued."""
-        return self._started + len(self.queue)
+        with self._lock:
+            return self._done + len(self.queue)
 
     def synchronize(self) -> None:
         self.run_until(self.position)
@@ -147,18 +153,38 @@ class EmulatedStream(Stream):
     def run_until(self, position: int) -> None:
         """After a fault the rest of the queue is dropped, and the stream stays usable."""
         refuse_during_capture("synchronise")
-        count = max(position - self._started, 0)
-        due, self.queue, self._started = self.queue[:count], self.queue[count:], self._started + count
+        while self._done < position:
+            self._advance(position, object())
+
+    def _advance(self, position: int, runner: object) -> None:
+        has_failed = True
         try:
-            for work in due:
-                work()
-        except BaseException:
-            self.queue, self._started = [], self.position
-            raise
+            with self._lock:
+                if self._runner is not None:
+                    self._progress.wait()
+                    return
+                if self._done >= position:
+                    return
+                self._runner = runner
+            self.queue[0]()
+            has_failed = False
+        finally:
+            with self._lock:
+                if self._runner is runner:
+                    self._runner, gone = None, []
+                    for _ in range(len(self.queue) if has_failed else 1):
+                        self._done += 1
+                        gone.append(self.queue.popleft())
+                    self._progress.notify_all()
 
     def create_event(self) -> Event:
+        """No other library has a stream here, so whatever must wait for it does so at once."""
         point = [0]
-        return Event(lambda: point.__setitem__(0, self.position), lambda: self.run_until(point[0]))
+
+        def wait(handle: int = 0) -> None:
+            self.run_until(point[0])
+
+        return Event(lambda: point.__setitem__(0, self.position), wait, lambda: self._done >= point[0], wait)
 
     def elapsed_ms(self, enqueue: Callable[[], None]) -> float:
         self.synchronize()

@@ -57,6 +57,7 @@ class Calls:
         self.errors = cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError, DriverError
         # Held while capturing, and while waiting for the whole GPU: each would make the other fail.
         self.exclusive = threading.RLock()
+        self.context = 0  # the device's primary one, once it is known
         self._process = os.getpid()
         self._sticky: str | None = None
         self._unreleased: collections.deque[tuple[Callable[[int], None], int]] = collections.deque()
@@ -155,7 +156,10 @@ class _DeviceGuard:
         calls = self._calls
         try:
             self._previous = calls.cuda.driver.ctxGetCurrent()
-            calls.runtime.setDevice(calls.device_id)
+            # Each call of CUDA hands the GIL to another thread, so the usual case takes only one.
+            if self._previous != calls.context or not calls.context:
+                calls.runtime.setDevice(calls.device_id)
+                calls.context = calls.context or calls.cuda.driver.ctxGetCurrent()
         except calls.errors as error:
             raise calls.translate(self._action, error) from error
 
@@ -163,7 +167,7 @@ class _DeviceGuard:
         calls = self._calls
         try:
             # A thread that had none stays here: selecting device 0 again would create a context on it.
-            if self._previous:
+            if self._previous and self._previous != calls.context:
                 calls.cuda.driver.ctxSetCurrent(self._previous)
         except calls.errors as error:
             if failure is None:

@@ -140,6 +140,19 @@ class GpuDevice(Device):
             calls.release_with(owner, calls.runtime.freeHost, address)
         return np.frombuffer(memoryview(owner), np.uint8)
 
+    def borrow(self, array: Any) -> dlpack.ImportedArray:
+        with self._calls.to("take an array through DLPack"):
+            return dlpack.borrow(array, dlpack.LEGACY_DEFAULT_STREAM)
+
+    def is_capturing(self, handle: int) -> bool:
+        if handle == dlpack.LEGACY_DEFAULT_STREAM:  # it cannot be captured
+            return False
+        try:
+            with self._calls.to("look at the stream that it was given"):
+                return bool(self._calls.runtime.streamIsCapturing(handle))
+        except RuntimeError:  # CuPy's word for a capture that has been invalidated
+            return True
+
     def require_usable(self) -> None:
         self._calls.require_usable()
 

@@ -14,6 +14,7 @@ from ep_cuda.device.gpu.graphs import Copy, Executable
 from ep_cuda.device.interface import BoundLaunch, Bytes, Event, Graph, Order, Stream, chain
 
 _LONGEST_PITCH = 2**31 - 1
+_NOT_READY = 600
 
 
 class GpuStream(Stream):
@@ -23,7 +24,7 @@ class GpuStream(Stream):
         self._recorded: list[BoundLaunch | Copy] | None = None
         self._may_overlap = False  # whether the last work is a kernel that the next may start beside
         with calls.to("create a stream"):
-            self.handle: int = runtime.streamCreateWithFlags(runtime.streamNonBlocking)
+            self.handle = runtime.streamCreateWithFlags(runtime.streamNonBlocking)
             calls.release_with(self, runtime.streamDestroy, self.handle)
 
     def _to(self, action: str) -> contextlib.AbstractContextManager[None]:
@@ -127,7 +128,12 @@ class GpuStream(Stream):
         runtime = self._runtime
         with self._to("create an event"):
             handle = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
-            event = Event(functools.partial(self._record, handle), functools.partial(self._await, handle))
+            event = Event(
+                functools.partial(self._record, handle),
+                functools.partial(self._await, handle),
+                functools.partial(self._is_reached, handle),
+                functools.partial(self._hold, handle),
+            )
             self._calls.release_with(event, runtime.eventDestroy, handle)
         return event
 
@@ -138,6 +144,17 @@ class GpuStream(Stream):
     def _await(self, event: int) -> None:
         with self._to("finish its work"):
             self._runtime.eventSynchronize(event)
+
+    def _is_reached(self, event: int) -> bool:
+        with self._calls.to("finish its work"):
+            status = self._runtime.eventQuery(event)  # CuPy returns it, and raises nothing
+            if status not in (0, _NOT_READY):
+                raise self._runtime.CUDARuntimeError(status)
+        return not status
+
+    def _hold(self, event: int, stream: int) -> None:
+        with self._calls.to("make a stream wait"):
+            self._runtime.streamWaitEvent(stream, event)
 
     def elapsed_ms(self, enqueue: Callable[[], None]) -> float:
         runtime, release = self._runtime, self._calls.release

@@ -4,7 +4,10 @@ import bisect
 import collections
 import contextlib
 import copy
+import functools
 import itertools
+import threading
+import weakref
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -28,6 +31,7 @@ from ep_cuda.executor.io.loop_detection import LoopDetector
 from ep_cuda.executor.io.request import Request
 from ep_cuda.executor.io.steady_steps import SteadyStep
 from ep_cuda.executor.program.parameter_block import ParameterBlock
+from ep_cuda.executor.program.planning import PlanningLock, aside
 from ep_cuda.executor.program.resume import Pause, ResumePoint
 from ep_cuda.executor.program.segment_cache import SegmentCache
 from ep_cuda.executor.program.segments import Segment
@@ -47,7 +51,7 @@ _MOST_CUTS = 2
 
 
 class ProgramCache:
-    """All that a session holds on the host. One thread uses it at a time."""
+    """All that a session holds on the host. Threads find programs side by side, and take turns to build."""
 
     def __init__(self, model: Model, settings: Settings, run_kernels: RunKernels) -> None:
         self.model, self._settings, self._run_kernels = model, settings, run_kernels
@@ -55,7 +59,8 @@ class ProgramCache:
         self.scalars_take_arrays = False
         self.may_hold_halves = True  # as KV caches
         self._reported_fallbacks: set[object] = set()
-        self.loops = LoopDetector()
+        self.loops, self.planning = LoopDetector(), PlanningLock()
+        self.host_lock = threading.RLock()  # some ops of onnx.reference keep state while they run
         self.start_afresh(settings.narrowing)
 
     @property
@@ -65,11 +70,11 @@ class ProgramCache:
     def start_afresh(self, narrowing: Narrowing | None) -> None:
         """Forgets all analyses and programs, and the weights that they made."""
         self._settings = replace(self._settings, narrowing=narrowing)
-        self.segments, self._weights = SegmentCache(), Weights()
+        self.segments, self._weights = SegmentCache(self.planning), Weights()
         self._analyses: dict[
             tuple[frozenset[str], Relaxation | None, bool, frozenset[ir.Value]], Analysis
         ] = {}
-        self.declared_shapes: dict[Analysis, DeclaredShapes] = {}
+        self.declared_shapes = weakref.WeakKeyDictionary[Analysis, DeclaredShapes]()
         self._subgraphs: dict[tuple[Any, ...], Subgraph] = {}
         self.steady_steps = collections.deque[SteadyStep](maxlen=_REMEMBERED_STEPS)  # the newest first
         # For the ranges that one program could not serve: which length to divide, and where its parts start.
@@ -78,7 +83,10 @@ class ProgramCache:
     def fork(self, provider: DeviceProvider | None) -> "ProgramCache":
         """One that shares the analyses, and builds each program afresh with `provider`."""
         fork = copy.copy(self)
-        fork.segments, fork._settings = SegmentCache(), replace(self._settings, device_provider=provider)
+        fork.segments, fork._settings = (
+            SegmentCache(self.planning),
+            replace(self._settings, device_provider=provider),
+        )
         return fork
 
     def twin(self, narrowing: Narrowing) -> "ProgramCache":
@@ -100,6 +108,16 @@ class ProgramCache:
             return subgraph
         check_names(feeds, self.model.inputs, "input")
         outputs = named_values(self.model, names) if names else self.model.returned
+        return self.planning.run(lambda: self._add_subgraph(key, outputs, feeds, relaxation, holds_halves))
+
+    def _add_subgraph(
+        self,
+        key: tuple[Any, ...],
+        outputs: tuple[ir.Value, ...],
+        feeds: Mapping[str, Any],
+        relaxation: Relaxation | None,
+        holds_halves: bool,
+    ) -> Subgraph:
         intermediates = frozenset(outputs).difference(self.model.returned)
         analysis = self._analysis(
             self._defaulted.intersection(feeds), relaxation, holds_halves, intermediates
@@ -141,8 +159,8 @@ class ProgramCache:
                     if len(ranges[CACHE_LENGTH]) == len(ranges[ENCODER_LENGTH]) == 1:
                         raise
                     refusal = self._refusals[key] = _division(error, ranges)
-                if len(self._refusals) > _REMEMBERED_REFUSALS:
-                    del self._refusals[next(iter(self._refusals))]
+                for oldest in list(self._refusals.copy())[:-_REMEMBERED_REFUSALS]:
+                    self._refusals.pop(oldest, None)
             which, starts = refusal
             part = bisect.bisect_right(starts, current[which])
             ranges[which] = range(starts[part - 1], starts[part])
@@ -152,7 +170,9 @@ class ProgramCache:
         assert self._settings.device_provider is not None
         with contextlib.suppress(NeedsFixedLength):
             segment, _ = self._serving(request, growth, LEAST_SHARED_LENGTH)
-            self._settings.device_provider.device.load(ParameterBlock(segment).kernels)
+            aside(
+                functools.partial(self._settings.device_provider.device.load, ParameterBlock(segment).kernels)
+            )
 
     def successor(self, pause: Pause, yields: Sequence[Any], host: list[Any]) -> Segment:
         facts, counter = pause.resume_at.subgraph.analysis.facts, itertools.count(len(host))
@@ -165,7 +185,9 @@ class ProgramCache:
             }
             return self._specialise(pause.resume_at, inputs)
 
-        return self.segments.get((pause, key), build) if pause.resume_at.is_worth_caching else build()
+        if pause.resume_at.is_worth_caching:
+            return self.segments.get((pause, key), build)
+        return self.planning.run(build)
 
     def predict_segments(
         self, segment: Segment, host: list[Any], guess: int | None = None
@@ -192,7 +214,9 @@ class ProgramCache:
 
     def _specialise(self, start: ResumePoint, inputs: Mapping[ir.Value, Value]) -> Segment:
         self.model.source.check()
-        return specialise(start, inputs, self._settings.device_provider, self._settings.inplace)
+        segment = specialise(start, inputs, self._settings.device_provider, self._settings.inplace)
+        self.planning.programs_built += start.dry_run_bytes is None
+        return segment
 
     def _analysis(
         self,
@@ -227,7 +251,6 @@ class ProgramCache:
         keys = [key for key in self._analyses if key[-1]]
         for key in keys[: 1 - _ANALYSES_WITH_INTERMEDIATES]:
             analysis = self._analyses.pop(key)
-            del self.declared_shapes[analysis]
             for stale in [k for k, subgraph in self._subgraphs.items() if subgraph.analysis is analysis]:
                 del self._subgraphs[stale]
             self.segments.drop(analysis)

@@ -1,14 +1,14 @@
 """Feeds that are already on the device: adopting them, and the rules of donation."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from ep_cuda.core.dtypes import FLOAT32, ValueType
 from ep_cuda.core.errors import InputError, printable
 from ep_cuda.core.tensor import Buffer, Tensor, dense_strides
 from ep_cuda.device import dlpack
-from ep_cuda.device.arrays import ArrayLayout, ArrayStorage, DeviceArray
+from ep_cuda.device.arrays import ArrayLayout, ArrayStorage, DeviceArray, arrays_in
 from ep_cuda.device.interface import Device, Memory, Stream
 from ep_cuda.graph.ir.model import Port
 
@@ -41,17 +41,41 @@ def adopt(name: str, fed: Any, device: Device | None, stream: Stream | None) -> 
         if storage.consumers and stream:
             stream.follow(storage.consumers)
         return storage.widened(fed) if storage.widened and stream else fed
+    return _borrowed(name, fed, device, stream.borrow if stream else None)
+
+
+def _borrowed(
+    name: str, fed: Any, device: Device | None, borrow: Callable[[Any], dlpack.ImportedArray] | None
+) -> DeviceArray:
     kind, number = fed.__dlpack_device__()
     is_cuda = kind in (dlpack.CUDA, dlpack.CUDA_MANAGED)
-    if device is None or stream is None or not is_cuda or (dlpack.CUDA, number) != device.dlpack_device:
+    if device is None or borrow is None or not is_cuda or (dlpack.CUDA, number) != device.dlpack_device:
         raise _elsewhere(name, f"on GPU {number}" if is_cuda else f"on a device of DLPack type {int(kind)}")
     try:
-        borrowed = stream.borrow(fed)
+        borrowed = borrow(fed)
     except (BufferError, RuntimeError, ValueError, TypeError) as error:
         raise InputError(f"Input {name!r} cannot be read through DLPack: {printable(str(error))}") from error
     if borrowed.address % (dtype := borrowed.dtype).itemsize:
         raise InputError(f"Input {name!r} starts at an address that does not suit {dtype}. Copy it first.")
     return array_of(borrowed, device)
+
+
+def borrowed_for_any_thread(feeds: Mapping[str, Any], device: Device | None) -> dict[str, Any]:
+    """A library's current stream is its thread's own, so its arrays are taken now, for the default one."""
+
+    def borrowed(name: str, fed: Any) -> Any:
+        if isinstance(fed, list | tuple) and fed and is_on_a_device(fed[0]):
+            return [borrowed(name, item) for item in fed]
+        if type(fed) is DeviceArray or device is None or not is_on_a_device(fed):
+            return fed
+        try:
+            array = _borrowed(name, fed, device, device.borrow)
+        except InputError:
+            return fed  # the run reports it
+        array._live_storage().consumers.add(dlpack.LEGACY_DEFAULT_STREAM)
+        return array
+
+    return {name: borrowed(name, fed) for name, fed in feeds.items()}
 
 
 def array_of(borrowed: dlpack.ImportedArray, device: Device) -> DeviceArray:
@@ -111,14 +135,3 @@ def check_donations(ports: Sequence[Port], values: Sequence[Any], donated: froze
 def invalidate(arrays: Iterable[DeviceArray]) -> None:
     for array in arrays:
         array._storage = None
-
-
-def arrays_in(values: Iterable[Any]) -> list[DeviceArray]:
-    """Those in sequences too."""
-    arrays = []
-    for value in values:
-        if type(value) is DeviceArray:
-            arrays.append(value)
-        elif isinstance(value, list | tuple):
-            arrays += [item for item in value if type(item) is DeviceArray]
-    return arrays

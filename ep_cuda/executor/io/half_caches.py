@@ -12,7 +12,7 @@ from ep_cuda.core.dtypes import FLOAT16, FLOAT32, DType
 from ep_cuda.device.arrays import ArrayLayout, ArrayStorage, DeviceArray
 from ep_cuda.executor.analysis.analysis import Analysis
 from ep_cuda.executor.program.subgraph import Subgraph
-from ep_cuda.executor.runtime.context import Context
+from ep_cuda.executor.runtime.lease import Lease
 from ep_cuda.executor.runtime.recast import recast, widened
 
 _LARGEST = float(np.finfo(FLOAT16).max)
@@ -30,7 +30,7 @@ def may_hold_halves(analysis: Analysis, values: Sequence[Any], donated: Collecti
     return bool(analysis.holdable_ports)
 
 
-def convert_caches(analysis: Analysis, values: list[Any], context: Context, is_planned: bool) -> set[str]:
+def convert_caches(analysis: Analysis, values: list[Any], lease: Lease, is_planned: bool) -> set[str]:
     """Gives each of `values` the type of its port. Returns the names of those that were too large for it."""
     unfit = [
         (number, port.name, dtype)
@@ -41,7 +41,7 @@ def convert_caches(analysis: Analysis, values: list[Any], context: Context, is_p
     if not unfit:
         return set()
     is_checked = bool(analysis.narrowed and analysis.narrowed.may_overflow)
-    mapped, address = context.device.allocate_mapped(4 * len(unfit))
+    mapped, address = lease.device.allocate_mapped(4 * len(unfit))
     (words := mapped.view(np.uint32)).fill(0)
     sources = list(values)
     try:
@@ -54,14 +54,12 @@ def convert_caches(analysis: Analysis, values: list[Any], context: Context, is_p
                 continue
             layout = _retyped(value._layout, dtype)
             if is_planned:
-                values[number] = DeviceArray(ArrayStorage(context.device, 0, None), layout, value.shape)
+                values[number] = DeviceArray(ArrayStorage(lease.device, 0, None), layout, value.shape)
                 continue
-            values[number] = DeviceArray(
-                context.arrays.take(layout.nbytes, context.stream), layout, value.shape
-            )
-            recast(context.stream, values[number], value, address + 4 * word if checks else None)
+            values[number] = DeviceArray(lease.arrays.take(layout.nbytes, lease.stream), layout, value.shape)
+            recast(lease.stream, values[number], value, address + 4 * word if checks else None)
     finally:
-        context.stream.synchronize()  # before the words or the sources go
+        lease.stream.synchronize()  # before the words or the sources go
     return {name for (_, name, _), word in zip(unfit, words, strict=False) if word}
 
 

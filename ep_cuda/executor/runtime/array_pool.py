@@ -18,26 +18,30 @@ _SIZE_BITS = 4
 
 
 def _give_back(pool: "weakref.ref[ArrayPool]", memory: Memory, consumers: set[int | None]) -> None:
-    # Another stream may be gone before we can wait for it. Freeing the memory waits for them all.
-    if consumers <= DEFAULT_STREAMS and (alive := pool()):
+    # Any other stream may be gone before we can wait for it. Freeing the memory waits for them all.
+    if (alive := pool()) and consumers - DEFAULT_STREAMS <= alive.caller_streams:
         alive.keep(memory, consumers)
 
 
 class ArrayPool:
-    """Used under the session lock. Memory may come back from any thread, at any moment."""
+    """Threads may share it. Memory may come back from any of them, at any moment."""
 
     def __init__(self, allocator: Allocator) -> None:
         self._allocator = allocator
         # Oldest first, each with the streams that it was lent to. Only atomic operations touch it.
         self._idle: dict[Memory, set[int | None]] = {}
+        self.caller_streams: set[int] = set()  # those that runs were queued behind
 
     def take(self, nbytes: int, stream: Stream) -> ArrayStorage:
         """Memory that is free for what `stream` does from now on."""
         if self._allocator.limit is None:
             nbytes += -nbytes % (1 << max(nbytes.bit_length() - _SIZE_BITS, 8))
-        for memory in list(self._idle):
-            if memory.nbytes == nbytes and (consumers := self._idle.pop(memory, None)) is not None:
-                stream.follow(consumers)
+        for memory, lent_to in self._idle.copy().items():
+            # Only a call that was given a stream knows that it still exists.
+            if memory.nbytes != nbytes or (lent_to and not lent_to - DEFAULT_STREAMS <= {stream.behind}):
+                continue
+            if self._idle.get(memory) is lent_to and self._idle.pop(memory, None) is not None:
+                stream.follow(lent_to)
                 break
         else:
             memory = self._allocate(nbytes)

@@ -2,7 +2,7 @@
 
 import collections
 
-from ep_cuda.core.errors import Error
+from ep_cuda.core.errors import Error, detached
 from ep_cuda.executor.program.segments import Segment
 
 # The most runs of a backlog that are unfinished at once. Each has its own staged parameters and event.
@@ -13,7 +13,7 @@ class Backlog:
     """One caller's. A stream holds one backlog at a time, and of it only runs of one segment.
 
     So whatever an error word reports is this caller's fault in that segment, and no memory that a queued run
-    uses is ever rearranged: any other call or segment first waits for the stream.
+    uses is ever rearranged: any other call or segment on that context first waits for the stream.
     """
 
     def __init__(self) -> None:
@@ -34,10 +34,3 @@ class Backlog:
     def check(self) -> None:
         if self._failure:
             raise detached(self._failure)
-
-
-def detached(error: Error) -> Error:
-    """A copy without a traceback or a cause, whose frames would keep device memory alive."""
-    twin = type(error).__new__(type(error), *error.args)
-    vars(twin).update(vars(error))
-    return twin

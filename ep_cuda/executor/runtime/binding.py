@@ -131,6 +131,7 @@ class Binding:
         # Parameters travel with the host's values. Alone they stay out of the graph, and go if they change.
         self._uploads, self._parameters = (uploads, []) if segment.uploads else ([], uploads)
         self._parameters_on_device: list[bytes] = []
+        self.parameter_bytes = sum(aligned(staged.nbytes) for _, staged in self._parameters)
 
     def _lay_out_downloads(self, segment: Segment, address_of: Callable[[Buffer], int]) -> None:
         self._downloads: list[tuple[Bytes, int]] = []
@@ -171,11 +172,13 @@ class Binding:
         is_repeat: bool,
         turn: int | None,
         staying: list[Any] | None,
-    ) -> None:
+        pin: Callable[[Bytes], Bytes] | None = None,
+    ) -> bool:
         """Launch one by one the first time. Once the shapes recur, transfers and launches are one graph.
 
-        `is_repeat` says that the device's memory is as this binding's last run left it. With a `turn`,
-        the run is only queued. `staying` receives the results that stay on the device.
+        `is_repeat` says that the device's memory is as this binding's last run left it. With a `turn` the run
+        is only queued, and so it is with `pin`, which makes a copy that lasts until the run is done.
+        `staying` receives the results that stay on the device. Returns whether a graph was replayed.
         """
         self._params.run = run
         try:
@@ -186,7 +189,7 @@ class Binding:
                 self._parameters_on_device = []
                 self._stream.upload(self._params_address, self._turns[turn])
             elif self._parameters:
-                self._refresh_parameters(is_repeat)
+                self._refresh_parameters(is_repeat, pin)
             if self._graph is None or not replays:
                 self._enqueue(run.watcher and functools.partial(run.watcher, segment))
                 self._plain_runs += 1
@@ -196,8 +199,9 @@ class Binding:
                 self._stream.download(staged, address_in(run, place) + offset)
             if staying is not None and self._device_readers:  # while the device is busy, this costs no time
                 staying += [read(run) for read in self._device_readers]
-            if turn is None:
+            if turn is None and pin is None:
                 self._stream.synchronize()
+            return replays and self._graph is not None
         finally:
             self._params.run = _NO_RUN
 
@@ -217,10 +221,10 @@ class Binding:
             self._params.run = _NO_RUN
         return times
 
-    def _refresh_parameters(self, is_repeat: bool) -> None:
+    def _refresh_parameters(self, is_repeat: bool, pin: Callable[[Bytes], Bytes] | None) -> None:
         parameters = [staged.tobytes() for _, staged in self._parameters]
         if not is_repeat or parameters != self._parameters_on_device:
-            self._upload(self._parameters)
+            self._upload([(address, pin(staged) if pin else staged) for address, staged in self._parameters])
             self._parameters_on_device = parameters
 
     def _try_to_capture(self, segment: Segment) -> None:

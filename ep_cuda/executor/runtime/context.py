@@ -1,105 +1,134 @@
 """What a run has to itself: a stream, device memory, staging buffers, and the graphs built over them."""
 
+import functools
 import itertools
 import weakref
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, TypeVar
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 
-from ep_cuda.core.errors import DeviceError, Error, InputError, OutOfMemoryError, StoppedError
-from ep_cuda.device.interface import Bytes, Event, Memory
+from ep_cuda.core.errors import Error, OutOfMemoryError, StoppedError, detached
+from ep_cuda.device.interface import Bytes, Event, Memory, Stream
 from ep_cuda.device.launch import PARAMETER_BLOCK, RUN_COUNTER_WORD, launch_all
+from ep_cuda.device.pending import PendingRun
 from ep_cuda.executor.program.parameter_block import ParameterBlock
 from ep_cuda.executor.program.run import Run
 from ep_cuda.executor.program.segments import Segment
 from ep_cuda.executor.runtime.array_pool import ArrayPool
-from ep_cuda.executor.runtime.backlog import QUEUE_DEPTH, Backlog, detached
+from ep_cuda.executor.runtime.backlog import QUEUE_DEPTH, Backlog
 from ep_cuda.executor.runtime.binding import Binding, can_follow_itself, params_offset, staging_bytes
-from ep_cuda.executor.runtime.error_words import ErrorWords
-from ep_cuda.executor.runtime.overflow import Overflow, overflow_in
+from ep_cuda.executor.runtime.error_words import ErrorWords, fault_of
+from ep_cuda.executor.runtime.overflow import Overflow
 from ep_cuda.executor.runtime.storage import Allocator, Constants
+from ep_cuda.executor.runtime.stream_queue import StreamQueue
 from ep_cuda.memory.places import Slot
 
-_Result = TypeVar("_Result")
+
+@dataclass
+class Shared:
+    """What a session's contexts have in common."""
+
+    allocator: Allocator
+    weights: Constants
+    arrays: ArrayPool
+    replays: bool = True
+
+
+class Holder(Protocol):
+    """The call that has leased a context."""
+
+    @property
+    def is_in_mid_run(self) -> bool: ...
+
+    def make_room(self) -> None: ...
+
+    def note_launch(self, segment: Segment) -> int | None: ...
+
+
+def can_be_queued(segment: Segment) -> bool:
+    """Behind a caller's stream: whether the host has nothing to give or to take."""
+    return not (segment.uploads or segment.downloads or segment.pause)
 
 
 class Context:
-    def __init__(self, allocator: Allocator, check_files: Callable[[], None]) -> None:
-        self.allocator, self.device = allocator, allocator.device
-        self.weights = Constants(allocator, check_files)
-        self.stream = self.device.create_stream()
-        self.random_runs = 0
+    def __init__(self, shared: Shared) -> None:
+        self._shared, self.device = shared, shared.allocator.device
         self._slots: dict[Slot, Memory] = {}
         self._staging: Bytes = np.empty(0, np.uint8)
         self._error_words = ErrorWords()
         self._last: weakref.ref[Binding] | None = None  # the one whose parameters the device holds
-        self.replays = True
-        self.caller_stream: int | None = None
-        self.can_start_over = True  # whether the call under way has left the caller's arrays as they were
-        self.is_short_of_memory = False  # from an eviction until the next call has heeded it
-        self._has_executed = self._may_have_work = False
-        self._backlog: Backlog | None = None  # of the call under way, or else of the last
-        self._events: list[Event] = []  # by turn: where a queued run ends and the next begins
-        self.arrays = ArrayPool(allocator)
+        self._may_have_work = False  # that nothing below accounts for
+        self.backlog: Backlog | None = None  # of the call under way, or else of the last
+        self._events: list[Event] = []  # by turn: where a run of the backlog ends and the next begins
+        self.queue: StreamQueue | None = None
+        self.replayed = 0
         # Each with the constants that only its program has.
         self._bindings = weakref.WeakKeyDictionary[Segment, tuple[Binding, Constants]]()
 
-    def serve(self, backlog: Backlog | None, work: Callable[..., _Result], *arguments: Any) -> _Result:
-        """One call of the session. Work that a failure leaves queued must not meet the next one's feeds."""
-        self.device.require_usable()
-        self.can_start_over, self._has_executed = True, False
-        is_busy = self._may_have_work or (backlog is not self._backlog and self._has_backlog)
-        if is_busy and not self._settle():
-            self.stream.synchronize()
-        self._backlog = backlog
-        try:
-            self._may_have_work = True
-            if self.caller_stream is not None:
-                self.stream.wait_for(self.caller_stream)
-            result = work(*arguments)
-            self._may_have_work = False
-            return result
-        except BaseException as error:
-            self._may_have_work = not self._settle()
-            if type(error) is DeviceError:
-                self.device.require_usable()  # cuBLASLt reports a sticky error as a failure of its own
-            raise
+    def __del__(self) -> None:
+        """The memory of a session that is dropped must outlast its queued runs."""
+        if self.queue and self.queue.is_busy:
+            self._settle()
+
+    @functools.cached_property
+    def stream(self) -> Stream:
+        return self.device.create_stream()
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether another caller would first have to wait for the device."""
+        return self._has_backlog or bool(self.queue and self.queue.is_busy)
+
+    @property
+    def holds_memory(self) -> bool:
+        return bool(self._slots)
+
+    def has_bound(self, segment: Segment) -> bool:
+        return segment in self._bindings
+
+    def begin(self, backlog: Backlog | None, queues_behind: int | None) -> None:
+        """A call takes it."""
+        is_anothers = self.backlog is not None and backlog is not self.backlog
+        if (
+            self._may_have_work
+            or is_anothers
+            or (self.queue and queues_behind is None and self.queue.is_busy)
+        ):
+            self._wait_for_all()
+        self.backlog, self.stream.behind, self._may_have_work = backlog, queues_behind, True
+
+    def end(self, has_failed: bool) -> None:
+        self._may_have_work = has_failed and not self._settle()
 
     def evict(self, kept: Collection[Slot] = ()) -> None:
         """Free all that a later run can make again: graphs, programs' constants, slots and staging."""
-        if self._may_have_work or self._has_backlog:
+        if self._may_have_work or self.is_busy:
             self._settle()
-        self.is_short_of_memory = True
         self._bindings.clear()
-        self._events = []
-        self.arrays.clear()
+        self._events, self.queue = [], None
         self._slots = {slot: memory for slot, memory in self._slots.items() if slot in kept}
         self._staging, self._error_words = np.empty(0, np.uint8), ErrorWords()
 
-    def drop_programs(self) -> None:
-        """Frees the weights too. Programs upload those that they need."""
-        was_short = self.is_short_of_memory
-        self.evict()
-        self.weights.clear()
-        self.is_short_of_memory = was_short
-
-    def close(self) -> None:
-        """Frees the memory even if a traceback still refers to this object."""
-        self.drop_programs()
-        self._backlog = None
-
     @property
     def _has_backlog(self) -> bool:
-        return bool(self._backlog and self._backlog.kept)
+        return bool(self.backlog and self.backlog.kept)
 
     def abandon(self, backlog: Backlog) -> None:
-        if backlog is self._backlog and self._has_backlog:
-            self._may_have_work = not self._settle()
+        if backlog is self.backlog:
+            if self._has_backlog:
+                self._may_have_work = not self._settle()
+            self.backlog = None
+
+    def _wait_for_all(self) -> None:
+        if not self._settle():
+            self.stream.synchronize()
+            self._settle()
 
     def _settle(self) -> bool:
         """Whether the queued work has ended well."""
-        backlog = self._backlog
+        backlog = self.backlog
         try:
             self.stream.synchronize()
         except Error as error:
@@ -110,6 +139,8 @@ class Context:
             if backlog and not self.device.is_card:  # the emulator drops the rest of its work
                 backlog.fail(StoppedError("Ctrl-C interrupted the session while these runs were queued."))
             raise
+        if self.queue:
+            self.queue.finish()
         if backlog:
             if backlog.segment and (fault := self._fault(backlog.segment)):
                 backlog.fail(fault)
@@ -118,16 +149,11 @@ class Context:
         return True
 
     def _fault(self, segment: Segment) -> Error | None:
-        """An overflow, or else the earliest fault. The others may only follow from it."""
-        if not (raised := (segment.faults or segment.checked) and self._error_words.raised()):
-            return None
-        if raised[-1] < (faults := len(segment.faults)):
-            return InputError(f"At {segment.faults[raised[0]]}.")
-        return overflow_in(segment, [word - faults for word in raised if word >= faults])
+        return fault_of(segment, self._error_words.raised()) if segment.faults or segment.checked else None
 
     def wait(self, ticket: int) -> None:
-        """For the queued run of this number, and for the work between it and the next."""
-        backlog = self._backlog
+        """For the backlog's run of this number, and for the work between it and the next."""
+        backlog = self.backlog
         assert backlog is not None
         backlog.check()
         if not backlog.kept or backlog.kept[0][0] > ticket:
@@ -150,42 +176,68 @@ class Context:
             self._events[backlog.queued % QUEUE_DEPTH].record()
         return None if segment.pause or segment.downloads else (backlog.queued + 1) % QUEUE_DEPTH
 
-    def execute(self, segment: Segment, run: Run) -> list[Any]:
-        results: list[Any] = []
-        for number, read in self.start(segment, run, results).host_readers:
-            results.insert(number, read(run))
-        return results
-
-    def start(self, segment: Segment, run: Run, staying: list[Any] | None = None) -> Binding:
-        """Runs the segment, or only queues it if the call has a backlog.
+    def start(
+        self,
+        segment: Segment,
+        run: Run,
+        holder: Holder,
+        staying: list[Any] | None = None,
+        queues: bool = False,
+    ) -> Binding:
+        """Runs the segment, or only queues it: in the call's backlog, or with `queues` until `end_queued`.
 
         `staying` receives the results that stay on the device.
         """
-        backlog = self._backlog
+        backlog, queue = self.backlog, self.queue
         turn = self._make_way(backlog, segment) if backlog else None
-        binding = (self._staged_in_mid_run if self._has_executed else self._staged)(segment, run, turn)
-        self._has_executed = True
-        if segment.draws_numbers:
-            words = self._staging[: PARAMETER_BLOCK.nbytes].view(np.uint64)
-            words[RUN_COUNTER_WORD] = self.random_runs
-            self.random_runs += 1
+        if queue and queue.is_busy and not (queues and self._is_ready_for(segment)):
+            self._wait_for_all()  # memory may move, and the error words are the host's again
+        if holder.is_in_mid_run:
+            binding = self._staged_in_mid_run(segment, run, turn, holder)
+        else:
+            binding = self._staged(segment, run, turn)
+        queue = self.make_way_in_queue(binding.parameter_bytes, segment) if queues else None
+        if (counter := holder.note_launch(segment)) is not None:
+            self._staging[: PARAMETER_BLOCK.nbytes].view(np.uint64)[RUN_COUNTER_WORD] = counter
         if segment.memory.overwritten:
-            self.can_start_over = False
             run.overwritten.update(segment.memory.overwritten)
-        if (segment.faults or segment.checked) and not (backlog and backlog.segment):
+        if (segment.faults or segment.checked) and not (queue or (backlog and backlog.segment)):
             self._error_words.clear()
         self._set_up(segment, binding)
         last, self._last = self._last, None
-        binding.execute(segment, run, self.replays, last is not None and last() is binding, turn, staying)
+        is_repeat, pin = last is not None and last() is binding, queue.pinned if queue else None
+        self.replayed += binding.execute(segment, run, self._shared.replays, is_repeat, turn, staying, pin)
         self._last = weakref.ref(binding)
         if backlog and turn is not None:
             backlog.queued, backlog.segment = backlog.queued + 1, segment
             backlog.keep(run)
-        elif fault := self._fault(segment):
+        elif not queue and (fault := self._fault(segment)):
             if not isinstance(fault, Overflow) or run.too_large is None:
                 raise detached(fault)
             run.too_large |= fault.values
         return binding
+
+    def _is_ready_for(self, segment: Segment) -> bool:
+        bound = self._bindings.get(segment)
+        return bool(bound and not bound[0].setup)
+
+    def make_way_in_queue(self, staged: int = 0, segment: Segment | None = None) -> StreamQueue:
+        queue = self.queue = self.queue or StreamQueue(self.device, self.stream)
+        queue.make_way(staged, self._error_words if segment and segment.error_words else None)
+        if not queue.is_busy:
+            self._error_words.clear()  # from here on, each run clears its own
+        return queue
+
+    def end_queued(
+        self,
+        caller_stream: int,
+        segment: Segment | None,
+        kept: object,
+        upstream: Sequence[PendingRun],
+        unread: list[PendingRun],
+    ) -> PendingRun:
+        assert self.queue is not None
+        return self.queue.end_run(caller_stream, segment, self._error_words, kept, upstream, unread)
 
     def time_launches(self, segment: Segment, run: Run, repeats: int, count: int | None) -> list[float]:
         self._last = None
@@ -205,32 +257,34 @@ class Context:
         binding, _ = self._bindings.get(segment) or self._bind(segment, run)
         if segment.memory.results and not run.results:
             # In Python 3.11 a comprehension is a closure, by which a kept exception would hold the stream.
-            run.results = list(map(self.arrays.take, segment.memory.results, itertools.repeat(self.stream)))
+            take = self._shared.arrays.take
+            run.results = list(map(take, segment.memory.results, itertools.repeat(self.stream)))
         binding.stage(run, turn)
         return binding
 
-    def _staged_in_mid_run(self, segment: Segment, run: Run, turn: int | None) -> Binding:
+    def _staged_in_mid_run(self, segment: Segment, run: Run, turn: int | None, holder: Holder) -> Binding:
         """Starting over would not help where the run's own earlier segments are in the way."""
         try:
             return self._staged(segment, run, turn)
         except OutOfMemoryError:
             self.stream.synchronize()  # before the memory of unfinished uploads goes
         self.evict({slot for slot, _, _ in segment.memory.preserved})
+        holder.make_room()
         return self._staged(segment, run, turn)
 
     def _bind(self, segment: Segment, run: Run) -> tuple[Binding, Constants]:
-        params = ParameterBlock(segment)
+        params, weights = ParameterBlock(segment), self._shared.weights
         functions = self.device.load(params.kernels)
         inputs = {Slot.INPUTS: params_offset(segment) + params.nbytes} if params.nbytes else {}
         self._reserve(segment, segment.memory.extents | inputs, staging_bytes(segment, params))
-        self.weights.add(segment.weights, self.stream)  # loading has uploaded those that it knew of
-        constants = Constants(self.allocator, self.weights.check_files)
+        weights.add(segment.weights, self.stream)  # loading has uploaded those that it knew of
+        constants = Constants(self._shared.allocator, weights.check_files)
         constants.add([buffer for buffer in segment.constants if buffer not in params.tensors], self.stream)
         slots = {slot: memory.address for slot, memory in self._slots.items()}
         slots[Slot.ERRORS] = self._error_words.address
         if segment.setup:
             slots[Slot.TABLES] = constants.reserve(segment.table_bytes)
-        addresses = self.weights.addresses | constants.addresses
+        addresses = weights.addresses | constants.addresses
         binding = Binding(
             segment, functions, params, self.stream, self._staging, slots, addresses, run.values
         )
@@ -249,8 +303,8 @@ class Context:
             ]
             if not inherited:
                 self._slots.pop(slot, None)  # first, so that old and new need not fit together
-            nbytes = needed if self.allocator.limit is not None else _with_headroom(needed, capacity)
-            grown = self.allocator.allocate(nbytes, f"the {slot.value}")
+            nbytes = needed if self._shared.allocator.limit is not None else _with_headroom(needed, capacity)
+            grown = self._shared.allocator.allocate(nbytes, f"the {slot.value}")
             for offset, length in inherited:
                 self.stream.copy(grown.address + offset, self._slots[slot].address + offset, length)
             if inherited:

@@ -7,6 +7,7 @@ from ep_cuda.core.tensor import Buffer, Tensor, dense_strides
 from ep_cuda.device.arrays import ArrayLayout, ArrayStorage, DeviceArray
 from ep_cuda.device.interface import Stream
 from ep_cuda.device.launch import ERROR_WORDS, bind, update
+from ep_cuda.device.pending import wait_for_contents
 from ep_cuda.registry.base.formula import CONVERSION
 from ep_cuda.registry.base.overflow import with_overflow_check
 from ep_cuda.registry.base.step import SegmentRecording, Step
@@ -35,6 +36,7 @@ def recast(
 
 def widened(array: DeviceArray) -> DeviceArray:
     """A dense float32 copy of a KV cache that is held in a half type. It is the caller's, not a session's."""
+    wait_for_contents(array._live_storage())
     device, nbytes = array._live_storage().device, math.prod(array.shape) * FLOAT32.itemsize
     memory, stream = device.allocate(nbytes), device.create_stream()
     layout = ArrayLayout(FLOAT32, dense_strides(array.shape), 0, nbytes)

@@ -10,7 +10,7 @@ from typing import Any
 
 from ep_cuda.core.errors import CompileError, TuningWarning
 from ep_cuda.device.interface import Device
-from ep_cuda.executor.runtime.context import Context
+from ep_cuda.executor.runtime.lease import Lease
 from ep_cuda.executor.session_lock import SessionLock
 from ep_cuda.executor.tuning.candidates import CandidateLaunches
 from ep_cuda.executor.tuning.checking import check_alternatives
@@ -38,9 +38,13 @@ def tune(
 
     shortages: dict[ProblemKey, str | None] = {}
 
-    def tune_locked(_: object, context: Context, key: ProblemKey, rejected: dict[str, str]) -> dict[str, Any]:
-        is_cold = outgrows_l2(device, sum(buffer.nbytes for buffer in given.union(context.weights.addresses)))
-        with Harness(problems[key], context.allocator, context.stream, has_cold_weights=is_cold) as harness:
+    def tune_locked(_: object, lease: Lease, key: ProblemKey, rejected: dict[str, str]) -> dict[str, Any]:
+        is_cold = outgrows_l2(
+            device, sum(buffer.nbytes for buffer in given.union(lease.pool.shared.weights.addresses))
+        )
+        with Harness(
+            problems[key], lease.pool.shared.allocator, lease.stream, has_cold_weights=is_cold
+        ) as harness:
             summary = _tune_one(key, problems[key], harness, cache, rejected)
         shortages[key] = harness.shortage
         return summary
@@ -53,7 +57,7 @@ def tune(
         rejected = dict(candidates.failures)
         try:
             with _one_at_a_time:
-                summaries.append(lock.take(tune_locked, key, rejected))
+                summaries.append(lock.take(tune_locked, key, rejected, is_exclusive=True))
         finally:
             for name, why in rejected.items():
                 warn(f"The candidate {name!r} for {key.description} is rejected: {why}.")
