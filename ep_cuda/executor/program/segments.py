@@ -18,6 +18,7 @@ from ep_cuda.graph.ir.model import Node
 from ep_cuda.memory.ordering import Ordering
 from ep_cuda.memory.places import Place, Slot
 from ep_cuda.memory.planner import MemoryPlan
+from ep_cuda.registry.base.conditionals import Conditional
 
 # What segments cost to keep, counted in launches.
 _SEGMENT_COST = 32
@@ -57,6 +58,7 @@ class Segment:
     lengths: range | None = None  # of the KV caches, if it serves several
     body_tasks: int = 0  # that specialising went through, in the branches and iterations that it entered
     checked: tuple[int, ...] = ()  # of `every_launch`, those that report an overflow, after the faults' words
+    conditionals: tuple[Conditional, ...] = ()
     # These are for reports alone.
     subgraphs: tuple[Subgraph, ...] = ()  # the one that it starts on, and the bodies that it enters
     folded: tuple[Task, ...] = ()  # they have kernels, but the host computed them while specialising
@@ -66,6 +68,11 @@ class Segment:
     def after(self) -> Sequence[tuple[int, ...]]:
         """For each launch, the earlier ones that it waits for. A shape that never recurs does not need it."""
         return Ordering(self.launches, self.memory.places).after
+
+    @property
+    def needs_host(self) -> bool:
+        """Whether a run cannot just be queued: the host may have to read a condition, or stop a loop."""
+        return any(found.trips is None for found in self.conditionals)
 
     @property
     def error_words(self) -> int:

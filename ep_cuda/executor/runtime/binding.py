@@ -11,12 +11,13 @@ from ep_cuda.core.dtypes import Array
 from ep_cuda.core.errors import OutOfMemoryError, VoidCaptureError
 from ep_cuda.core.runtime_sizes import RuntimeSize, most
 from ep_cuda.core.tensor import Buffer, Tensor
-from ep_cuda.device.interface import BoundLaunch, Bytes, Function, Graph, Order, Stream, chain
+from ep_cuda.device.interface import BoundLaunch, Bytes, Device, Function, Graph, Order, Stream, chain
 from ep_cuda.device.launch import PARAMETER_BLOCK, Launch, bind, launch_all, regions_of
 from ep_cuda.executor.program.parameter_block import ParameterBlock, address_in
 from ep_cuda.executor.program.run import Run
 from ep_cuda.executor.program.segments import Segment, Setup
 from ep_cuda.executor.runtime.backlog import QUEUE_DEPTH
+from ep_cuda.executor.runtime.error_words import ErrorWords
 from ep_cuda.executor.runtime.results import Reader, readers
 from ep_cuda.memory.ordering import last_of
 from ep_cuda.memory.packing import aligned
@@ -56,6 +57,8 @@ class Binding:
         slots: Mapping[Slot, int],
         constants: Mapping[Buffer, int],
         values: Sequence[Any],
+        device: Device | None = None,
+        error_words: ErrorWords | None = None,
     ) -> None:
         """`slots` and `constants` give addresses. `values` are those of any run of the segment."""
         self._stream, self._params, self._staging, self._cursor = stream, params, staging, 0
