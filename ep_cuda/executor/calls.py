@@ -247,6 +247,7 @@ def _walk(
     spent: SpentCaches | None = None,
 ) -> list[Any]:
     run = request.run
+    run.should_stop = should_stop
     while True:
         if should_stop and should_stop():
             raise StoppedError("The run was asked to stop.")

@@ -21,6 +21,7 @@ class Run:
     results: list[ArrayStorage] = field(default_factory=list)  # for the outputs that stay on the device
     overwritten: set[int] = field(default_factory=set)  # the donated values that launches may have changed
     watcher: Watcher | None = None
+    should_stop: Callable[[], bool] | None = None
     too_large: set[str] | None = None  # in a probe, which notes the values that overflow and goes on
 
     @property
