@@ -83,20 +83,18 @@ class Specialiser(ABC):
     def build(self) -> Segment:
         for value, found in self._values.items() if self._copied_places else ():
             self._values[value] = each_tensor(found, functools.partial(self._copy_if_needed, value))
-        while True:
-            if self._position < len(self._subgraph.tasks):
-                task = self._subgraph.tasks[self._position]
-                repeat = self._subgraph.repeats.get(task)
-                if repeat and not (self._extended and self._appends(repeat)):
-                    segment = self._take_repeat(repeat)
-                else:
-                    segment = self._take_task(task)
-            elif self._callers:
-                segment = self._leave_body()
-            else:
-                segment = self._finish(self._subgraph.outputs, (), None)
-            if segment:
-                return segment
+        while not (segment := self._advance()):
+            pass
+        return segment
+
+    def _advance(self) -> Segment | None:
+        if self._position < len(self._subgraph.tasks):
+            task = self._subgraph.tasks[self._position]
+            repeat = self._subgraph.repeats.get(task)
+            if repeat and not (self._extended and self._appends(repeat)):
+                return self._take_repeat(repeat)
+            return self._take_task(task)
+        return self._leave_body() if self._callers else self._finish(self._subgraph.outputs, (), None)
 
     def _take_task(self, task: Task) -> Segment | None:
         if self._start.lengths and not self._subgraph.is_optimised:
