@@ -11,7 +11,7 @@ import numpy as np
 from ep_cuda.device.compiler import compile_kernel, in_parallel
 from ep_cuda.device.emulator.builder import load_kernel, load_runtime
 from ep_cuda.device.emulator.function import EmulatedFunction
-from ep_cuda.device.emulator.heap import Heap
+from ep_cuda.device.emulator.heap import DEFINED, Heap
 from ep_cuda.device.emulator.launcher import PreparedLaunch, Settings
 from ep_cuda.device.emulator.pinned import allocate_pinned
 from ep_cuda.device.emulator.profile import LaunchProfile
@@ -80,6 +80,8 @@ class EmulatorDevice(Device):
 
     def allocate_mapped(self, nbytes: int) -> tuple[Bytes, int]:
         memory = self.allocate(nbytes)
+        # The host writes it unseen.
+        self._heap.find(memory.address, nbytes, "mapped memory").states(memory.address, nbytes).fill(DEFINED)
         return np.frombuffer(self._host_buffer(memory, memory.address, nbytes), np.uint8), memory.address
 
     def _host_buffer(self, owner: object, address: int, nbytes: int) -> Any:

@@ -49,7 +49,7 @@ class Holder(Protocol):
 
 def can_be_queued(segment: Segment) -> bool:
     """Behind a caller's stream: whether the host has nothing to give or to take."""
-    return not (segment.uploads or segment.downloads or segment.pause)
+    return not (segment.uploads or segment.downloads or segment.pause or segment.needs_host)
 
 
 class Context:
@@ -174,7 +174,8 @@ class Context:
             while len(self._events) < QUEUE_DEPTH:
                 self._events.append(self.stream.create_event())
             self._events[backlog.queued % QUEUE_DEPTH].record()
-        return None if segment.pause or segment.downloads else (backlog.queued + 1) % QUEUE_DEPTH
+        needs_host = segment.pause or segment.downloads or segment.needs_host
+        return None if needs_host else (backlog.queued + 1) % QUEUE_DEPTH
 
     def start(
         self,
@@ -285,9 +286,8 @@ class Context:
         if segment.setup:
             slots[Slot.TABLES] = constants.reserve(segment.table_bytes)
         addresses = weights.addresses | constants.addresses
-        binding = Binding(
-            segment, functions, params, self.stream, self._staging, slots, addresses, run.values
-        )
+        given = self._staging, slots, addresses, run.values, self.device, self._error_words
+        binding = Binding(segment, functions, params, self.stream, *given)
         self._bindings[segment] = binding, constants
         return binding, constants
 

@@ -45,6 +45,10 @@ class ErrorWords:
     def clear(self) -> None:
         self._words.fill(0)
 
+    def stop_loops(self) -> None:
+        """The one change to make while the stream is busy. A loop ends once any word is raised."""
+        self._words[0] = 1
+
     def raised(self, first: int = 0, count: int | None = None) -> list[int]:
         """Their positions from `first` on, in order."""
         words = self._words if count is None else self._words[first : first + count]
