@@ -56,6 +56,7 @@ class Segment:
     setup: Setup | None = None
     pause: Pause | None = None
     lengths: range | None = None  # of the KV caches, if it serves several
+    follows_counts: bool = False  # whether it serves ranges of them
     body_tasks: int = 0  # that specialising went through, in the branches and iterations that it entered
     checked: tuple[int, ...] = ()  # of `every_launch`, those that report an overflow, after the faults' words
     conditionals: tuple[Conditional, ...] = ()
@@ -109,7 +110,7 @@ class Segment:
     @property
     def has_runtime_parameters(self) -> bool:
         """Whether any size or address changes between its runs."""
-        return self.lengths is not None or self.memory.reaches_outside
+        return self.lengths is not None or self.follows_counts or self.memory.reaches_outside
 
     @property
     def cost(self) -> int:
