@@ -1,4 +1,5 @@
 import gc
+import sys
 
 import pytest
 
@@ -29,3 +30,11 @@ def no_collector():
     gc.disable()
     yield
     gc.enable()
+
+
+@pytest.fixture
+def frequent_switches():
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield
+    sys.setswitchinterval(before)

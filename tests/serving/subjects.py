@@ -1,5 +1,6 @@
 """Models for the tests of load and faults, with what NumPy makes of them. They share a few kernels."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +10,7 @@ from tests.harness import assert_same
 from tests.models import build, f32, i64, random
 
 TABLE = random((5, 8))
+PATIENCE = 60  # seconds, after which a test that would hang fails
 
 
 def lookup(table=TABLE):
@@ -25,6 +27,13 @@ def lookup_case(rows=3, seed=0, table=TABLE):
 def assert_looks_up(session, rows=3, seed=0, table=TABLE):
     feeds, expected = lookup_case(rows, seed, table)
     assert_same(session.run(None, feeds), [expected])
+
+
+def queue_lookup(session, stream, rows=3, seed=0, is_bad=False):
+    """The result, which is not waited for, and what it should be."""
+    feeds, expected = lookup_case(rows, seed)
+    feeds = {"x": session.to_device(feeds["x"]), "i": session.to_device(feeds["i"] + 5 * is_bad)}
+    return session.run(None, feeds, on_device=True, stream=stream)[0], expected
 
 
 def open_lookup(provider="cuda", **options):
@@ -60,3 +69,48 @@ def assert_counts(session, count):
 
 
 ENDLESS = {"n": i64(2**62), "x": TABLE[0]}
+
+
+class Gate:
+    """Holds up the threads that pass it, until it is opened."""
+
+    def __init__(self):
+        self._arrivals, self._is_open = threading.Semaphore(0), threading.Event()
+
+    def __call__(self):
+        self._arrivals.release()
+        assert self._is_open.wait(PATIENCE)
+
+    def await_arrivals(self, count=1):
+        assert all(self._arrivals.acquire(timeout=PATIENCE) for _ in range(count))
+
+    def has_another_arrival(self):
+        return self._arrivals.acquire(timeout=0.2)
+
+    def open(self):
+        self._is_open.set()
+
+
+def gate_at(cuda, call):
+    """For all threads but this one."""
+    gate, own = Gate(), threading.get_ident()
+    cuda.before_call = lambda name: name == call and threading.get_ident() != own and gate()
+    return gate
+
+
+def gate_before(monkeypatch, holder, name):
+    gate, own, function = Gate(), threading.get_ident(), getattr(holder, name)
+
+    def held_up(*arguments, **options):
+        if threading.get_ident() != own:
+            gate()
+        return function(*arguments, **options)
+
+    monkeypatch.setattr(holder, name, held_up)
+    return gate
+
+
+def in_threads(work, count=16):
+    start = threading.Barrier(count)
+    with ThreadPoolExecutor(count) as pool:
+        list(pool.map(lambda number: (start.wait(), work(number)), range(count)))

@@ -1,7 +1,5 @@
 """Threads share sessions, and sessions share a device."""
 
-import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,23 +10,9 @@ from ep_cuda.executor.report.profile import GraphTimer
 from tests.harness import assert_same
 from tests.mocks.mock_cupy import GLOBAL
 from tests.models import build, random
-from tests.serving.subjects import assert_looks_up, elsewhere, lookup, lookup_case, open_lookup
+from tests.serving.subjects import assert_looks_up, elsewhere, in_threads, lookup, lookup_case, open_lookup
 
-THREADS = 16
-
-
-@pytest.fixture(autouse=True)
-def frequent_switches():
-    before = sys.getswitchinterval()
-    sys.setswitchinterval(1e-5)
-    yield
-    sys.setswitchinterval(before)
-
-
-def in_threads(work, count=THREADS):
-    start = threading.Barrier(count)
-    with ThreadPoolExecutor(count) as pool:
-        list(pool.map(lambda number: (start.wait(), work(number)), range(count)))
+pytestmark = pytest.mark.usefixtures("frequent_switches")
 
 
 def mixed_runs(sessions, tables, thread, steps=12):
