@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ import onnx_ir as ir
 from ep_cuda.core.errors import InputError, StoppedError
 from ep_cuda.core.limits import Allowance
 from ep_cuda.core.sizes import DependsOnData
-from ep_cuda.device.arrays import DeviceArray, arrays_in
+from ep_cuda.device.arrays import ArrayStorage, DeviceArray, arrays_in
 from ep_cuda.device.pending import PendingRun
 from ep_cuda.executor.analysis.declared_shapes import Relaxation
 from ep_cuda.executor.compile.program_cache import ProgramCache
@@ -73,10 +73,7 @@ def _overcoming_overflow(
 ) -> _Result:
     """`work(programs, lease, call, *more)`. A repetition draws the same random numbers."""
     if lease and PendingRun.any_exists:
-        fed, donated = (
-            [x._storage for x in of if x._storage] for of in (arrays_in(call.feeds.values()), _donated(call))
-        )
-        lease.follow(fed, set(donated))
+        lease.follow(_storages(call.feeds.values()), set(_storages(map(call.feeds.get, call.donate))))
     while True:
         narrowing = programs.narrowing
         try:
@@ -280,3 +277,7 @@ def _compute_fallback(task: Task, values: Mapping[ir.Value, Any]) -> list[Any]:
 
 def _donated(call: Call) -> list[DeviceArray]:
     return arrays_in(map(call.feeds.get, call.donate))
+
+
+def _storages(feeds: Iterable[Any]) -> list[ArrayStorage]:
+    return [storage for array in arrays_in(feeds) if (storage := array._storage)]
