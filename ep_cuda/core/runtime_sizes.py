@@ -1,101 +1,95 @@
-"""Integers that differ between the runs of one program, because a KV cache has grown.
+"""Integers that differ between the runs of one program, because a KV cache has grown or a count has changed.
 
-A RuntimeSize lists its value for each KV cache length that the program serves, so arithmetic on it is exact.
-It is what a symbolic size evaluates to in such a program, and stands in for an int in shapes, strides,
-offsets and launch arguments. It is no Expr because of `==`. A shape rule must not branch on sizes that are
-equal only sometimes, so an Expr refuses to answer. A lowering compares only to find a shortcut or a cache
-entry, and must hear "no".
+A RuntimeSize is what a symbolic size evaluates to in such a program, and stands in for an int in shapes,
+strides, offsets and launch arguments. It is no Expr because of `==`. A shape rule must not branch on sizes
+that are equal only sometimes, so an Expr refuses to answer. A lowering compares only to find a shortcut or a
+cache entry, and must hear "no".
 
-An encoder's length may vary between runs too. A size follows one of the two lengths, and never both.
+A size follows the KV caches' length, the encoder's length or the counts, and never two of these. One that
+follows a length is a table, with its value for each length that the program serves. Counts are too many and
+too large for that, so core/counts.py makes polynomials of them.
 """
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-_Values = NDArray[np.int64]
-# The lengths that a size may follow.
-CACHE_LENGTH, ENCODER_LENGTH = range(2)
+Operation = Callable[[Any, Any], Any]
+# What a size may follow.
+CACHE_LENGTH, ENCODER_LENGTH, COUNTS = range(3)
+# For each of those: where a run's lengths stand among those that the program serves, and its counts.
+Positions = tuple[int, int, tuple[int, ...]]
 
 
 class NeedsFixedLength(Exception):
-    """One program cannot treat all of its lengths alike. Without `cuts`, each length gets its own."""
+    """One program cannot treat all of its lengths or counts alike. Without `cuts`, each gets its own."""
 
     def __init__(self, follows: int = CACHE_LENGTH, cuts: Sequence[int] = ()) -> None:
         """`cuts` are the positions among those lengths at which a comparison changes its answer."""
         self.follows, self.cuts = follows, cuts
+        self.sizes: Sequence[int] = ()  # those that are to blame, if that is known
 
 
-def runtime_size(values: _Values, follows: int = CACHE_LENGTH) -> int:
-    """A plain int if the values are all the same."""
-    return int(values[0]) if (values == values[0]).all() else cast(int, RuntimeSize(values, follows))
+class Values(ABC):
+    """What a RuntimeSize is in each run. An operand is an int or a RuntimeSize, and so is a result."""
+
+    __slots__ = ("follows", "key", "largest", "smallest")
+    follows: int
+    key: Hashable  # equal for sizes that are equal in every run
+    largest: int
+    smallest: int
+
+    @abstractmethod
+    def at(self, position: Any) -> int: ...
+
+    @abstractmethod
+    def common_factor(self) -> int: ...
+
+    @abstractmethod
+    def computed(self, operation: Operation, a: Any, b: Any) -> int:
+        """For the arithmetic operators, `min` and `max`."""
+
+    @abstractmethod
+    def magnitude(self, size: int) -> int: ...
+
+    @abstractmethod
+    def mapped(self, function: Callable[[int], int]) -> int:
+        """For a word that only kernels read. It must not be negative."""
+
+    @abstractmethod
+    def decide(self, relation: Operation, a: Any, b: Any) -> bool:
+        """The answer for all runs of the program."""
+
+    def equals(self, a: Any, b: Any) -> bool:
+        """Whether sizes of different keys are known to be equal all the same."""
+        return False
 
 
-def most(size: int) -> int:
-    return size.largest if isinstance(size, RuntimeSize) else size
+def _arithmetic(operation: Operation) -> Callable[..., int]:
+    return lambda self, other: computed(operation, self, other)
 
 
-def least(size: int) -> int:
-    return int(size.values.min()) if isinstance(size, RuntimeSize) else size
+def _reflected(operation: Operation) -> Callable[..., int]:
+    return lambda self, other: computed(operation, other, self)
 
 
-def common_factor(size: int) -> int:
-    return int(np.gcd.reduce(size.values)) if isinstance(size, RuntimeSize) else size
-
-
-def plain(size: int) -> int:
-    """Without NumPy's type."""
-    return size if isinstance(size, RuntimeSize) else int(size)
-
-
-def at(size: int, positions: Sequence[int]) -> int:
-    """The value in one run, given where each length stands among those that the program serves."""
-    return int(size.values[positions[size.follows]]) if isinstance(size, RuntimeSize) else size
-
-
-def is_never_less(a: int, b: int) -> bool:
-    """For choosing the larger of two sizes, where a length at which they are equal suits either answer."""
-    excess = a - b
-    if least(excess) >= 0 or most(excess) <= 0:
-        return least(excess) >= 0
-    return excess >= 0 if at(excess, (0, 0)) > 0 else excess > 0
-
-
-@functools.lru_cache(maxsize=256, typed=True)  # each layer asks the same
-def _computed(function: Callable[[Any, Any], _Values], a: Any, b: Any) -> int:
-    with np.errstate(divide="raise"):
-        try:
-            follows = _followed(a, b)
-            return runtime_size(function(_values(a), _values(b)), follows)
-        except (FloatingPointError, OverflowError):
-            raise NeedsFixedLength from None
-
-
-def _arithmetic(function: Callable[[Any, Any], _Values]) -> Callable[..., int]:
-    return lambda self, other: _computed(function, self, other)
-
-
-def _reflected(function: Callable[[Any, Any], _Values]) -> Callable[..., int]:
-    return lambda self, other: _computed(function, other, self)
-
-
-def _comparison(relation: Callable[[Any, Any], Any]) -> Callable[..., bool]:
-    return lambda self, other: self.decide(relation, other)
+def _comparison(relation: Operation) -> Callable[..., bool]:
+    return lambda self, other: _values_of(self, other).decide(relation, self, other)
 
 
 class RuntimeSize:
-    __slots__ = ("_bytes", "follows", "largest", "values")
+    __slots__ = ("values",)
 
-    def __init__(self, values: _Values, follows: int) -> None:
-        self.values, self.follows, self.largest = values, follows, int(values.max())
-        self._bytes = bytes([follows]) + values.tobytes()
+    def __init__(self, values: Values) -> None:
+        self.values = values
 
     def __repr__(self) -> str:
-        return f"{self.values[0]} to {self.values[-1]}"
+        return f"{self.values.smallest} to {self.values.largest}"
 
     __add__ = __radd__ = _arithmetic(operator.add)
     __mul__ = __rmul__ = _arithmetic(operator.mul)
@@ -105,19 +99,20 @@ class RuntimeSize:
     __lt__, __le__, __gt__, __ge__ = map(_comparison, (operator.lt, operator.le, operator.gt, operator.ge))
 
     def __neg__(self) -> int:
-        return runtime_size(-self.values, self.follows)
+        return computed(operator.mul, self, -1)
 
     def __abs__(self) -> int:
-        return runtime_size(abs(self.values), self.follows)
+        return self.values.magnitude(cast(int, self))
 
     def __eq__(self, other: object) -> bool:
         """Equal in every run, which is what a shortcut needs. But sizes of 0 and 1 have a meaning."""
+        values = self.values
         if isinstance(other, RuntimeSize):
-            return self._bytes == other._bytes
-        return other in (0, 1) and self.decide(operator.eq, other)
+            return values.key == other.values.key or values.equals(self, other)
+        return values.decide(operator.eq, self, other) if other in (0, 1) else values.equals(self, other)
 
     def __hash__(self) -> int:
-        return hash(self._bytes)
+        return hash(self.values.key)
 
     def __bool__(self) -> bool:
         return self != 0
@@ -125,27 +120,111 @@ class RuntimeSize:
     def __index__(self) -> int:
         raise NeedsFixedLength
 
-    def decide(self, relation: Callable[[Any, Any], Any], other: Any) -> bool:
-        follows = _followed(self, other)
-        answers = relation(self.values, _values(other))
-        if answers.any() != answers.all():
-            raise NeedsFixedLength(follows, (np.flatnonzero(np.diff(answers)) + 1).tolist())
-        return bool(answers[0])
+
+class Table(Values):
+    """A value for each length that the program serves, so arithmetic and comparisons are exact."""
+
+    __slots__ = ("array",)
+
+    def __init__(self, array: NDArray[np.int64], follows: int) -> None:
+        self.array, self.follows, self.key = array, follows, bytes([follows]) + array.tobytes()
+        self.largest, self.smallest = int(array.max()), int(array.min())
+
+    def at(self, position: int) -> int:
+        return int(self.array[position])
+
+    def common_factor(self) -> int:
+        return int(np.gcd.reduce(self.array))
+
+    def computed(self, operation: Operation, a: Any, b: Any) -> int:
+        if operation in (min, max):
+            return cast(int, a if _is_never_less(a, b) == (operation is max) else b)
+        with np.errstate(divide="raise"):
+            try:
+                return runtime_size(operation(_array(a), _array(b)), self.follows)
+            except (FloatingPointError, OverflowError):
+                raise NeedsFixedLength from None
+
+    def magnitude(self, size: int) -> int:
+        return runtime_size(abs(self.array), self.follows)
 
     def mapped(self, function: Callable[[int], int]) -> int:
-        return runtime_size(np.array(list(map(function, self.values.tolist())), np.int64), self.follows)
+        return runtime_size(np.array(list(map(function, self.array.tolist())), np.int64), self.follows)
+
+    def decide(self, relation: Operation, a: Any, b: Any) -> bool:
+        answers = relation(_array(a), _array(b))
+        if answers.any() != answers.all():
+            raise NeedsFixedLength(self.follows, (np.flatnonzero(np.diff(answers)) + 1).tolist())
+        return bool(answers[0])
 
 
-def _followed(a: Any, b: Any) -> int:
-    followed = {size.follows for size in (a, b) if isinstance(size, RuntimeSize)}
-    if len(followed) > 1:
+def runtime_size(values: NDArray[np.int64], follows: int = CACHE_LENGTH) -> int:
+    """One that follows a length. A plain int if the values are all the same."""
+    return int(values[0]) if (values == values[0]).all() else cast(int, RuntimeSize(Table(values, follows)))
+
+
+def most(size: int) -> int:
+    return size.values.largest if isinstance(size, RuntimeSize) else size
+
+
+def least(size: int) -> int:
+    return size.values.smallest if isinstance(size, RuntimeSize) else size
+
+
+def common_factor(size: int) -> int:
+    return size.values.common_factor() if isinstance(size, RuntimeSize) else size
+
+
+def lesser(a: int, b: int) -> int:
+    """`min`, without asking which of the two that is."""
+    return computed(min, a, b) if RuntimeSize in map(type, (a, b)) else min(a, b)
+
+
+def greater(a: int, b: int) -> int:
+    return computed(max, a, b) if RuntimeSize in map(type, (a, b)) else max(a, b)
+
+
+def plain(size: int) -> int:
+    """Without NumPy's type."""
+    return size if isinstance(size, RuntimeSize) else int(size)
+
+
+def at(size: int, positions: Positions) -> int:
+    """The value in one run."""
+    return size.values.at(positions[size.values.follows]) if isinstance(size, RuntimeSize) else size
+
+
+def follow_counts(sizes: Iterable[object]) -> bool:
+    """Whether any does."""
+    return any(isinstance(size, RuntimeSize) and size.values.follows == COUNTS for size in sizes)
+
+
+@functools.lru_cache(maxsize=256, typed=True)  # each layer asks the same
+def computed(operation: Operation, a: Any, b: Any) -> int:
+    return _values_of(a, b).computed(operation, a, b)
+
+
+def _is_never_less(a: int, b: int) -> bool:
+    """For choosing the larger of two sizes, where a length at which they are equal suits either answer."""
+    excess = a - b
+    if least(excess) >= 0 or most(excess) <= 0:
+        return least(excess) >= 0
+    return excess >= 0 if at(excess, (0, 0, ())) > 0 else excess > 0
+
+
+def _values_of(a: Any, b: Any) -> Values:
+    """Of one of the operands, which must follow the same thing."""
+    if not isinstance(a, RuntimeSize):
+        a, b = b, a
+    values: Values = a.values
+    if not (b.values.follows == values.follows if isinstance(b, RuntimeSize) else _is_integer(b)):
         raise NeedsFixedLength
-    return followed.pop()
+    return values
 
 
-def _values(size: Any) -> _Values | int:
-    if isinstance(size, RuntimeSize):
-        return size.values
-    if not isinstance(size, int | np.integer):
-        raise NeedsFixedLength
-    return int(size)
+def _is_integer(number: object) -> bool:
+    return isinstance(number, int | np.integer)
+
+
+def _array(size: Any) -> Any:
+    return cast(Table, size.values).array if isinstance(size, RuntimeSize) else int(size)

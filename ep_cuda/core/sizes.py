@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias, cast
 
-from ep_cuda.core.runtime_sizes import RuntimeSize, is_never_less
+from ep_cuda.core.runtime_sizes import RuntimeSize, greater, lesser
 
 # No dimension is larger, which lets min(size, INT64_MAX) simplify.
 _LARGEST_SIZE = 2**48
@@ -154,7 +154,7 @@ class Condition:
         return f"{left} {_RELATIONS[self.relation]} {right}"
 
     def __bool__(self) -> bool:
-        low, high = _bounds(self.size)
+        low, high = bounds(self.size)
         answers = {self.relation(value, 0) for value in (low, high, min(max(0, low), high))}
         if len(answers) > 1:
             raise Undecided
@@ -181,6 +181,10 @@ def symbol(number: int) -> Expr:
 def late_symbol(number: int) -> Expr:
     """One that no input has. It is bound while a program is specialised, to a size of a computed tensor."""
     return Expr({(_Atom(f"u{number}", 0, _LARGEST_SIZE),): 1})
+
+
+def bounded_symbol(name: str, low: int, high: int) -> Expr:
+    return Expr({(_Atom(name, low, high),): 1})
 
 
 def is_late_symbol(size: Size) -> bool:
@@ -250,6 +254,17 @@ def exact_quotient(a: Size, b: Size) -> Size | None:
     return None
 
 
+def remainder(a: Size, b: Size) -> Size:
+    """As `%`, but with tight bounds where b is positive, for which it cancels against no quotient."""
+    if not provable(b > 0):
+        return a % b
+    if isinstance(b, int):
+        a = _collect((atoms, factor % b) for atoms, factor in _terms(a).items())
+    if provable(a >= 0) and provable(a < b):
+        return a
+    return 0 if exact_quotient(a, b) is not None else applied(operator.mod, [a, b], 0, bounds(b)[1] - 1)
+
+
 def size_key(size: Size) -> Hashable:
     """Equal for sizes that are equal whatever the symbols stand for. `==` gives a Condition instead."""
     return size.text if isinstance(size, Expr) else size
@@ -275,7 +290,7 @@ def has_maximum(size: Size) -> bool:
 
 def minimum(a: Size, b: Size) -> Size:
     if isinstance(a, RuntimeSize) or isinstance(b, RuntimeSize):
-        return b if is_never_less(cast(int, a), cast(int, b)) else a
+        return lesser(cast(int, a), cast(int, b))
     if provable(a <= b):
         return a
     return b if provable(b <= a) else _extreme(min, a, b)
@@ -283,7 +298,7 @@ def minimum(a: Size, b: Size) -> Size:
 
 def maximum(a: Size, b: Size) -> Size:
     if isinstance(a, RuntimeSize) or isinstance(b, RuntimeSize):
-        return a if is_never_less(cast(int, a), cast(int, b)) else b
+        return greater(cast(int, a), cast(int, b))
     if provable(a >= b):
         return a
     return b if provable(b >= a) else _extreme(max, a, b)
@@ -298,13 +313,13 @@ def broadcast(a: Size, b: Size) -> Size:
     members = {size_key(member): member for size in (a, b) for member in _operands(size, _other_than_one)}
     # min(n, k) with k > 1 is 1 only when n is, so it broadcasts against n only by being n.
     for key, member in list(members.items()):
-        bounds = _operands(member, min)
-        others = [bound for bound in bounds if not provable(bound > 1)]
-        if len(bounds) == 2 and len(others) == 1 and size_key(others[0]) in members:
+        limits = _operands(member, min)
+        others = [limit for limit in limits if not provable(limit > 1)]
+        if len(limits) == 2 and len(others) == 1 and size_key(others[0]) in members:
             del members[key]
     if len(members) == 1:
         return next(iter(members.values()))
-    return _apply(_other_than_one, sorted(members.values(), key=repr), 0, _LARGEST_SIZE)
+    return applied(_other_than_one, sorted(members.values(), key=repr), 0, _LARGEST_SIZE)
 
 
 def _other_than_one(*sizes: int) -> int:
@@ -334,7 +349,7 @@ def _collect(terms: Iterable[tuple[tuple[_Atom, ...], int]]) -> Size:
     return Expr(total) if any(total) else total.get((), 0)
 
 
-def _apply(function: Callable[..., int], operands: list[Size], low: int, high: int) -> Expr:
+def applied(function: Callable[..., int], operands: list[Size], low: int, high: int) -> Expr:
     text = f"{function.__name__}({','.join(map(repr, operands))})"
     depth = 1 + max((atom.depth for size in operands for atoms in _terms(size) for atom in atoms), default=0)
     if depth > _DEEPEST_ATOM:
@@ -350,8 +365,8 @@ def _operands(size: Size, function: Callable[..., int]) -> tuple[Size, ...]:
 
 
 def _extreme(function: Callable[..., int], a: Size, b: Size) -> Expr:
-    low, high = map(function, _bounds(a), _bounds(b))
-    return _apply(function, sorted((a, b), key=repr), low, high)
+    low, high = map(function, bounds(a), bounds(b))
+    return applied(function, sorted((a, b), key=repr), low, high)
 
 
 def _leading_term(size: Size) -> tuple[tuple[_Atom, ...], int]:
@@ -364,18 +379,20 @@ def _floor_divide(a: Size, b: Size) -> Size:
     constant = 0 if isinstance(b, Expr) else _terms(a).get((), 0)
     if (quotient := exact_quotient(a - constant, b)) is not None:
         return quotient + constant // b if constant else quotient
-    low, high = _bounds(a)
+    low, high = bounds(a)
     if isinstance(b, int) and b > 0:
         # A size that many layers have halved stays short: (n // 2 + 1) // 2 is (n + 2) // 4.
         inner, *divisors = _operands(a - constant, _quotient)
         if divisors and isinstance(divisors[0], int) and divisors[0] > 0:
             return (inner + constant * divisors[0]) // (divisors[0] * b)
-        return _apply(_quotient, [a, b], low // b, high // b)
+        return applied(_quotient, [a, b], low // b, high // b)
+    if low >= 0 and provable(b > 0):
+        return applied(_quotient, [a, b], low // bounds(b)[1], high // bounds(b)[0])
     reach = max(-low, high)
-    return _apply(_quotient, [a, b], 0 if low >= 0 and provable(b >= 0) else -reach, reach)
+    return applied(_quotient, [a, b], 0 if low >= 0 and provable(b >= 0) else -reach, reach)
 
 
-def _bounds(size: Size) -> tuple[int, int]:
+def bounds(size: Size) -> tuple[int, int]:
     low = high = 0
     for atoms, factor in _terms(size).items():
         ends = [factor]

@@ -44,6 +44,10 @@ __global__ void __launch_bounds__(THREADS, 2)
   const u32 thread = threadIdx.x, rank_mask = (1u << span_bits) - 1;
 
   wait_for_predecessors();
+#ifdef EP_PARAMETER_BLOCK
+  // The grid is for the largest count of a range.
+  if ((i64(blockIdx.x) * TILE >> span_bits) >= rows() * runs.size()) return;
+#endif
   i64 row[2], run[2];
   bool is_present[2];
 #pragma unroll

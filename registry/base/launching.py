@@ -120,11 +120,12 @@ def index_type(*tensors: Tensor) -> str:
 def divisor(size: int) -> Argument:
     """A Divisor: n // size == (umulhi(n, multiplier) + n) >> shift for n below 2**31."""
     if isinstance(size, RuntimeSize):
-        return size, size.mapped(_reciprocal)
-    return max(size, 1), _reciprocal(max(size, 1))
+        return size, size.values.mapped(_reciprocal)
+    return max(size, 1), _reciprocal(size)
 
 
 def _reciprocal(size: int) -> int:
+    size = max(size, 1)
     shift = (size - 1).bit_length()
     multiplier = (((1 << shift) - size) << 32) // size + 1
     return multiplier | shift << 32

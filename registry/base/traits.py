@@ -31,6 +31,7 @@ class Traits:
     sums: bool = False  # a reduction whose result grows with their number
     quantises: bool = False  # it rounds to a grid, so a tiny difference in its input may become a whole step
     draws: bool = False  # random numbers
+    counts: int | None = None  # an input with at least as many elements as its `measure` counts
     never_negative: bool = False  # its result
     # It would turn the extra digits of a half that a fused kernel holds as float into a visible difference.
     discontinuous: bool = False

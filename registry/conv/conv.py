@@ -35,9 +35,10 @@ from ep_cuda.registry.conv.simt import (
     launch_depthwise_by_pixel,
     taps_then_channels,
 )
-from ep_cuda.registry.conv.windows import concrete_windows, windows
+from ep_cuda.registry.conv.windows import auto_pad, concrete_windows, windows
 from ep_cuda.registry.conv.zero_points import bordered
 from ep_cuda.registry.elementwise.launches import dense
+from ep_cuda.registry.gemm.capacity import Paddable, at_capacity
 from ep_cuda.registry.gemm.choice import launch_gemm
 from ep_cuda.registry.gemm.epilogue import Epilogue
 from ep_cuda.registry.gemm.operands import Gemm, Operand
@@ -173,17 +174,27 @@ def _as_one_row(image: Im2col) -> Im2col:
     return replace(image, tensor=row, axes=axes) if row else image
 
 
+def paddable_image(step: Step) -> list[Paddable]:
+    """Zeros after the image are its padding, unless the padding before it depends on its size."""
+    is_strided = any(stride > 1 for stride in step.attributes.get("strides") or ())
+    is_centred = step.attributes.get("output_shape") or (auto_pad(step).startswith("SAME") and is_strided)
+    return [Paddable(independent=(0,), slid_along=() if is_centred else range(2, len(step.shape(0))))]
+
+
 OPS = [
-    Op(
-        name="Conv",
-        since=1,
-        dtypes=(FLOATS,),
-        traits=MULTIPLIES,
-        shape=lambda call: [conv_shape(call, bias_index=2)],
-        lower=lambda step: [convolve(step, biased_epilogue(step, step.dtype(0)))],
-        takes_epilogue=lambda call: True,
-        weight_orders=conv_weight_orders,
-        reads=Layout.STRIDED,
-        writes=Layout.STRIDED,
+    at_capacity(
+        Op(
+            name="Conv",
+            since=1,
+            dtypes=(FLOATS,),
+            traits=MULTIPLIES,
+            shape=lambda call: [conv_shape(call, bias_index=2)],
+            lower=lambda step: [convolve(step, biased_epilogue(step, step.dtype(0)))],
+            takes_epilogue=lambda call: True,
+            weight_orders=conv_weight_orders,
+            reads=Layout.STRIDED,
+            writes=Layout.STRIDED,
+        ),
+        paddable_image,
     ),
 ]

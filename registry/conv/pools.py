@@ -34,6 +34,7 @@ from ep_cuda.registry.conv.windows import (
     windows_argument,
 )
 from ep_cuda.registry.elementwise.launches import dense
+from ep_cuda.registry.gemm.capacity import at_capacity, leading_axis
 from ep_cuda.registry.shape.channels_last import channels_last, new_output_if, pixel_rows
 from ep_cuda.registry.vision.channel_runs import busy_threads
 
@@ -172,7 +173,7 @@ def _pool_planes(step: Step, source: Tensor, outputs: Sequence[Tensor]) -> None:
 
 
 def _pool(name: str, since: int, dtypes: frozenset[DType], traits: Traits) -> Op:
-    return Op(
+    op = Op(
         name=name,
         since=since,
         dtypes=(dtypes,),
@@ -183,6 +184,7 @@ def _pool(name: str, since: int, dtypes: frozenset[DType], traits: Traits) -> Op
         reads=Layout.STRIDED,
         writes=Layout.STRIDED,
     )
+    return at_capacity(op, leading_axis)
 
 
 OPS = [

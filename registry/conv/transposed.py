@@ -13,13 +13,14 @@ from ep_cuda.registry.base.op import Layout, Op
 from ep_cuda.registry.base.step import Step
 from ep_cuda.registry.base.traits import MULTIPLIES
 from ep_cuda.registry.conv.choice import laid_out, launch_implicit_gemm
-from ep_cuda.registry.conv.conv import kernel_shape, require_bias
+from ep_cuda.registry.conv.conv import kernel_shape, paddable_image, require_bias
 from ep_cuda.registry.conv.epilogue import ConvEpilogue, biased_epilogue, per_channel, write_feature_maps
 from ep_cuda.registry.conv.implicit_gemm import Im2col, ImplicitGemm
 from ep_cuda.registry.conv.paths import group_count, takes_taps_first
 from ep_cuda.registry.conv.phases import Taps, interleaved, phase_matrices, reaches_every_output, tap_sets
 from ep_cuda.registry.conv.windows import Window, auto_pad, pads, split_padding, steps
 from ep_cuda.registry.elementwise.launches import copy_into, dense
+from ep_cuda.registry.gemm.capacity import at_capacity
 from ep_cuda.registry.gemm.epilogue import Epilogue
 from ep_cuda.registry.gemm.operands import Operand
 from ep_cuda.registry.shape.channels_last import writes_channels_last
@@ -128,15 +129,18 @@ def covers_output(call: Call) -> bool:
 
 
 OPS = [
-    Op(
-        name="ConvTranspose",
-        since=1,
-        dtypes=(FLOATS,),
-        traits=MULTIPLIES,
-        shape=transposed_shape,
-        lower=_lower,
-        takes_epilogue=covers_output,
-        reads=Layout.STRIDED,
-        writes=Layout.STRIDED,
+    at_capacity(
+        Op(
+            name="ConvTranspose",
+            since=1,
+            dtypes=(FLOATS,),
+            traits=MULTIPLIES,
+            shape=transposed_shape,
+            lower=_lower,
+            takes_epilogue=covers_output,
+            reads=Layout.STRIDED,
+            writes=Layout.STRIDED,
+        ),
+        paddable_image,
     ),
 ]

@@ -9,6 +9,7 @@ from ep_cuda.core.dtypes import (
     BOOL,
     FLOAT8_E8M0,
     FLOAT8S,
+    FLOAT32,
     FLOAT64,
     FLOATS,
     INDICES,
@@ -23,6 +24,7 @@ from ep_cuda.core.dtypes import (
     ValueType,
     bit_width,
 )
+from ep_cuda.core.runtime_sizes import follow_counts, least, most
 from ep_cuda.core.sizes import Shape, Undecided
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.registry.base.call import Call
@@ -37,6 +39,7 @@ from ep_cuda.registry.elementwise.pointwise import elementwise, map_to_output
 _ORDINARY = NUMBERS | {BOOL}
 _ROUNDINGS = ("down", "nearest", "up")  # in the order of f8e8m0::Rounding
 _MOST_ELEMENTS_CAST_ON_HOST = 4096
+_LARGEST_EXACT_FLOAT = 2**24
 
 
 def _target(call: Call) -> DType:
@@ -84,6 +87,9 @@ def _fold_cast(call: Call, shape: Shape) -> Array:
         return _truncate(data, target)
     if data.dtype != object:
         return data.astype(target)
+    holds_counts = target in (FLOAT32, FLOAT64) and follow_counts(data.flat)  # as for the limit of a Range
+    if holds_counts and all(max(-least(size), most(size)) <= _LARGEST_EXACT_FLOAT for size in data.flat):
+        return data
     if target not in INDICES:
         raise Undecided
     if target != INT64 and not all(call.assume(size * size < 2**62) for size in call.sizes(0)):

@@ -33,7 +33,7 @@ def _fold_equal(call: Call, shape: Shape) -> Array:
     a, b = call.symbolic_data(0), call.symbolic_data(1)
     if object not in (a.dtype, b.dtype):
         return np.asarray(a == b)
-    return np.asarray(np.frompyfunc(lambda p, q: not call.assume(p != q), 2, 1)(a, b))
+    return np.asarray(np.frompyfunc(lambda p, q: not call.assume(p - q != 0), 2, 1)(a, b))
 
 
 def _choose_shift(call: Call) -> Functor:

@@ -162,7 +162,7 @@ class Epilogue:
     @staticmethod
     def of(step: Step, dtype: DType) -> "Epilogue":
         """What was fused into an op whose own results have `dtype`."""
-        return step.attributes.get(_FUSED) or _plain(dtype)
+        return step.attributes.get(FUSED) or _plain(dtype)
 
     def after_affine(self, addend: Tensor | None, alpha: float = 1.0, beta: float = 1.0) -> "Epilogue":
         """With alpha * sum + beta * addend in place of each sum."""
@@ -264,7 +264,7 @@ def _plane(
 
 
 # No attribute of a model can have this name, since an op's schema admits only its own.
-_FUSED = "fused epilogue"
+FUSED = "fused epilogue"
 
 
 @op_factory
@@ -301,7 +301,7 @@ def with_epilogue(gemm: Op, count: int, op: EpilogueOp) -> Op:
             extras = [reshape(step, extra.broadcast_to(final), own_shape) for extra in extras]
         order = channels_last(len(final)) if writes_channels_last(step) else None
         levels = [step.new_output(1, order)] if op.levels else []
-        inner.attributes = {**step.attributes, _FUSED: Epilogue(op, (*extras, *levels))}
+        inner.attributes = {**step.attributes, FUSED: Epilogue(op, (*extras, *levels))}
         out = cast(Tensor, lower(gemm, inner)[0])
         return [out if final == own_shape else reshape(step, out, final), *levels]
 

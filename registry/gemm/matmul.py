@@ -12,6 +12,7 @@ from ep_cuda.registry.base.formula import Formula, Functor
 from ep_cuda.registry.base.op import Layout, Op
 from ep_cuda.registry.base.step import Step
 from ep_cuda.registry.base.traits import MULTIPLIES
+from ep_cuda.registry.gemm.capacity import Paddable, at_capacity
 from ep_cuda.registry.gemm.choice import k_major_order, multiply
 from ep_cuda.registry.gemm.epilogue import Epilogue
 from ep_cuda.registry.gemm.operands import swapped
@@ -67,7 +68,18 @@ def _lower_gemm(step: Step) -> list[Tensor]:
     return [multiply(step, a, b, epilogue)]
 
 
-OPS = [
+def _paddable(step: Step) -> list[Paddable]:
+    """K takes zeros, and every other axis is independent. So are those of C."""
+    found = []
+    for index, tensor in enumerate(step.inputs):
+        rank = len(tensor.shape) if tensor else 0
+        is_turned = index < 2 and step.op_type == "Gemm" and _is_transposed(step, index)
+        k = [max(rank - 1 - (index ^ is_turned), 0)] if index < 2 else []
+        found.append(Paddable(set(range(rank)).difference(k), k))
+    return found
+
+
+_AT_FIXED_SIZES = [
     Op(
         name="Gemm",
         since=7,
@@ -93,3 +105,4 @@ OPS = [
         writes=Layout.STRIDED,
     ),
 ]
+OPS = [at_capacity(op, _paddable) for op in _AT_FIXED_SIZES]

@@ -18,7 +18,7 @@ from ep_cuda.core.dtypes import (
     DType,
     ValueType,
 )
-from ep_cuda.core.runtime_sizes import NeedsFixedLength, RuntimeSize, most
+from ep_cuda.core.runtime_sizes import NeedsFixedLength, RuntimeSize, follow_counts, most
 from ep_cuda.core.sizes import Shape, Size, maximum
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import write
@@ -78,7 +78,9 @@ def _range_shape(call: Call) -> list[Shape]:
     start, limit, delta = (scalar(call, index).item() for index in range(3))
     call.require(delta != 0, "delta is 0")
     count: Size
-    if call.dtype(0) in FLOATS:
+    if call.dtype(0) in FLOATS and follow_counts([limit]) and (start, delta) == (0, 1):
+        count = maximum(limit, 0)
+    elif call.dtype(0) in FLOATS:
         real = compute_dtype(call.dtype(0)).type
         with np.errstate(all="ignore"):
             steps = float((real(limit) - real(start)) / real(delta))
@@ -100,11 +102,14 @@ def _fold_range(call: Call, shape: Shape) -> Array:
 def _lower_range(step: Step) -> list[Tensor]:
     start, delta = scalar(step, 0).item(), scalar(step, 2).item()
     count = step.output_shapes[0][0]
-    if RuntimeSize in map(type, (start, delta, count)):
-        # It follows a KV cache's length, so it is a slice of one table for all lengths.
+    if RuntimeSize in map(type, (start, delta)) or (
+        isinstance(count, RuntimeSize) and not follow_counts([count])
+    ):
+        # A slice of one table for all runs, which spares a decoder's step a launch.
         if delta != 1 or step.dtype(0) in FLOATS:
             raise NeedsFixedLength
         lowest = -most(-start)
+        step.reserve_table(most(start + count) - lowest)
         table = np.arange(lowest, most(start + count), dtype=step.dtype(0))
         return [Tensor.constant(step.output_names[0], table).sliced(0, start - lowest, count)]
     if step.dtype(0) not in FLOATS:

@@ -74,6 +74,7 @@ def _distribution(name: str, functor_for: Callable[[Step], Functor]) -> list[Op]
             traits=Traits(draws=True),
             shape=shape,
             lower=lower,
+            takes_runtime_sizes=True,
             reads=Layout.STRIDED,
         )
         for suffix, shape in (("", _declared_shape), ("Like", same_shape))

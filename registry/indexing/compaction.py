@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ep_cuda.core.dtypes import BOOL, FLOATS, INT64, NUMBERS, STORABLE, ValueType
+from ep_cuda.core.runtime_sizes import most
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import read, write
 from ep_cuda.registry.base.call import Call
@@ -12,6 +13,7 @@ from ep_cuda.registry.base.compose import apply
 from ep_cuda.registry.base.launching import THREADS, bits_of, ceil_div, divisor, index_for, instance, max_rank
 from ep_cuda.registry.base.op import Layout, Op
 from ep_cuda.registry.base.step import Step
+from ep_cuda.registry.base.traits import Traits
 from ep_cuda.registry.elementwise.launches import dense
 from ep_cuda.registry.shape.views import reshape
 
@@ -28,7 +30,8 @@ def known_count(count: int) -> list[Tensor]:
 def measured_count(step: Step) -> int:
     count = step.measured[0].data
     assert count is not None
-    return int(count)
+    found: int = count.item()
+    return found
 
 
 def running_totals(step: Step, counts: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,7 +49,7 @@ def count_nonzero(step: Step, tensor: Tensor) -> list[Tensor]:
     if not tensor.size or tensor.data is not None:
         step.recording.allowance.spend(0, step.label, tensor.size)  # a broadcast constant may be huge
         return known_count(0 if tensor.data is None else int(np.count_nonzero(tensor.data != 0)))
-    tensor, tiles = dense(step, tensor), ceil_div(tensor.size, _TILE)
+    tensor, tiles = dense(step, tensor), ceil_div(most(tensor.size), _TILE)
     marks, counts = step.new_scratch(np.dtype("uint16"), (tiles, THREADS)), step.new_scratch(INT64, (tiles,))
     significant = 2 ** (8 * tensor.dtype.itemsize - (tensor.dtype in FLOATS)) - 1
     arguments = write(marks), write(counts), read(tensor), tensor.size, significant
@@ -99,9 +102,11 @@ OPS = [
         name="Compress",
         since=9,
         dtypes=(STORABLE, frozenset({BOOL})),
+        traits=Traits(counts=1),
         shape=None,
         measure=_measure_compress,
         lower=_lower_compress,
+        takes_runtime_sizes=True,
         reads=Layout.STRIDED,
     ),
     Op(
@@ -109,9 +114,11 @@ OPS = [
         since=9,
         dtypes=(NUMBERS | {BOOL},),
         result=lambda call: ValueType(INT64),
+        traits=Traits(counts=0),
         shape=None,
         measure=lambda step: count_nonzero(step, step.tensor(0)),
         lower=lambda step: [_coordinates_of_input(step, 0)],
+        takes_runtime_sizes=True,
         reads=Layout.STRIDED,
     ),
 ]

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from ep_cuda.core.dtypes import INDICES, STORABLE, Array
-from ep_cuda.core.runtime_sizes import most
+from ep_cuda.core.runtime_sizes import RuntimeSize, most
 from ep_cuda.core.sizes import Shape
 from ep_cuda.core.tensor import Tensor, collapse, dense_strides
 from ep_cuda.device.launch import Argument, read, update, write
@@ -171,10 +171,11 @@ def _fold_gather(call: Call, shape: Shape) -> Array:
 def _lower_gather(step: Step) -> list[Tensor]:
     data, indices, axis = step.tensor(0), step.tensor(1), step.axis_attribute()
     size = data.shape[axis]
-    if not (indices.shape or indices.changes or data.changes) and (index := indices.data) is not None:
+    is_steady = not (indices.changes or data.buffer.holds_runtime_sizes or isinstance(size, RuntimeSize))
+    if is_steady and not indices.shape and (index := indices.data) is not None:
         return [data.selected(axis, int(_resolved_indices(step, index, size)))]
     # Dynamo spells as_strided so, even where that only reshapes.
-    is_whole = indices.size == size and not (indices.changes or data.changes)
+    is_whole = is_steady and indices.size == size
     if is_whole and (every := indices.data) is not None and np.array_equal(every.ravel(), np.arange(size)):
         return [reshape(step, data, step.output_shapes[0])]
     indices = dense(step, indices)

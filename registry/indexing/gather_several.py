@@ -3,6 +3,7 @@
 import math
 
 from ep_cuda.core.dtypes import ValueType
+from ep_cuda.core.runtime_sizes import most
 from ep_cuda.core.sizes import Shape
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import Argument, read, write
@@ -31,10 +32,10 @@ def _lower(step: Step) -> list[Tensor]:
         matrix = reshape(step, data, (rows, columns))
         sizes = out.dtype.itemsize, rows, *matrix.strides, divisor(columns)
         tables.append((blocks, write(out), read(matrix), *sizes))
-        blocks += ceil_div(out.size, THREADS)
+        blocks += ceil_div(most(out.size), THREADS)
     tables += [(blocks, *[0] * 6, divisor(1))] * (MOST_TABLES - len(tables))
     parameters = indices.dtype, MOST_TABLES, THREADS, index_type(*outputs)
-    shortest = min(data.shape[0] for data in step.inputs[1:])
+    shortest = min((data.shape[0] for data in step.inputs[1:]), key=most)
     step.launch(
         instance("indexing/gather_several.cu", "gather_several", *parameters),
         blocks,
@@ -55,5 +56,6 @@ GATHER_SEVERAL = Op(
     result=lambda call: [ValueType(call.dtype(index)) for index in range(1, len(call.inputs))],
     shape=_shapes,
     lower=_lower,
+    takes_runtime_sizes=True,
     reads=Layout.STRIDED,
 )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ep_cuda.core.dtypes import BOOL, FLOAT64, FLOATS, INDICES, INT32, INT64, NUMBERS, STORABLE, Array, DType
-from ep_cuda.core.runtime_sizes import NeedsFixedLength, most
+from ep_cuda.core.runtime_sizes import most
 from ep_cuda.core.sizes import Shape
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import read, update, write
@@ -61,8 +61,6 @@ def _scatter(step: Step, locator: Locator, row_length: int) -> list[Tensor]:
     index, most_updates, rows = index_for(max(map(most, sizes))), most(count), most(rows)
     targets = step.new_scratch(INT32 if index == "i32" else INT64, (count,))
     is_reduced = _reduction(step) != "none"
-    if is_reduced and (updates.has_runtime_size or out.has_runtime_size):
-        raise NeedsFixedLength  # sorting takes none
     hash_bits = (2 * most_updates - 1).bit_length() if rows > _SLOTS_PER_UPDATE * most_updates else 0
     table = step.new_scratch(targets.dtype, (0 if is_reduced else 1 << hash_bits if hash_bits else rows,))
 
@@ -89,15 +87,18 @@ def _reduce_into(step: Step, out: Tensor, updates: Tensor, targets: Tensor, inde
         rule, total = "FloatMean" if out.dtype in FLOATS else "IntegerMean", INT128
     else:
         rule, total = f"Plain<{reduction.title()}>", compute_dtype(out.dtype)
-    order, totals = sorted_order(step, targets), step.new_scratch(total, (count // _FAN_IN * 2, columns))
+    order, totals = (
+        sorted_order(step, targets),
+        step.new_scratch(total, (most(count) // _FAN_IN * 2, most(columns))),
+    )
     groups = read(updates), read(targets), read(order), update(totals), count, divisor(columns)
     level = 1
-    while nodes := count // _FAN_IN**level:
+    while nodes := most(count) // _FAN_IN**level:
         kernel = instance(_SOURCE, "total_stretches", rule, out.dtype, THREADS, index)
-        step.launch_threads(kernel, nodes * columns, groups, level)
+        step.launch_threads(kernel, nodes * most(columns), groups, level)
         level += 1
     kernel = instance(_SOURCE, "reduce_groups", rule, out.dtype, THREADS, index)
-    step.launch_threads(kernel, updates.size, update(out), groups)
+    step.launch_threads(kernel, most(updates.size), update(out), groups)
 
 
 def _fold(call: Call, pick: Callable[[Call, Array], Array]) -> Array:

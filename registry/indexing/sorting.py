@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from ep_cuda.core.dtypes import FLOATS, INDICES, INT64, NUMBERS, SIGNED, DType, ValueType
+from ep_cuda.core.runtime_sizes import lesser, most
 from ep_cuda.core.sizes import Shape
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import Argument, read, write
@@ -45,26 +46,29 @@ def sorted_order(
 
 def _sort(step: Step, order: Tensor, keys: Argument, dtype: DType, length: int) -> None:
     rows, kept = math.prod(order.shape[:-1]), order.shape[-1]
-    half, entry = ("u64", INT128) if dtype.itemsize == 8 or index_for(length) == "i64" else ("u32", INT64)
+    longest = most(length)
+    half, entry = ("u64", INT128) if dtype.itemsize == 8 or index_for(longest) == "i64" else ("u32", INT64)
     sort_runs = instance("indexing/sort.cu", "sort_runs", bits_of(dtype), half, _TILE_THREADS)
     merge_runs = instance("indexing/sort.cu", "merge_runs", bits_of(dtype), half, THREADS)
 
     def runs_of(span: int) -> tuple[Tensor, Argument]:
         """Room for the runs that cover `span` elements each."""
-        row_length = length // span * min(span, kept) + min(length % span, kept)
-        runs = order if span >= length else step.new_scratch(entry, (rows, row_length))
-        return runs, (write(runs), int(runs is order), row_length, min(span, kept), kept)
+        is_last, run_length = span >= longest, lesser(span, kept)
+        row_length = kept if is_last else length // span * run_length + lesser(length % span, kept)
+        runs = order if is_last else step.new_scratch(entry, (rows, row_length))
+        return runs, (write(runs), int(is_last), row_length, run_length, kept)
 
-    span_bits = (min(length, _TILE) - 1).bit_length()
+    span_bits = (min(longest, _TILE) - 1).bit_length()
     span = 1 << span_bits
     run_count = ceil_div(length, span)
     runs, target = runs_of(span)
-    sizes = rows, length, divisor(run_count), span_bits, (kept - 1).bit_length()
-    step.launch(sort_runs, ceil_div(rows * run_count * span, _TILE), _TILE_THREADS, target, keys, *sizes)
-    while span < length:
-        way_bits = 4 if runs.size <= _FEW_ENTRIES else 2
-        source = read(runs), runs.size, divisor(runs.shape[1]), divisor(min(span, kept))
-        entries, span = runs.size, span << way_bits
+    sizes = rows, length, divisor(run_count), span_bits, (most(kept) - 1).bit_length()
+    blocks = ceil_div(most(rows * run_count) * span, _TILE)
+    step.launch(sort_runs, blocks, _TILE_THREADS, target, keys, *sizes)
+    while span < longest:
+        way_bits = 4 if most(runs.size) <= _FEW_ENTRIES else 2
+        source = read(runs), runs.size, divisor(runs.shape[1]), divisor(lesser(span, kept))
+        entries, span = most(runs.size), span << way_bits
         runs, target = runs_of(span)
         step.launch_threads(merge_runs, entries, target, keys, *source, way_bits)
 
@@ -96,6 +100,7 @@ OPS = [
         result=lambda call: [ValueType(call.dtype(0)), ValueType(INT64)],
         shape=_top_k_shapes,
         lower=_lower_top_k,
+        takes_runtime_sizes=True,
         reads=Layout.STRIDED,
         host_inputs=(1,),
     ),

@@ -1,8 +1,11 @@
 """Unique: sort the slices, mark where they change, and list the marks."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from ep_cuda.core.dtypes import BOOL, INT64, NUMBERS, ValueType
+from ep_cuda.core.runtime_sizes import most
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import read, write
 from ep_cuda.registry.base.compose import apply
@@ -33,7 +36,7 @@ def _measure(step: Step) -> list[Tensor]:
     order, is_start = sorted_order(step, slices, width=width), step.new_scratch(BOOL, (count,))
     kernel = instance("indexing/unique.cu", "mark_groups", bits_of(data.dtype), THREADS)
     arguments = write(is_start), keys_of(slices, width), read(order), count
-    step.launch_threads(kernel, count, *arguments)
+    step.launch_threads(kernel, most(count), *arguments)
     return [*count_nonzero(step, is_start), order]
 
 
@@ -48,7 +51,7 @@ def _groups(step: Step, count: int) -> list[Tensor]:
     outputs = [step.new_scratch(INT64, (size,)) for size in (starts.size, count, starts.size)]
     inputs = read(order), count, read(starts), starts.size
     kernel = instance("indexing/unique.cu", "describe_groups", THREADS)
-    step.launch_threads(kernel, count, *map(write, outputs), *inputs)
+    step.launch_threads(kernel, most(count), *map(write, outputs), *inputs)
     return outputs
 
 
@@ -71,10 +74,11 @@ OPS = [
         since=11,
         dtypes=(NUMBERS | {BOOL},),
         result=lambda call: [ValueType(call.dtype(0)), *[ValueType(INT64)] * 3],
-        traits=EXACT,
+        traits=replace(EXACT, counts=0),
         shape=None,
         measure=_measure,
         lower=_lower,
+        takes_runtime_sizes=True,
         reads=Layout.STRIDED,
     ),
 ]

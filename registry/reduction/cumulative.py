@@ -3,6 +3,7 @@
 import numpy as np
 
 from ep_cuda.core.dtypes import FLOATS, INDICES, WIDE_INTEGERS, Array, DType
+from ep_cuda.core.runtime_sizes import most
 from ep_cuda.core.sizes import Shape, product
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import Argument, read, write
@@ -53,7 +54,7 @@ def _scan_into(step: Step, reducer: Reducer, out: Tensor, source: Tensor) -> Non
     if partition.blocks < _ENOUGH_BLOCKS_PER_MULTIPROCESSOR * step.target.multiprocessors:
         partition = partition.split(step)
     carries: Argument = 0
-    if partition.chunks > 1:
+    if most(partition.chunks) > 1:
         totals, earlier = (reducer.new_totals(step, partition.totals) for _ in range(2))
         launch_pass(step, reducer, partition, (source.dtype, source.dtype), totals, source)
         launch(reducer.partition(step, partition.totals, None), None, earlier, totals, 0, (1, is_reversed))

@@ -30,6 +30,7 @@ from ep_cuda.registry.base.step import Step
 from ep_cuda.registry.base.traits import AFTER_FIRST, HALF_SAFE, Traits
 from ep_cuda.registry.elementwise.launches import dense
 from ep_cuda.registry.elementwise.pointwise import map_to_output
+from ep_cuda.registry.gemm.capacity import Paddable, at_capacity, leading_axis
 from ep_cuda.registry.gemm.epilogue import Epilogue
 from ep_cuda.registry.reduction.normalize_launches import RowNorm, rescale_into
 from ep_cuda.registry.reduction.reduce_launches import Reducer, statistics_of
@@ -224,7 +225,7 @@ def _over_any_axes(name: str, since: int, recipe: Callable[[Call], _Recipe]) -> 
             rescale_into(step, formula, parameter, out, source, statistics_of(step, reducer, source, axes))
         return [out]
 
-    return _normalization(name=name, since=since, shape=shape, lower=lower)
+    return _normalization(name=name, since=since, shape=shape, lower=lower, takes_runtime_sizes=True)
 
 
 def _local_response_shape(call: Call) -> list[Shape]:
@@ -247,20 +248,32 @@ def _lower_local_response(step: Step) -> list[Tensor]:
     return [out]
 
 
+def _before_axis(step: Step) -> list[Paddable]:
+    return [Paddable(independent=range(step.axis_attribute()))]
+
+
+def _all_but_features(step: Step) -> list[Paddable]:
+    rank, features = len(step.shape(0)), len(_batch_features(step))
+    return [] if _is_training(step) else [Paddable(independent=(0, *range(1 + features, rank)))]
+
+
 OPS = [
-    _normalization(
-        name="BatchNormalization",
-        since=7,
-        result=lambda call: [ValueType(call.dtype(0)), *[ValueType(call.dtype(3))] * 4],
-        traits=Traits(
-            half_safe=True, follows_half=True, sized_by=(0,), stay_float32=AFTER_FIRST, half_outputs=1
+    at_capacity(
+        _normalization(
+            name="BatchNormalization",
+            since=7,
+            result=lambda call: [ValueType(call.dtype(0)), *[ValueType(call.dtype(3))] * 4],
+            traits=Traits(
+                half_safe=True, follows_half=True, sized_by=(0,), stay_float32=AFTER_FIRST, half_outputs=1
+            ),
+            shape=_batch_shapes,
+            lower=_lower_batch,
         ),
-        shape=_batch_shapes,
-        lower=_lower_batch,
+        _all_but_features,
     ),
-    _group_norm(name="GroupNormalization", since=18),
-    _group_norm(name="InstanceNormalization", since=6),
-    _layer_norm(name="LayerNormalization", since=17),
+    at_capacity(_group_norm(name="GroupNormalization", since=18), leading_axis),
+    at_capacity(_group_norm(name="InstanceNormalization", since=6), leading_axis),
+    at_capacity(_layer_norm(name="LayerNormalization", since=17), _before_axis),
     replace(_over_any_axes("LpNormalization", 1, _lp_recipe), row_formula=_lp_row_formula),
     Op(
         name="LRN",
@@ -271,5 +284,5 @@ OPS = [
         lower=_lower_local_response,
     ),
     _over_any_axes("MeanVarianceNormalization", 9, _mean_variance_recipe),
-    _layer_norm(name="RMSNormalization", since=23),
+    at_capacity(_layer_norm(name="RMSNormalization", since=23), _before_axis),
 ]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ep_cuda.core.dtypes import DType
+from ep_cuda.core.runtime_sizes import most
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import Argument, read, write
 from ep_cuda.registry.base.compose import apply
@@ -56,7 +57,7 @@ def rescale_into(
     parameters = f"formula::{formula}", *dtypes, THREADS, _VECTORS, index_type(source, first), rank
     step.launch_threads(
         instance("reduction/normalize.cu", "rescale", *parameters),
-        ceil_div(out.size, _VECTORS * vector_length(source.dtype, out.dtype)),
+        ceil_div(most(out.size), _VECTORS * vector_length(source.dtype, out.dtype)),
         (np.float32(parameter),),
         out.size,
         write(out),

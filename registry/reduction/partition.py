@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ep_cuda.core.dtypes import DType
-from ep_cuda.core.runtime_sizes import RuntimeSize, most
+from ep_cuda.core.runtime_sizes import RuntimeSize, common_factor, follow_counts, greater, most
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.device.launch import Argument
@@ -41,7 +41,7 @@ class Partition:
     sizes: Sizes
     per_thread: int  # neighbouring elements that one load fetches
     lanes: int  # threads along the axis, for each chunk
-    chunks: int
+    chunks: int  # none is empty, so their number follows a runtime length
     chunk_length: int  # a whole number of strides
 
     @staticmethod
@@ -58,10 +58,11 @@ class Partition:
 
         If each element takes many instructions, as in ArgMax, a thread gets fewer of them.
         """
-        if isinstance(self.sizes[1], RuntimeSize):  # a short run would leave chunks empty
-            return self
+        length = self.sizes[1]
+        if isinstance(length, RuntimeSize) and not follow_counts([length]):
+            return self  # a decoder's step is short of launches, not of threads
         wanted = step.target.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR // self.blocks
-        loads = self.sizes[1] // self._stride
+        loads = most(length) // self._stride
         share = (
             _COSTLY_LOADS_PER_CHUNK
             if is_costly and loads >= _LEAST_LOADS_PER_CHUNK
@@ -106,7 +107,9 @@ class Partition:
     def _into(self, chunks: int) -> "Partition":
         length = most(self.sizes[1])
         chunk_length = max(ceil_div(length, chunks * self._stride), 1) * self._stride
-        return replace(self, chunks=max(ceil_div(length, chunk_length), 1), chunk_length=chunk_length)
+        return replace(
+            self, chunks=greater(ceil_div(self.sizes[1], chunk_length), 1), chunk_length=chunk_length
+        )
 
 
 def longest_register_row(threads: int, *dtypes: DType) -> int:
@@ -125,11 +128,13 @@ def launch_register_rows(
     """The kernel takes Rows and then `arguments`. No vector may straddle two runs of `run` columns."""
     rows, length = shape
     per_vector = vector_length(*(operand.dtype for operand in operands))
-    as_vectors = length % per_vector == run % per_vector == 0 and all(map(is_aligned, operands))
-    lanes = _row_lanes(step, rows, ceil_div(length, per_vector), most_threads)
+    as_vectors = common_factor(length) % per_vector == common_factor(run) % per_vector == 0 and all(
+        map(is_aligned, operands)
+    )
+    lanes = _row_lanes(step, most(rows), ceil_div(most(length), per_vector), most_threads)
     threads = max(lanes, THREADS)
     layout = (rows, length, lanes.bit_length() - 1, int(as_vectors))
-    step.launch(kernel, ceil_div(rows * lanes, threads), threads, layout, *arguments)
+    step.launch(kernel, ceil_div(most(rows) * lanes, threads), threads, layout, *arguments)
 
 
 def _row_lanes(step: Step, rows: int, vectors: int, limit: int) -> int:

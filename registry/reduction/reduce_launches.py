@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from ep_cuda.core.dtypes import DType
+from ep_cuda.core.runtime_sizes import most
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import read, write
 from ep_cuda.registry.base.launching import THREADS, VECTOR_BYTES, index_type, instance
@@ -97,7 +98,7 @@ def reduce_into(
             partition = reducer.partition(step, sizes, dtype).split(
                 step, is_costly=reducer.name == "Position"
             )
-            if partition.chunks > 1:
+            if most(partition.chunks) > 1:
                 partials = reducer.new_totals(step, partition.totals)
                 launch_pass(step, reducer, partition, (dtype, result), partials, source)
                 source, dtype, partition = partials, None, reducer.partition(step, partition.totals, None)

@@ -5,6 +5,7 @@ import functools
 import numpy as np
 
 from ep_cuda.core.dtypes import FLOATS
+from ep_cuda.core.runtime_sizes import RuntimeSize, most
 from ep_cuda.core.sizes import Shape
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.kernel import Kernel
@@ -64,13 +65,15 @@ def _launch(step: Step, out: Tensor, source: Tensor, first: int, end: int) -> No
 
     outer, length, inner = sizes = around(out.shape, first, end)
     partition, pointers = Partition.unsplit(step, sizes, vector_length(out.dtype)), (write(out), read(source))
-    if partition.split(step).chunks >= _LEAST_CHUNKS:
+    is_long = inner == 1 and most(length) > longest_register_row(LARGEST_BLOCK, out.dtype)
+    # The kernel for long rows takes as many as it has blocks.
+    if most(partition.split(step).chunks) >= _LEAST_CHUNKS or (is_long and isinstance(outer, RuntimeSize)):
         source = reshape(step, source, sizes)
         totals = statistics_of(step, Reducer("LogSumExp", compute_dtype(out.dtype)), source, (1,))
         rescale_into(step, step.op_type, 0, out, source, totals)
     elif inner > 1:
         partition.launch(step, kernel("softmax_columns", THREADS, index_type(out)), *pointers)
-    elif length > longest_register_row(LARGEST_BLOCK, out.dtype):
+    elif is_long:
         online = kernel("softmax_long_rows", _LONG_ROW_THREADS)
         step.launch(online, outer, _LONG_ROW_THREADS, *pointers, length)
     else:
@@ -96,7 +99,9 @@ def _lower_hardmax(step: Step) -> list[Tensor]:
 
 
 _op = functools.partial(Op, since=1, dtypes=(FLOATS,), shape=_shape, may_inplace=((0, 0),))
-_softmax = functools.partial(_op, lower=_lower_softmax, row_formula=_row_formula, reads=Layout.STRIDED)
+_softmax = functools.partial(
+    _op, lower=_lower_softmax, row_formula=_row_formula, takes_runtime_sizes=True, reads=Layout.STRIDED
+)
 
 OPS = [
     _op(name="Hardmax", traits=Traits(bounded=True), lower=_lower_hardmax),

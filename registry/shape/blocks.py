@@ -21,7 +21,7 @@ def _tile_shape(call: Call) -> list[Shape]:
 
 
 def _lower_tile(step: Step) -> list[Tensor]:
-    data, repeats = step.tensor(0), step.data(1).ravel().tolist()
+    data, repeats = step.tensor(0), step.symbolic_data(1).ravel().tolist()
     shape = [size for pair in zip(repeats, data.shape, strict=True) for size in pair]
     strides = [stride for own in data.strides for stride in (0, own)]
     return [reshape(step, data.view(shape, strides), step.output_shapes[0])]

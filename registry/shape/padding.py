@@ -3,11 +3,12 @@
 import functools
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from ep_cuda.core.dtypes import INDICES, STORABLE, Array
+from ep_cuda.core.runtime_sizes import greater, least, most, plain
 from ep_cuda.core.sizes import Shape, Size
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import Argument, read, write
@@ -38,20 +39,28 @@ class _Axis(NamedTuple):
     length: int
     stride: int
 
+    @property
+    def is_unpadded(self) -> bool:
+        return least(gain := self.padded - self.length) == most(gain) == 0
+
 
 def _kept(size: int, before: int, after: int) -> range:
     return range(size)[max(-before, 0) : max(size + min(after, 0), 0)]
+
+
+def _kept_length(size: int, before: int, after: int) -> int:
+    return greater(size - greater(-before, 0) - greater(-after, 0), 0)
 
 
 def _collapse(axes: Sequence[_Axis], mode: str) -> list[_Axis]:
     """An axis without pads joins the one before it, unless the mode would turn it round or smear it."""
     joined: list[_Axis] = []
     for axis in axes:
-        if axis.padded == axis.length == 1:
+        if axis.padded == 1 and axis.length == 1:
             continue
-        if joined and axis.padded == axis.length and joined[-1].stride == axis.length * axis.stride:
+        if joined and axis.is_unpadded and joined[-1].stride == axis.length * axis.stride:
             outer, size = joined[-1], axis.length
-            if outer.padded == outer.length or mode in ("constant", "wrap"):
+            if outer.is_unpadded or mode in ("constant", "wrap"):
                 joined[-1] = _Axis(outer.padded * size, outer.before * size, outer.length * size, axis.stride)
                 continue
         joined.append(axis)
@@ -62,19 +71,31 @@ def _padded(step: Step, pads: _Pads, mode: str, constant: Argument) -> Tensor:
     data, order = step.tensor(0), kept_order(step.tensor(0))
     out = step.new_output(order=order)
     for axis, (before, after) in enumerate(pads):
-        kept = _kept(data.shape[axis], before, after)
-        data = data.sliced(axis, kept.start, len(kept))
+        data = data.sliced(axis, greater(-before, 0), _kept_length(data.shape[axis], before, after))
     if data.shape == out.shape:
         return data
-    if not out.size:
-        return out
-    befores = (max(before, 0) for before, _ in pads)
+    if out.size:
+        pad_into(step, out, data, order, [greater(before, 0) for before, _ in pads], mode, constant)
+        step.note_launch(Dispensable())
+    return out
+
+
+def pad_into(
+    step: Step,
+    out: Tensor,
+    data: Tensor,
+    order: Sequence[int],
+    befores: Sequence[int],
+    mode: str,
+    constant: Argument,
+) -> None:
+    """`out` is dense with its axes in `order`."""
     found = list(map(_Axis, out.shape, befores, data.shape, data.strides))
     axes = _collapse([found[axis] for axis in order], mode)
     rank = max_rank(axes)
     packed = [(divisor(axis.padded), *axis[1:]) for axis in reversed(axes)]
     # A reflection's period is twice its axis.
-    index = index_for(max(2 * out.size, data.extent[1] // data.dtype.itemsize))
+    index = index_for(max(2 * most(out.size), most(data.extent[1]) // data.dtype.itemsize))
     step.launch_threads(
         instance("shape/pad.cu", "pad", bits_of(data.dtype), THREADS, index, rank),
         vector_count(out),
@@ -85,8 +106,6 @@ def _padded(step: Step, pads: _Pads, mode: str, constant: Argument) -> Tensor:
         constant,
         only_moves=True,
     )
-    step.note_launch(Dispensable())
-    return out
 
 
 def pads_of(call: Call) -> list[tuple[Size, Size]]:
@@ -109,9 +128,11 @@ def _pad_shape(call: Call) -> list[Shape]:
 
 def _fixed_pads(call: Call, padded: Shape) -> _Pads:
     """The pads as integers, once it is sure that they have something to repeat."""
-    pads = [(operator.index(before), operator.index(after)) for before, after in pads_of(call)]
+    pads = [(plain(cast(int, before)), plain(cast(int, after))) for before, after in pads_of(call)]
     shape, mode = call.shape(0), call.attributes["mode"]
-    has_source = all(_kept(operator.index(size), *pair) for size, pair in zip(shape, pads, strict=True))
+    has_source = all(
+        _kept_length(plain(cast(int, size)), *pair) for size, pair in zip(shape, pads, strict=True)
+    )
     call.require(
         has_source or mode == "constant" or 0 in padded,
         f"mode {mode!r} has nothing to repeat when shape {shape} gets pads {pads}",
@@ -170,6 +191,13 @@ _padding = functools.partial(view_op, traits=Traits(moves=True, keeps_layout=(0,
 OPS = [
     _padding("CenterCropPad", 18, _window_shape, _lower_center_crop_pad, host_inputs=(1,)),
     _padding(
-        "Pad", 2, _pad_shape, _lower_pad, fold=_fold_pad, dtypes=(STORABLE, INDICES) * 2, host_inputs=(1, 3)
+        "Pad",
+        2,
+        _pad_shape,
+        _lower_pad,
+        fold=_fold_pad,
+        dtypes=(STORABLE, INDICES) * 2,
+        host_inputs=(1, 3),
+        takes_runtime_sizes=True,
     ),
 ]

@@ -1,10 +1,13 @@
 """NonMaxSuppression (NMS): sort by score, mask the overlaps by IoU, then choose greedily."""
 
 import math
+import operator
+from dataclasses import replace
 
 import numpy as np
 
 from ep_cuda.core.dtypes import FLOAT32, INT32, INT64, ValueType
+from ep_cuda.core.runtime_sizes import greater, lesser, most
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import read, update, write
 from ep_cuda.registry.base.launching import THREADS, ceil_div, divisor, instance
@@ -36,13 +39,14 @@ def _sizes(step: Step) -> tuple[int, ...]:
 
 def _measure(step: Step) -> list[Tensor]:
     images, classes, count = _sizes(step)
-    limit = min(step.data(2).item(), count) if is_given(step, 2, "max_output_boxes_per_class") else 0
-    rows = images * classes
+    longest = most(count)
+    limit = min(step.data(2).item(), longest) if is_given(step, 2, "max_output_boxes_per_class") else 0
+    rows = operator.index(images * classes)
     if limit <= 0 or not rows:
         return known_count(0)
     boxes, scores = dense(step, step.tensor(0)), dense(step, step.tensor(1))
     order = sorted_order(step, scores, descending=True)
-    length = min(max(math.isqrt(_MASK_BITS // rows) // _WARP, 1) * _WARP, _LONGEST_STAGE, count)
+    length = min(max(math.isqrt(_MASK_BITS // rows) // _WARP, 1) * _WARP, _LONGEST_STAGE, longest)
     words = ceil_div(length, _WARP)
     chosen, counts = step.new_scratch(INT64, (rows, limit)), step.new_scratch(INT64, (rows,))
     masks = step.new_scratch(INT32, (rows, words, length))
@@ -63,8 +67,8 @@ def _measure(step: Step) -> list[Tensor]:
     )
     mask_overlaps = instance("vision/nms.cu", "mask_overlaps", THREADS)
     choose_boxes = instance("vision/nms.cu", "choose_boxes", THREADS, _LONGEST_STAGE // _WARP)
-    for first in range(0, count, length):
-        stage = *tensors, count, limit, first, min(length, count - first), words, *threshold
+    for first in range(0, longest, length):
+        stage = *tensors, count, limit, first, greater(lesser(length, count - first), 0), words, *threshold
         step.launch(mask_overlaps, rows * row_blocks, THREADS, stage, *comparing)
         step.launch(choose_boxes, rows, THREADS, stage)
     return [*running_totals(step, counts), chosen]
@@ -87,10 +91,11 @@ OPS = [
         since=10,
         dtypes=tuple(frozenset({dtype}) for dtype in (FLOAT32, FLOAT32, INT64, FLOAT32)),
         result=lambda call: ValueType(INT64),
-        traits=EXACT,
+        traits=replace(EXACT, counts=1),
         shape=None,
         measure=_measure,
         lower=_lower,
+        takes_runtime_sizes=True,
         reads=Layout.STRIDED,
         host_inputs=(2,),
     ),

@@ -9,6 +9,7 @@ from typing import cast
 import numpy as np
 
 from ep_cuda.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, INT32, INT64, NUMBERS, Array, DType
+from ep_cuda.core.runtime_sizes import most
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import Argument, read, update, write
 from ep_cuda.registry.base.call import Call
@@ -27,6 +28,7 @@ from ep_cuda.registry.base.op import Layout, Op
 from ep_cuda.registry.base.step import Step
 from ep_cuda.registry.base.traits import Traits
 from ep_cuda.registry.elementwise.launches import dense
+from ep_cuda.registry.gemm.capacity import Paddable, at_capacity, leading_axis
 from ep_cuda.registry.shape.channels_last import kept_order, new_output_if
 from ep_cuda.registry.vision.channel_runs import busy_threads
 from ep_cuda.registry.vision.resize_filters import (
@@ -271,6 +273,17 @@ def _lower(step: Step) -> list[Tensor]:
     return [result]
 
 
+def _unchanged_batch(step: Step) -> list[Paddable]:
+    source = step.tensor(0)
+    padded = replace(
+        step, inputs=[Tensor.allocate("", source.dtype, list(map(most, source.shape))), *step.inputs[1:]]
+    )
+    is_kept = step.output_shapes[0][:1] == source.shape[:1] and all(
+        axis.index for axis in changed_axes(padded)
+    )
+    return leading_axis(step) if is_kept else []
+
+
 _ELEMENTS = NUMBERS | {BOOL}
 _ROI, _SCALES, _SIZES = frozenset({FLOAT16, FLOAT32, FLOAT64}), frozenset({FLOAT32}), frozenset({INT64})
 
@@ -287,6 +300,8 @@ _RESIZE = Op(
     host_inputs=(1, 2, 3),
     alias=((0, 0),),
 )
+
+_RESIZE = at_capacity(_RESIZE, _unchanged_batch)
 
 # Opset 10 renamed Upsample to Resize.
 OPS = [_RESIZE, replace(_RESIZE, name="Upsample", since=7, dtypes=(_ELEMENTS, _SCALES), host_inputs=(1,))]

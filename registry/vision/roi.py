@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ep_cuda.core.dtypes import FLOATS, INT64
+from ep_cuda.core.runtime_sizes import most
 from ep_cuda.core.sizes import Shape
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import Argument, read, write
@@ -44,9 +45,9 @@ def _launch(step: Step, template: str, parameters: Sequence[int], *arguments: Ar
         np.float32(step.attributes["spatial_scale"]),
     )
     # A bin may visit two points for each pixel of an axis.
-    index = index_for(max(out.size, source.size, boxes.size, 2 * max(source.shape[2:])))
+    index = index_for(max(map(most, (out.size, source.size, boxes.size, *(2 * n for n in source.shape[2:])))))
     kernel = instance("vision/roi.cu", template, out.dtype, *parameters, THREADS, _CHANNELS_PER_THREAD, index)
-    step.launch_threads(kernel, tasks, regions, *arguments)
+    step.launch_threads(kernel, most(tasks), regions, *arguments)
     return [out]
 
 
@@ -86,6 +87,7 @@ OPS = [
         traits=EXACT_PARAMETERS,
         shape=_aligned_shape,
         lower=_lower_align,
+        takes_runtime_sizes=True,
     ),
     Op(
         name="MaxRoiPool",
@@ -94,5 +96,6 @@ OPS = [
         traits=EXACT_PARAMETERS,
         shape=lambda call: _pooled_shape(call, 5, call.attributes["pooled_shape"]),
         lower=lambda step: _launch(step, "max_roi_pool", []),
+        takes_runtime_sizes=True,
     ),
 ]

@@ -74,7 +74,7 @@ def test_a_guard_that_divides_by_zero_does_not_hold():
 
 def test_a_runtime_size_is_what_an_expression_evaluates_to():
     length = evaluate(2 * A + 1, {"s0": runtime_size(np.arange(2, 9))})
-    assert length.values.tolist() == list(range(5, 18, 2))
+    assert length.values.array.tolist() == list(range(5, 18, 2))
     assert length > 4 and length != 7  # equal only sometimes, which permits no shortcut
     with pytest.raises(NeedsFixedLength):
         bool(length > 7)

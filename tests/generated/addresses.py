@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ep_cuda.core.runtime_sizes import RuntimeSize
+from ep_cuda.core.runtime_sizes import RuntimeSize, Table
 
 
 class UnsoundPlanError(AssertionError):
@@ -15,8 +15,12 @@ def demand(condition, complaint):
 
 
 def longest(sizes):
-    """A program for many lengths of a cache is checked at the greatest."""
-    return [int(size.values[-1]) if isinstance(size, RuntimeSize) else size for size in sizes]
+    """A program for many lengths of a cache is checked at the greatest, and one for counts at its first."""
+    return [_checked(size.values) if isinstance(size, RuntimeSize) else size for size in sizes]
+
+
+def _checked(values):
+    return values.at(-1 if isinstance(values, Table) else values.counts.first)
 
 
 def element_starts(tensor):

@@ -21,6 +21,7 @@ def lowering_key(repeat: Repeat, operands: Sequence[Tensor]) -> tuple[Hashable, 
         given.append(buffer)
         key += tensor.shape, tensor.strides, tensor.offset, given.index(buffer), buffer.nbytes
         key += (
+            type(buffer),
             buffer.contents is None,
             buffer.host_index is None,
             buffer.device_index is None,

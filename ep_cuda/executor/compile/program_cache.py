@@ -24,8 +24,9 @@ from ep_cuda.executor.analysis.analysis import Analysis, Settings, analyse
 from ep_cuda.executor.analysis.constant_folding import RunKernels
 from ep_cuda.executor.analysis.declared_shapes import DeclaredShapes, Relaxation
 from ep_cuda.executor.analysis.weights import Weights
+from ep_cuda.executor.compile.count_ranges import Successor
 from ep_cuda.executor.compile.specialise import specialise
-from ep_cuda.executor.io.feeds import check_names, describe, named_values, program_value
+from ep_cuda.executor.io.feeds import check_names, named_values
 from ep_cuda.executor.io.kv_cache_growth import LEAST_SHARED_LENGTH, KVGrowth
 from ep_cuda.executor.io.loop_detection import LoopDetector
 from ep_cuda.executor.io.request import Request
@@ -33,6 +34,7 @@ from ep_cuda.executor.io.steady_steps import SteadyStep
 from ep_cuda.executor.program.parameter_block import ParameterBlock
 from ep_cuda.executor.program.planning import PlanningLock, aside
 from ep_cuda.executor.program.resume import Pause, ResumePoint
+from ep_cuda.executor.program.run import Run
 from ep_cuda.executor.program.segment_cache import SegmentCache
 from ep_cuda.executor.program.segments import Segment
 from ep_cuda.executor.program.subgraph import Subgraph
@@ -174,23 +176,12 @@ class ProgramCache:
                 functools.partial(self._settings.device_provider.device.load, ParameterBlock(segment).kernels)
             )
 
-    def successor(self, pause: Pause, yields: Sequence[Any], host: list[Any]) -> Segment:
-        facts, counter = pause.resume_at.subgraph.analysis.facts, itertools.count(len(host))
-        key = tuple([describe(value, keyed, host) for value, keyed in zip(yields, pause.keyed, strict=True)])
-
-        def build() -> Segment:
-            inputs = {
-                value: program_value(value.name or "", found, facts[value].type, keyed, False, counter)
-                for value, found, keyed in zip(pause.yields, yields, pause.keyed, strict=True)
-            }
-            return self._specialise(pause.resume_at, inputs)
-
-        if pause.resume_at.is_worth_caching:
-            return self.segments.get((pause, key), build)
-        return self.planning.run(build)
+    def successor(self, pause: Pause, yields: Sequence[Any], run: Run | list[Any]) -> Segment:
+        run = run if isinstance(run, Run) else Run(run, fixes_counts=True)
+        return Successor(pause, yields, run, self.segments, self.planning).segment(self._specialise)
 
     def predict_segments(
-        self, segment: Segment, host: list[Any], guess: int | None = None
+        self, segment: Segment, run: Run | list[Any], guess: int | None = None
     ) -> Iterator[Segment]:
         """Those that a run would take. Data that decides this is `guess`, or else raises DependsOnData."""
         yield segment
@@ -203,14 +194,14 @@ class ProgramCache:
             keyed = itertools.compress(yields, pause.keyed)
             if any(isinstance(value, np.ndarray) and value.size > MOST_PER_AXIS for value in keyed):
                 raise DependsOnData  # guessing so many elements would only take memory
-            segment = self.successor(pause, yields, host)
+            segment = self.successor(pause, yields, run)
             yield segment
 
     def dry_run(self, request: Request, guess: int, host_bytes: int) -> Iterator[Segment]:
         """As `predict_segments`, but for segments that will not run, and so are not kept."""
         start, inputs = request.start()
         first = self._specialise(replace(start, dry_run_bytes=host_bytes), inputs)
-        return self.fork(self._settings.device_provider).predict_segments(first, request.run.values, guess)
+        return self.fork(self._settings.device_provider).predict_segments(first, request.run, guess)
 
     def _specialise(self, start: ResumePoint, inputs: Mapping[ir.Value, Value]) -> Segment:
         self.model.source.check()

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from ep_cuda.core.dtypes import FLOAT16, Array, DType
 from ep_cuda.core.errors import InputError
-from ep_cuda.core.runtime_sizes import NeedsFixedLength, RuntimeSize
+from ep_cuda.core.runtime_sizes import NeedsFixedLength, RuntimeSize, most
 from ep_cuda.core.sizes import evaluate, late_symbols
 from ep_cuda.core.tensor import Buffer, Tensor, Value, each_tensor, tensors_in
 from ep_cuda.executor.analysis.chosen_constants import ORDERINGS
@@ -22,6 +22,7 @@ from ep_cuda.executor.compile.concat_outputs import ConcatOutputs
 from ep_cuda.executor.compile.lowering_reuse import CachedLowering, Checkpoint, lowering_key
 from ep_cuda.executor.compile.output_copies import OutputCopies
 from ep_cuda.executor.compile.pauses import releases, still_needed
+from ep_cuda.executor.compile.size_tensors import folded_sizes, settled, sizes_in
 from ep_cuda.executor.program.guards import bind, broken_guard, broken_outline
 from ep_cuda.executor.program.resume import Caller, Pause, ResumePoint
 from ep_cuda.executor.program.segments import Segment
@@ -110,6 +111,8 @@ class Specialiser(ABC):
             unknown = self._unknown([*unknown, *ready])
             return self._finish(unknown, (), unknown)
         if task.bodies:
+            if self._start.counts and task.node.op_type != "If" and (sizes := self._counted_sizes(task)):
+                raise _needing_fixed(sizes)
             self._steer(task, None, ())
             return None
         if self._trusts_symbols and not self._subgraph.is_optimised:
@@ -121,6 +124,13 @@ class Specialiser(ABC):
         with blaming(task.node.label, InputError):
             self._complete(task, self._compute(task))
         return None
+
+    def _counted_sizes(self, task: Task) -> list[int]:
+        """Those that it meets and that follow counts."""
+        sizes = sizes_in(map(self._value, task.node.reads))
+        if self._subgraph.is_optimised or self._trusts_symbols:
+            sizes += [evaluate(size, self._sizes) for shape in task.shapes or () for size in shape]
+        return [size for size in sizes if isinstance(size, RuntimeSize)]
 
     def _enter(self, subgraph: Subgraph) -> None:
         """Start on its tasks if the sizes are as the passes assumed, and else on those without their work."""
@@ -234,7 +244,17 @@ class Specialiser(ABC):
         )
 
     def _compute(self, task: Task) -> Sequence[Value]:
+        if not (counted := self._start.counts and self._counted_sizes(task)):
+            return self._fold_or_lower(task, meets_counts=False)
+        try:
+            return self._fold_or_lower(task, meets_counts=True)
+        except Exception as error:  # if the request is at fault, that recurs for its own counts
+            raise _needing_fixed(counted) from error
+
+    def _fold_or_lower(self, task: Task, meets_counts: bool) -> Sequence[Value]:
         node, op = task.node, task.op
+        if meets_counts and (task.on_host or not op or (op.lower and not op.takes_runtime_sizes)):
+            raise NeedsFixedLength
         has_runtime_size = self._start.lengths is not None and self._meets_runtime_sizes(task)
         if task.on_host is not None:
             inputs = {value: _data(self._value(value)) for value in node.reads}
@@ -249,12 +269,16 @@ class Specialiser(ABC):
         else:
             check_host_inputs(op, step)
             shapes = cast(_Shapes, tuple(op.shape(step))) if op.shape else ()
-        step.output_shapes = shapes
+        step.output_shapes = shapes = tuple(map(settled, shapes)) if meets_counts else shapes
         check_shapes(shapes)
         if op.measure:
             step.measured = [tensor for value in node.captured for tensor in tensors_in(self._value(value))]
         is_required = task.role is not Role.DEVICE
-        if is_required or (op.fold and shapes and not has_runtime_size and _are_constants(step.inputs)):
+        if meets_counts:
+            if sizes := folded_sizes(op, step, is_required):
+                self._assembler.folded.append(task)
+                return [sizes]
+        elif is_required or (op.fold and shapes and not has_runtime_size and _are_constants(step.inputs)):
             array = self._folder.by_entry(task, step, shapes[0], step.output_dtypes[0], is_required)
             if array is not None and (is_required or not self._has_overflowed(step, array)):
                 self._assembler.folded.append(task)
@@ -274,7 +298,7 @@ class Specialiser(ABC):
                     output, [i for i, o in op.may_inplace if o == index and step.has(i)], index
                 )
         self._assembler.attribute(node)
-        return outputs
+        return [each_tensor(output, _with_settled_shape) for output in outputs] if meets_counts else outputs
 
     def _has_overflowed(self, step: Step, folded: Array) -> bool:
         """Then a kernel computes it instead, which reports that."""
@@ -334,12 +358,12 @@ class Specialiser(ABC):
         why = "returned" if yields is None else "read later by the host"
         kept = {tensor.buffer: why for result in results for tensor in tensors_in(result)}
         if yields is None:
-            segment = self._assembler.assemble(results, kept, self._inplace, copies.left_on_device)
+            segment = self._assemble(results, kept, copies.left_on_device)
             return replace(segment, lengths=start.lengths) if start.lengths else segment
 
         callers = (*self._callers, Caller(self._subgraph, self._position, None))
         carried, needed_later = still_needed(self._values, callers)
-        segment = self._assembler.assemble(results, kept | needed_later, self._inplace, {})
+        segment = self._assemble(results, kept | needed_later, {})
         resume_at = replace(
             start,
             subgraph=self._subgraph,
@@ -353,8 +377,48 @@ class Specialiser(ABC):
             cost=start.cost + segment.cost,
         )
         keyed = tuple(not tasks or value in self._analysis.wanted_on_host for value in yields)
-        pause = Pause(tuple(reads), tuple(tasks), releases(tasks, yields), tuple(yields), keyed, resume_at)
+        # What a loop carries from one iteration to the next must have plain sizes.
+        is_in_loop = any(x.subgraph.tasks[x.position].node.op_type != "If" for x in self._callers)
+        bounds = () if is_in_loop else tuple(map(self._bound, yields))
+        freed = releases(tasks, yields)
+        pause = Pause(tuple(reads), tuple(tasks), freed, tuple(yields), keyed, resume_at, bounds)
         return replace(segment, pause=pause)
+
+    def _bound(self, value: ir.Value) -> int | None:
+        """If it is what an op's `measure` has counted."""
+        task = self._producers.get(value)
+        if not (task and task.op) or task.op.measure or task.op.traits.counts is None:
+            return None
+        return most(cast(Tensor, self._value(task.node.reads[task.op.traits.counts])).size)
+
+    def _assemble(
+        self,
+        results: tuple[Value, ...],
+        kept: Mapping[Buffer, str],
+        left_on_device: Mapping[Tensor, tuple[int, int] | None],
+    ) -> Segment:
+        segment = self._assembler.assemble(results, kept, self._inplace, left_on_device)
+        if self._start.counts is None:
+            return segment
+        for launch in segment.launches:
+            if RuntimeSize in map(type, (*launch.grid, *launch.block, launch.shared_bytes)):
+                raise _needing_fixed([*launch.grid, *launch.block, launch.shared_bytes])
+        for buffer in segment.constants:
+            if buffer.holds_runtime_sizes and buffer.contents is not None and not buffer.nbytes:
+                raise _needing_fixed(list(buffer.contents.flat))
+        for tensor in segment.downloads:
+            _ = tensor.extent  # binding asks for it, when no guard can be added any more
+        return replace(segment, follows_counts=True)
+
+
+def _needing_fixed(sizes: Sequence[int]) -> NeedsFixedLength:
+    error = NeedsFixedLength()
+    error.sizes = sizes
+    return error
+
+
+def _with_settled_shape(tensor: Tensor) -> Tensor:
+    return tensor.view(settled(tensor.shape), tensor.strides) if tensor.has_runtime_size else tensor
 
 
 def _are_constants(inputs: Iterable[Value]) -> bool:

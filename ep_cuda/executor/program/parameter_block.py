@@ -4,8 +4,17 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ep_cuda.core.counts import evaluator
 from ep_cuda.core.dtypes import Array
-from ep_cuda.core.runtime_sizes import CACHE_LENGTH, ENCODER_LENGTH, RuntimeSize, at
+from ep_cuda.core.runtime_sizes import (
+    CACHE_LENGTH,
+    ENCODER_LENGTH,
+    RuntimeSize,
+    Table,
+    Values,
+    at,
+    follow_counts,
+)
 from ep_cuda.core.tensor import Buffer, Tensor
 from ep_cuda.device.launch import Launch
 from ep_cuda.executor.program.run import Run
@@ -17,7 +26,7 @@ _Base = Buffer | Place | None
 
 
 class ParameterBlock:
-    """Each word is a base plus an offset, which is looked up by the KV caches' length or the encoder's."""
+    """Each word is a base plus an offset, which may follow a length or the counts."""
 
     def __init__(self, segment: Segment) -> None:
         self._places = segment.memory.places
@@ -63,11 +72,16 @@ class ParameterBlock:
         return None if key is None else self._numbers[key]
 
     def tabulate(self, address_of: Callable[[Buffer], int]) -> None:
-        offsets: list[int | RuntimeSize] = [offset for _, offset in self._words]
-        counts = {offset.follows: len(offset.values) for offset in offsets if isinstance(offset, RuntimeSize)}
-        # A word is the sum of its entries in the two tables.
-        self._table = np.zeros((counts.get(CACHE_LENGTH, 1), len(offsets)), np.int64)
-        self._encoder_table = np.zeros((counts.get(ENCODER_LENGTH, 0), len(offsets)), np.int64)
+        offsets = [offset for _, offset in self._words]
+        values: list[Values | None] = [
+            offset.values if isinstance(offset, RuntimeSize) else None for offset in offsets
+        ]
+        rows = {table.follows: len(table.array) for table in values if isinstance(table, Table)}
+        # A word is the sum of its entries in the two tables, and of what the counts give.
+        self._table = np.zeros((rows.get(CACHE_LENGTH, 1), len(offsets)), np.int64)
+        self._encoder_table = np.zeros((rows.get(ENCODER_LENGTH, 0), len(offsets)), np.int64)
+        counted = [offset if follow_counts([offset]) else 0 for offset in offsets]
+        self._from_counts = evaluator(counted) if follow_counts(counted) else None
         brought = dict.fromkeys(base for base, _ in self._words if isinstance(base, tuple))
         self._fed = [index for slot, index in brought if slot is Slot.CALLER]
         self._results = [index for slot, index in brought if slot is Slot.RESULTS]
@@ -75,9 +89,9 @@ class ParameterBlock:
         numbers: dict[_Base, int] = {place: number + 1 for number, place in enumerate(places)}
         self._sources = np.array([numbers.get(base, 0) for base, _ in self._words], np.intp)
         for number, (offset, (base, _)) in enumerate(zip(offsets, self._words, strict=True)):
-            if isinstance(offset, RuntimeSize):
-                (self._table, self._encoder_table)[offset.follows][:, number] = offset.values
-            else:
+            if isinstance(table := values[number], Table):
+                (self._table, self._encoder_table)[table.follows][:, number] = table.array
+            elif table is None:
                 self._table[:, number] = offset
             if isinstance(base, Buffer):
                 self._table[:, number] += address_of(base)
@@ -88,6 +102,8 @@ class ParameterBlock:
         np.add(self._table[min(run.position, len(self._table) - 1)], bases[self._sources], out=words)
         if len(self._encoder_table):
             words += self._encoder_table[run.encoder_position]
+        if self._from_counts:
+            words += self._from_counts(run.counts)
 
     def current(self, tensor: Tensor) -> Tensor:
         """The tensor as the run under way sees it."""

@@ -1,11 +1,12 @@
 """Where one segment of a program ends and the next begins."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
+from ep_cuda.core.counts import Counts
 from ep_cuda.core.sizes import Bindings
 from ep_cuda.core.tensor import Buffer, Tensor, Value
 from ep_cuda.executor.program.subgraph import Subgraph
@@ -24,6 +25,22 @@ class Caller(NamedTuple):
     # How things stood before the visit.
     bindings: int = 0  # their number
     trusts_symbols: bool = True
+
+
+@dataclass
+class CountHistory:
+    """What the runs of one program have shown of its counts. It only steers which segments are built."""
+
+    first: dict[Hashable, int | None] = field(default_factory=dict)  # by site; None once it has changed
+    # By the place of a pause: the sites of the counts that the next segment needs as constants.
+    fixed: dict[Hashable, frozenset[Hashable]] = field(default_factory=dict)
+    ratios: dict[Hashable, int] = field(default_factory=dict)  # for the wide ranges that proved costly
+    is_short_of_memory: bool = False  # then no count gets a range
+
+    def varies(self, site: Hashable, count: int) -> bool:
+        if self.first.setdefault(site, count) != count:
+            self.first[site] = None
+        return self.first[site] is None
 
 
 @dataclass(frozen=True)
@@ -45,6 +62,8 @@ class ResumePoint:
     collected_bytes: int = 0
     cost: int = 0  # of the segments that lead here
     dry_run_bytes: int | None = None  # what the host may compute for each segment of a dry run
+    counts: Counts | None = None  # if the sizes and values follow any
+    history: CountHistory = field(default_factory=CountHistory)
 
     @property
     def is_worth_caching(self) -> bool:
@@ -62,6 +81,10 @@ class Pause:
     yields: tuple[ir.Value, ...]
     keyed: tuple[bool, ...]  # for each yield, whether the next segment depends on its elements
     resume_at: ResumePoint
+    # For each yield, the most that it can be if it is a count. Empty if none may get a range.
+    bounds: tuple[int | None, ...] = ()
+    # By the rest of their keys: what each of the next segments that have ranges assumes, the newest first.
+    variants: dict[Hashable, tuple[Counts, ...]] = field(default_factory=dict)
 
     def resume(
         self, fetched: Sequence[Any], compute: Callable[[Task, Mapping[ir.Value, Any]], list[Any]]
