@@ -2,9 +2,11 @@
 
 import contextlib
 import statistics
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -31,13 +33,30 @@ class Bench:
 
     def whole_runs(self, count: int, label: str) -> list[float]:
         """Milliseconds for each, as a caller sees them: from host arrays to host arrays."""
-        times = []
-        for _ in counting(range(count), label.capitalize()):
-            with self._range(label):
+        return [self._whole_run(label) for _ in counting(range(count), label.capitalize())]
+
+    def runs_in_threads(self, count: int, threads: int, label: str) -> tuple[list[float], float]:
+        """Each thread makes `count` runs. Gives the milliseconds of each, and the seconds of them all."""
+        go, stop = threading.Event(), threading.Event()
+
+        def work() -> list[float]:
+            go.wait()
+            try:
+                return [self._whole_run(label) for _ in range(count) if not stop.is_set()]
+            except BaseException:
+                stop.set()
+                raise
+
+        with ThreadPoolExecutor(threads) as pool:
+            try:
+                futures = [pool.submit(work) for _ in range(threads)]
                 start = time.perf_counter()
-                self._session.run(None, self._feeds)
-                times.append(1000 * (time.perf_counter() - start))
-        return times
+                go.set()
+                times = [ms for future in futures for ms in future.result()]
+                return times, time.perf_counter() - start
+            finally:  # Ctrl-C reaches only this thread
+                stop.set()
+                go.set()
 
     def device_times(self, runs: int) -> list[float]:
         """Milliseconds for each run's launches, replayed as graphs, without transfers and host work."""
@@ -57,6 +76,12 @@ class Bench:
 
     def label_launches(self) -> None:
         self._watch(launch_in_ranges, "launches by node")
+
+    def _whole_run(self, label: str) -> float:
+        with self._range(label):
+            start = time.perf_counter()
+            self._session.run(None, self._feeds)
+            return 1000 * (time.perf_counter() - start)
 
     def _watch(self, watcher: Watcher | None, label: str) -> None:
         with self._range(label):

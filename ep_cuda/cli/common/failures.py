@@ -37,7 +37,7 @@ class Commands(TyperGroup):
             sys.stdout.reconfigure(errors="backslashreplace")
         try:
             with warnings.catch_warnings():
-                warnings.showwarning = lambda message, *_, **__: note(_in_options(str(message)), "Warning")
+                warnings.showwarning = lambda message, *_, **__: note(in_options(str(message)), "Warning")
                 status = super().main(arguments, *others, **options)
         except _UsageError as error:
             advice = f"\nSee `{error.ctx.command_path} --help`." if error.ctx else ""
@@ -53,7 +53,7 @@ class Commands(TyperGroup):
 
 def _describe(error: Exception) -> str:
     if isinstance(error, Error):
-        return _in_options(str(error))
+        return in_options(str(error))
     if isinstance(error, OSError):
         place = f": {str(error.filename)!r}" if error.filename else ""
         return f"{error.strerror or error}{place}."
@@ -65,7 +65,7 @@ def _describe(error: Exception) -> str:
     )
 
 
-def _in_options(message: str) -> str:
+def in_options(message: str) -> str:
     for pattern, replacement in _AS_OPTIONS:
         message = re.sub(pattern, replacement, message)
     return message
