@@ -40,7 +40,7 @@ def world(monkeypatch, tmp_path):
     """A healthy machine, until a test changes it. An answer that is an exception is raised."""
     world = SimpleNamespace(machine=HOST, requires={}, installers={})
     world.packages = CUDA13 | {installer.name_of(line): "99" for line in installer.requirements()}
-    world.packages[BINDINGS] = "12.9.4"
+    world.packages |= {BINDINGS: "12.9.4", "ml-dtypes": "0.6.0"}
     world.answers = {
         "driver": {"cuda": [13, 0], "status": 0, "cards": [H100], "library": "/usr/lib/libcuda.so.580"},
         "cupy": {"version": "14.2.0", "cuda": [13, 0]},
@@ -191,6 +191,13 @@ def test_a_version_is_asked_for_within_everyones_bounds(world):
     assert pip_calls(only("packages")) == [("install", {"onnx"})]
 
 
+def test_a_wheels_requirements_keep_the_markers_that_name_no_extra(monkeypatch, tmp_path):
+    lines = ["a>=1", 'a<2; python_version < "3.12"', 'b>=3; extra == "cuda13"', 'c; extra == "ray"']
+    monkeypatch.setattr(installer, "_CHECKOUT", tmp_path)
+    monkeypatch.setattr(metadata, "requires", lambda _: lines)
+    assert (installer.requirements(), installer.requirements("cuda13")) == (lines[:2], ["b>=3"])
+
+
 def test_a_missing_package_that_no_session_imports_is_a_warning(world):
     del world.packages["pillow"]
     assert pip_calls(only("packages", "warning")) == [("install", {"pillow"})]
@@ -316,8 +323,9 @@ def test_the_launch_is_captured_and_replayed_and_its_failures_are_told_apart(wor
     cuda.before_call, world.answers["launch"] = calls.append, launch
     assert document("doctor")["checks"]["launch"]["status"] == "ok"
     assert {"launchKernel", "cuGraphAddKernelNode", "graphLaunch"} <= set(calls)
-    cuda.failures["streamCreateWithFlags"] = OUT_OF_MEMORY
+    cuda.before_call = lambda _: cuda.failures.update(streamCreateWithFlags=OUT_OF_MEMORY)  # also on a retry
     assert only("launch").commands[0].startswith("nvidia-smi --query-compute-apps")
+    cuda.before_call, cuda.failures = calls.append, {}
     monkeypatch.setattr(cuda, "graphLaunch", lambda *_: None)
     assert "wrong numbers" in only("launch").summary
 

@@ -26,8 +26,10 @@ def requirements(extra: str | None = None) -> list[str]:
     if (_CHECKOUT / "kernels").is_dir() and (_CHECKOUT / "pyproject.toml").is_file():
         project = tomllib.loads((_CHECKOUT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
         return list(project["optional-dependencies"][extra] if extra else project["dependencies"])
-    parts = [line.partition(";") for line in metadata.requires("ep-cuda") or ()]
-    return [wanted for wanted, _, marker in parts if (f'"{extra}"' in marker if extra else not marker)]
+    lines = metadata.requires("ep-cuda") or ()
+    if extra:
+        return [line.partition(";")[0] for line in lines if f'extra == "{extra}"' in line]
+    return [line for line in lines if "extra ==" not in line]
 
 
 def installed(name: str) -> str | None:
