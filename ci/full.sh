@@ -4,7 +4,7 @@
 # shellcheck disable=SC2317,SC2329 # the stages are called by name
 source "$(dirname "$0")/common.sh"
 
-STAGES=(workflows sweeps workloads classical clients cubins nvrtc12 oldest package)
+STAGES=(workflows sweeps workloads classical clients server cubins nvrtc12 oldest package)
 
 stage_workflows() {
     local tools=$VENV-tools
@@ -38,7 +38,13 @@ stage_classical() {
 stage_clients() {
     local venv=$VENV-clients
     EP_CUDA_VENV=$venv ci/install.sh test,clients,ray
-    "$venv/bin/python" -m pytest --clients -m client "$@"
+    "$venv/bin/python" -m pytest --clients -m client --ignore-glob='*/test_server*' "$@"
+}
+
+stage_server() {
+    local venv=$VENV-server
+    EP_CUDA_VENV=$venv ci/install.sh test,server
+    "$venv/bin/python" -m pytest --clients tests/clients/test_server*.py "$@"
 }
 
 stage_cubins() {

@@ -38,13 +38,25 @@ def parser_for(example: str, description: str) -> argparse.ArgumentParser:
     return parser
 
 
+def count(argument: str) -> int:
+    if not argument.isdecimal() or not int(argument):
+        raise argparse.ArgumentTypeError(f"{argument!r} is not a whole number from 1")
+    return int(argument)
+
+
+def port(argument: str) -> int:
+    if not argument.isdecimal() or not 1024 <= int(argument) <= 65535:
+        raise argparse.ArgumentTypeError(f"{argument!r} is not a port from 1024 to 65535")
+    return int(argument)
+
+
 def valid_text(argument: str) -> str:
     """Bytes that the locale cannot decode arrive as surrogates, which a tokeniser refuses."""
     return argument.encode(errors="replace").decode()
 
 
-def report_failure(error: ImportError | ep_cuda.Error) -> int:
+def report_failure(error: ImportError | ep_cuda.Error, extra: str = "examples") -> int:
     """Returns the exit status."""
-    advice = '. Install ep-cuda with its "examples" extra.' if isinstance(error, ImportError) else ""
+    advice = f'. Install ep-cuda with its "{extra}" extra.' if isinstance(error, ImportError) else ""
     print(f"{error}{advice}", file=sys.stderr)
     return 1

@@ -5,6 +5,7 @@ python -m ep_cuda.examples.embed [--provider NAME] [SENTENCE ...]
 
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,26 +27,34 @@ def download(name: str) -> str:
     return common.download(REPOSITORY, name)
 
 
-def tokenise(sentences: Sequence[str]) -> dict[str, NDArray[np.int64]]:
+def load_tokenizer() -> Any:
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(download("tokenizer.json"))
-    tokenizer.enable_padding()  # to the longest sentence, where the file says 128 tokens
+    tokenizer.no_padding()  # the file says 128 tokens
     tokenizer.enable_truncation(MOST_TOKENS)
-    encodings = tokenizer.encode_batch(list(sentences))
-    return {
-        "input_ids": np.array([encoding.ids for encoding in encodings], np.int64),
-        "attention_mask": np.array([encoding.attention_mask for encoding in encodings], np.int64),
-        "token_type_ids": np.array([encoding.type_ids for encoding in encodings], np.int64),
-    }
+    return tokenizer
+
+
+def padded(encodings: Sequence[Any], rows: int, length: int) -> dict[str, NDArray[np.int64]]:
+    """Feeds of that shape. Each spare row has one token, so that it has a mean."""
+    ids, mask, types = (np.zeros((rows, length), np.int64) for _ in range(3))
+    mask[:, 0] = 1
+    for row, encoding in enumerate(encodings):
+        ids[row, : len(encoding)], mask[row, : len(encoding)] = encoding.ids, 1
+    return {"input_ids": ids, "attention_mask": mask, "token_type_ids": types}
+
+
+def tokenise(sentences: Sequence[str]) -> dict[str, NDArray[np.int64]]:
+    encodings = load_tokenizer().encode_batch(list(sentences))
+    return padded(encodings, len(encodings), max(map(len, encodings)))
 
 
 def embed(session: ep_cuda.InferenceSession, feeds: dict[str, NDArray[np.int64]]) -> NDArray[np.float64]:
-    """A unit vector for each sentence: the mean of its tokens' states, without the padding."""
+    """A unit vector for each sentence, along the mean of its tokens' states, without the padding."""
     (states,) = session.run(["last_hidden_state"], feeds)
-    mask = feeds["attention_mask"][..., None]
-    means = (states * mask).sum(axis=1) / mask.sum(axis=1)
-    return np.asarray(means / np.linalg.norm(means, axis=1, keepdims=True))
+    sums = np.einsum("bt,btd->bd", feeds["attention_mask"].astype(states.dtype), states).astype(np.float64)
+    return np.asarray(sums / np.linalg.norm(sums, axis=1, keepdims=True))
 
 
 def print_similarities(sentences: Sequence[str], vectors: NDArray[np.float64]) -> None:

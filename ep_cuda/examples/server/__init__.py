@@ -1,0 +1,1 @@
+"""An HTTP server of MiniLM's embeddings, on LitServe."""
