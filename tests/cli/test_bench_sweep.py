@@ -9,6 +9,7 @@ import time
 import pytest
 
 from ep_cuda import InferenceSession
+from ep_cuda.cli.bench.timing import Bench
 from ep_cuda.cli.inputs.ranges import expand_ranges
 from tests.cli.commands import document, failure, invoke, saved
 from tests.mocks.mock_cupy import MockCuda
@@ -61,14 +62,21 @@ def test_each_combination_has_a_row_and_builds_its_program_once(bench, monkeypat
     assert (found["is_gpu"], found["stats"]["runs"], found["stats"]["programs_built"]) == (True, len(fed), 4)
 
 
-def test_throughput_counts_threads_that_overlap(bench, monkeypatch):
+def test_the_threads_run_at_once(bench, monkeypatch):
     """Sleeping takes at least as long as asked, so these bounds hold on any machine."""
     together, calls = threading.Barrier(4, timeout=60), itertools.count()
     before_each_run(monkeypatch, lambda _: (next(calls) and together.wait(), time.sleep(0.02)))
     (row,) = document(*bench, "-p", "cpu", "--threads", 4)["rows"]
     times = row["run_ms"]
     assert row["first_run_ms"] >= 20 and 20 <= times["min"] <= times["median"] <= times["p95"] <= times["p99"]
-    assert 1000 / times["mean"] < row["runs_per_second"] <= 4 * 1000 / times["mean"]
+    assert 0 < row["runs_per_second"] <= 4 * 1000 / times["mean"]
+
+
+def test_a_rows_figures(bench, monkeypatch):
+    monkeypatch.setattr(Bench, "runs_in_threads", lambda *_: (list(range(101)), 0.5))
+    (row,) = document(*bench, "-p", "cpu", "--threads", 2)["rows"]
+    assert row["run_ms"] == {"median": 50, "min": 0, "p95": 95, "mean": 50, "p99": 99}
+    assert (row["runs"], row["runs_per_second"]) == (101, 202)
 
 
 def test_the_table_names_whole_shapes_and_the_device(bench):
@@ -106,7 +114,9 @@ def test_a_shape_that_does_not_fit_costs_only_its_row(bench):
     assert "--memory-limit" in rows[1]["error"]
 
 
-def test_ctrl_c_stops_all_threads(bench, monkeypatch):
+def test_ctrl_c_stops_all_threads(bench, monkeypatch, request):
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     calls, threads = itertools.count(), threading.active_count()
     before_each_run(monkeypatch, lambda _: next(calls) == 20 and os.kill(os.getpid(), signal.SIGINT))
     assert failure(*bench, "-p", "cpu", "--threads", 4, "--runs", 10**6, status=130) == "Interrupted."
