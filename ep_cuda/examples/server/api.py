@@ -1,6 +1,7 @@
 """The endpoints. LitServe answers HTTP in one process, and batches and runs the model in a worker."""
 
 import ctypes
+import gc
 import json
 import multiprocessing
 import sys
@@ -58,6 +59,7 @@ class EmbeddingAPI(litserve.LitAPI):  # type: ignore[misc]
                 self._embedder.warm_up()
         except ep_cuda.Error as error:
             sys.exit(str(error))
+        gc.freeze()  # a full collection over the model and its programs would stall a batch
         self._publish_stats()
 
     def decode_request(self, request: Question) -> str:
