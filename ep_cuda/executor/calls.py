@@ -254,7 +254,7 @@ def _walk(
                 return []  # the path is known, so the last segment need not run
         if segment.reads_weights_on_host:
             programs.model.source.check()
-        if spent and segment.spent:
+        if spent and segment.spent and not (lease and lease.only_queues(segment, run)):
             spent.save(run.values[index] for index in segment.spent)
         if lease and segment.uses_device:
             fetched = lease.execute(segment, run)

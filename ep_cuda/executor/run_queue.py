@@ -116,8 +116,9 @@ class RunQueue:
         return result
 
     def close(self) -> None:
-        """Safe in a finaliser. If their context is taken, that call lets go of what the runs use."""
+        """Safe in a finaliser. If it cannot do so now, a later call lets go of what the runs use."""
         self._segment, self._run, self._swaps = None, Run(), None
+        self._backlog.is_abandoned = True
         self._lock.if_idle(lambda context: context.abandon(self._backlog))
 
 

@@ -15,6 +15,7 @@ from tests.device.test_dlpack import Foreign
 from tests.harness import ARCHITECTURES, assert_same
 from tests.mocks.mock_cupy import THREAD_LOCAL
 from tests.models import build, f32, random
+from tests.ops.kv_cache import test_group_query_attention as gqa
 from tests.precision import test_overflow as overflow
 from tests.serving.subjects import (
     TABLE,
@@ -229,6 +230,21 @@ def test_a_kv_cache_grows_through_queued_steps(cuda, stream, donates):
         feeds = {"past": past, "new": new}
         (past,) = session.run(None, feeds, donate=["past"] * donates, on_device=True, stream=stream)
     assert_same(past.numpy(), np.concatenate(parts, 1))
+
+
+@pytest.mark.full
+def test_a_window_that_slides_in_a_queued_run_is_not_saved_for_a_repetition(cuda, stream):
+    """Nothing would keep that copy's memory from other runs until it is made."""
+    feeds = gqa.operands([4], 1, 4)
+    model = gqa.node(feeds, local_window_size=4, sliding_window_cache=1)
+    session = overflow.half(model, "cuda")
+    given, copies = {name: session.to_device(fed) for name, fed in feeds.items()}, []
+    for behind in None, None, stream:
+        calls = calls_from_now(cuda)
+        _, *presents = session.run(None, given, donate=gqa.PASTS, on_device=True, stream=behind)
+        given |= dict(zip(gqa.PASTS, presents, strict=True))
+        copies.append(calls.count("memcpyAsync"))
+    assert copies[2] <= copies[1] - len(gqa.PASTS)
 
 
 @pytest.mark.parametrize("need", ["feed", "output", "count"])

@@ -21,6 +21,7 @@ class Backlog:
         self.segment: Segment | None = None  # that of the unfinished runs
         # What must stay alive, each with the number of the run with which it is done.
         self.kept: collections.deque[tuple[int, object]] = collections.deque()
+        self.is_abandoned = False  # by its caller
         self._failure: Error | None = None
 
     def keep(self, used: object) -> None:

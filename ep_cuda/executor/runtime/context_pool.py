@@ -20,14 +20,13 @@ _LEASES_TO_REGROW = 4096
 class Claim:
     """A call's wish for a context, and then its hold on one."""
 
-    __slots__ = ("backlog", "context", "is_parked", "queues_behind", "segment", "signal")
+    __slots__ = ("backlog", "context", "is_parked", "queues_behind", "segment")
 
     def __init__(self, backlog: Backlog | None, queues_behind: int | None) -> None:
         self.backlog, self.queues_behind = backlog, queues_behind
         self.segment: Segment | None = None
         self.context: Context | None = None
         self.is_parked = False  # it keeps the context while it plans
-        self.signal: threading.Lock | None = None  # held while it waits
 
 
 class ContextPool:
@@ -52,9 +51,9 @@ class ContextPool:
         self.has_queued = False
         self._capacity, self._leases = size, 0
         self._holders: dict[Context, Claim] = {}
-        self._waiting: list[Claim] = []
+        self._waiting: dict[Claim, threading.Lock] = {}  # each lock is held until its claim is answered
         # Re-entrant, as a finaliser or a signal handler may come here while its thread is inside.
-        self._lock = threading.RLock()
+        self._lock, self._is_dispatching = threading.RLock(), False
 
     def acquire(self, claim: Claim) -> Context:
         """Claims are served in the order in which they came."""
@@ -62,14 +61,11 @@ class ContextPool:
             if self._grant(claim):  # whatever is free, those that wait cannot use
                 assert claim.context is not None
                 return claim.context
+            signal = threading.Lock()
             if not self.is_closing:
-                signal = threading.Lock()
                 signal.acquire()
-                claim.signal = signal
-                self._waiting.append(claim)
-        if claim.signal:
-            claim.signal.acquire()
-            claim.signal = None
+                self._waiting[claim] = signal
+        signal.acquire()
         if claim.context is None:
             raise ClosedError(CLOSED)
         return claim.context
@@ -77,11 +73,11 @@ class ContextPool:
     def release(self, claim: Claim) -> None:
         """It may be repeated, as after Ctrl-C."""
         with self._lock:
-            if claim.signal and claim in self._waiting:
-                self._waiting.remove(claim)
-            if context := claim.context:
+            if claim in self._waiting:
+                del self._waiting[claim]
+            if (context := claim.context) and self._holders.get(context) is claim:
                 del self._holders[context]
-            claim.context, claim.is_parked, claim.signal = None, False, None
+            claim.context, claim.is_parked = None, False
             if self._waiting:
                 self._dispatch()
 
@@ -91,12 +87,16 @@ class ContextPool:
             self._dispatch()
 
     def _dispatch(self) -> None:
-        for claim in self._waiting.copy():
-            if claim.context or self.is_closing or self._grant(claim):
-                signal = claim.signal
-                assert signal is not None
-                del self._waiting[self._waiting.index(claim)]
-                signal.release()
+        if self._is_dispatching:
+            return
+        try:
+            self._is_dispatching = True
+            for claim, signal in self._waiting.copy().items():
+                if claim.context or self.is_closing or self._grant(claim):
+                    del self._waiting[claim]  # Ctrl-C cannot strike between these two
+                    signal.release()
+        finally:
+            self._is_dispatching = False
 
     def _grant(self, claim: Claim) -> bool:
         if (context := self._choose(claim)) is None:
@@ -121,7 +121,7 @@ class ContextPool:
         for context in self.contexts[:usable]:
             if context in holders:
                 continue
-            if context.is_busy:
+            if context.is_busy and not (context.backlog and context.backlog.is_abandoned):
                 if context.queue and context.queue.caller_stream == claim.queues_behind:
                     return context  # that stream's runs follow each other anyway
                 busy = busy or context
@@ -192,7 +192,7 @@ class ContextPool:
     def close(self) -> None:
         """Frees the memory even if a traceback still refers to this object."""
         self.drop_programs()
-        self.contexts = []
+        self.contexts, self._holders = [], {}
 
     def survive_fork(self) -> None:
         self._lock = threading.RLock()

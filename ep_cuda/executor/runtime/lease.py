@@ -68,6 +68,9 @@ class Lease:
     def is_queued(self) -> bool:
         return self._claim.queues_behind is not None
 
+    def only_queues(self, segment: Segment, run: Run) -> bool:
+        return self.is_queued and can_be_queued(segment) and run.watcher is None
+
     def context(self, segment: Segment | None = None) -> Context:
         """If it has none yet, then preferably one that has run `segment`."""
         if context := self._context:
@@ -102,7 +105,7 @@ class Lease:
     def execute(self, segment: Segment, run: Run) -> list[Any]:
         if segment not in self.pool.compiled:
             aside(functools.partial(self._compile, segment))
-        queues = self.is_queued and can_be_queued(segment) and run.watcher is None
+        queues = self._claim.queues_behind is not None and self.only_queues(segment, run)
         for earlier in () if queues else self._upstream:
             earlier.wait()
             earlier.check()
