@@ -24,6 +24,7 @@ from ep_cuda.executor.analysis.analysis import Settings
 from ep_cuda.executor.async_runs import RunFuture
 from ep_cuda.executor.executor import Executor
 from ep_cuda.executor.io.feeds import host_array
+from ep_cuda.executor.model_cache import ModelCache
 from ep_cuda.executor.report.report import Report
 from ep_cuda.graph.analysis.definitions import declared_nodes
 from ep_cuda.graph.ir.facts import Task
@@ -104,19 +105,21 @@ class InferenceSession:
         if isinstance(model, str | os.PathLike):
             self._folder = os.path.dirname(os.path.abspath(model))
         device = self._open_device(provider, int(device_id))
-        loaded = load_model(model, memory_limit)
-        _check_nodes(loaded, kept)
-        settings = Settings(
-            CudaProvider(device, permits_tf32=precision != "fp32") if device else None,
-            CpuProvider(loaded.opsets, memory_limit),
-            inplace=inplace,
-            fuse=fuse,
-            memory_limit=memory_limit,
-            narrowing=Narrowing(HALF_TYPES[precision]) if precision in HALF_TYPES else None,
-            keep_float32=frozenset(kept),
-            on_fallback=_warn_of_fallback if cpu_fallback else _refuse_fallback,
-        )
-        self._executor = Executor(loaded, settings, int(concurrent_runs or _usual_concurrency(loaded)))
+        with ModelCache(device, self._options) as cache:
+            loaded = load_model(model, memory_limit, cache.begin)
+            _check_nodes(loaded, kept)
+            settings = Settings(
+                CudaProvider(device, permits_tf32=precision != "fp32") if device else None,
+                CpuProvider(loaded.opsets, memory_limit),
+                inplace=inplace,
+                fuse=fuse,
+                memory_limit=memory_limit,
+                narrowing=Narrowing(HALF_TYPES[precision]) if precision in HALF_TYPES else None,
+                keep_float32=frozenset(kept),
+                on_fallback=_warn_of_fallback if cpu_fallback else _refuse_fallback,
+                cache=cache,
+            )
+            self._executor = Executor(loaded, settings, int(concurrent_runs or _usual_concurrency(loaded)))
         # Loading makes enough objects for a full collection, which would stall one of the first runs.
         if len(loaded.nodes) >= _FEWEST_NODES_TO_COLLECT and gc.isenabled():
             gc.collect()

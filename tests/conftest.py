@@ -6,6 +6,7 @@ import os
 import pytest
 
 import ep_cuda
+from ep_cuda import session
 from ep_cuda.device.emulator import EmulatorDevice
 from ep_cuda.device.gpu.device import open_gpu
 from ep_cuda.device.interface import Device
@@ -13,8 +14,11 @@ from ep_cuda.executor import executor
 from ep_cuda.executor.compile import precompile
 from ep_cuda.executor.tuning import record
 from tests import harness
+from tests.model_cache.round_trip import RoundTrip
 
 os.environ.setdefault("EP_CUDA_EMULATOR_CHECK", "1")
+# Tests replace passes and limits, which no key could tell. Those of the model cache turn it on again.
+os.environ["EP_CUDA_CACHE_MODELS"] = "none"
 
 DEVICES = ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -28,6 +32,9 @@ def pytest_addoption(parser):
     parser.addoption("--workloads", action="store_true", help="also run the larger real models")
     parser.addoption("--clients", action="store_true", help="also run other packages on top of ep-cuda")
     parser.addoption("--gpu", action="store_true", help="run only the GPU tests, and fail if there is no GPU")
+    parser.addoption(
+        "--restored", action="store_true", help="store each model's analysis, and run on what is read back"
+    )
     parser.addoption(
         "--cubins", action="store_true", help="only build every op test's kernels for each architecture"
     )
@@ -109,6 +116,12 @@ def emulator_builds_on_demand(request, monkeypatch):
 
     if not request.config.getoption("--full"):
         monkeypatch.setattr(executor, "expected_kernels", expected)
+
+
+@pytest.fixture(autouse=True)
+def restored_analyses(request, monkeypatch):
+    if request.config.getoption("--restored"):
+        monkeypatch.setattr(session, "ModelCache", RoundTrip)
 
 
 @pytest.fixture

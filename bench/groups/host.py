@@ -7,8 +7,10 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -19,6 +21,7 @@ from bench.harness.figures import Figure, print_table, seconds_for
 from bench.harness.record import ROOT
 from bench.harness.rig import SessionOn, one_node
 from bench.models.bert import BERT_BASE, MINILM, TINY, Config, encoder, encoder_feeds
+from ep_cuda.cli.common.cards import has_gpu
 from ep_cuda.core.dtypes import Array
 from ep_cuda.device.emulator import EmulatorDevice
 from ep_cuda.device.recording import RecordingDevice
@@ -28,6 +31,19 @@ _TOKENS = 128
 _BATCH = 8
 _SWEPT_BATCHES = (1, 2, 3, 8, 32, 64)
 _SWEPT_LENGTHS = (1, 2, 7, 16, 33, 64, 100, 128, 257, 384, 512)
+
+
+class _Start(NamedTuple):
+    """Seconds since a process was started."""
+
+    imported: float
+    ready: float
+    ran: float
+    busy: float  # of the processor, until it was ready
+
+    @property
+    def load(self) -> float:
+        return self.ready - self.imported
 
 
 class _Subject:
@@ -88,35 +104,57 @@ class _Subject:
         yield Figure("Kernels compiled at load", loaded, "")
         yield Figure(f"Further compiles for {len(shapes)} new shapes", len(device.functions) - loaded, "", 0)
 
-    def loaded_warm(self) -> Iterator[Figure]:
-        """The other two measurements have warmed the disk cache for both devices."""
-        imports = []
-        for device, place in (("recording", "the recording device"), ("emulator", "the emulator")):
-            runs = [self._load(device, os.environ) for _ in range(self._repeats)]
-            imports += [seconds for seconds, _, _ in runs]
-            load = statistics.median(seconds for _, seconds, _ in runs)
-            yield Figure(f"Loading with a warm cache, on {place}", load, "s", 1.5)
-        yield Figure("Importing ep_cuda and CuPy, before that", statistics.median(imports), "s")
+    def started_warm(self, most_times: float) -> Iterator[Figure]:
+        """Medians of fresh processes, which take turns. The first of each fills the caches."""
+        engine, place = ("cuda", "the GPU") if has_gpu() else ("recording", "the recording device")
+        turns = [(self._start(engine), self._start("onnxruntime")) for _ in range(2 * self._repeats)]
+        ours, theirs = (_Start(*np.median(starts[1:], axis=0)) for starts in zip(*turns, strict=True))
+        yield Figure(f"From a fresh process to a session on {place}, with a warm cache", ours.ready, "s")
+        yield Figure("Of that, starting Python and importing ep_cuda", ours.imported, "s")
+        yield Figure("The same for onnxruntime on the CPU", theirs.ready, "s")
+        yield Figure("Start-up against onnxruntime", ours.ready / theirs.ready, "times", most_times)
+        yield Figure("From a fresh process to the end of the first run", ours.ran, "s")
+        yield Figure("The same for onnxruntime", theirs.ran, "s")
 
-    def loaded_cold(self) -> Iterator[Figure]:
-        environment = {**os.environ, "EP_CUDA_CACHE_DIR": str(self._scratch / "cache")}
-        _, seconds, busy = self._load("cubins", environment)
-        yield Figure("Loading with a cold cache on two cores, with cubins for sm_90", seconds, "s", 15)
-        yield Figure("The processor's time for that", busy, "s")
-        yield Figure("Loading again, with the cache warm", self._load("cubins", environment)[1], "s")
+    def loaded_on_emulator(self) -> Iterator[Figure]:
+        loads = [self._start("emulator").load for _ in range(1 + self._repeats)]
+        yield Figure("Loading with a warm cache, on the emulator", statistics.median(loads[1:]), "s", 1.5)
 
-    def _load(self, device: str, environment: Mapping[str, str]) -> list[float]:
-        """In a fresh process."""
-        command = [sys.executable, "-m", "bench.groups.load_time", self._path, device]
+    def started_cold(self) -> Iterator[Figure]:
+        empty = str(self._scratch / "cache")
+        cold = self._start("cubins", EP_CUDA_CACHE_DIR=empty)
+        yield Figure("Loading with a cold cache on two cores, with cubins for sm_90", cold.load, "s", 8)
+        yield Figure("From a fresh process to that session", cold.ready, "s")
+        yield Figure("The processor's time for that", cold.busy, "s")
+        again = self._start("cubins", EP_CUDA_CACHE_DIR=empty)
+        yield Figure("From a fresh process again, as after `cache fill`: trials are due", again.ready, "s")
+
+    def _start(self, engine: str, **variables: str) -> _Start:
+        """With bytecode, as pip leaves a package."""
+        environment = os.environ | {"PYTHONPYCACHEPREFIX": str(self._scratch / "bytecode"), **variables}
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
+        tokens = min(_TOKENS, self._config.positions)
+        command = [sys.executable, "-m", "bench.groups.load_time", self._path, str(tokens), engine]
+        start = time.monotonic()
         done = subprocess.run(command, cwd=ROOT, env=environment, check=True, stdout=subprocess.PIPE)
-        return list(map(float, done.stdout.split()))
+        imported, ready, ran, busy = map(float, done.stdout.split())
+        return _Start(imported - start, ready - start, ran - start, busy)
 
 
 def report(*, rehearsal: bool) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         small = _Subject(MINILM, Path(scratch), rehearsal)
         print_table(
-            small.description, small.on_emulator(), small.on_recording_device(50, 10), small.loaded_warm()
+            small.description,
+            small.on_emulator(),
+            small.on_recording_device(50, 10),
+            small.loaded_on_emulator(),
+            small.started_warm(3),
         )
         large = _Subject(BERT_BASE, Path(scratch), rehearsal)
-        print_table(large.description, large.on_recording_device(95, 20), large.loaded_cold())
+        print_table(
+            large.description,
+            large.on_recording_device(95, 20),
+            large.started_warm(1.5),
+            large.started_cold(),
+        )

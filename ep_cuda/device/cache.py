@@ -1,6 +1,8 @@
 """A disposable disk cache of build products, addressed by everything that went into them.
 
-An entry is a file that starts with the SHA-256 of the rest, and appears under its name only when complete.
+An entry is a file that appears under its name only when complete. It starts with the SHA-256 of the rest,
+unless it is one of mapped_entries.py.
+
 Entries are code that we load, so those that another user could have written are ignored. The folder may hold
 other files, which are left alone.
 """
@@ -16,12 +18,17 @@ import stat
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from ep_cuda.core.errors import InputError
 
 DEFAULT_LIMIT_MB = 2000
-_OUR_NAME = re.compile(r"[0-9a-f]{64}\.(nvrtc|emulator|emulator-runtime|tuning)(\.[0-9a-f]{16}\.partial)?")
+MODEL = "model"  # the kind that holds a model's graph and weights, and so is never shared
+# Of the limit. The rest is left to kernels, which take far longer to make again for each byte.
+_MODELS_SHARE = 0.75
+_OUR_NAME = re.compile(
+    r"[0-9a-f]{64}\.(nvrtc|emulator|emulator-runtime|tuning|model)(\.[0-9a-f]{16}\.partial)?"
+)
 # A sweep makes this much room, and a process writes no more before its next one.
 _SLACK = 0.1
 _LONGEST_WRITE_SECONDS = 600
@@ -35,7 +42,12 @@ _allowances: dict[tuple[Path, int], float] = {}
 class Entry(NamedTuple):
     name: str
     kind: str  # the key's, or "partial" for a write that has not finished
-    status: os.stat_result  # its modification time is that of its last use
+    status: os.stat_result
+
+    @property
+    def last_use(self) -> int:
+        """Sessions watch the modification time of what they have mapped, so a use leaves that alone."""
+        return max(self.status.st_mtime_ns, self.status.st_atime_ns if self.kind == MODEL else 0)
 
 
 class Folder(NamedTuple):
@@ -91,16 +103,26 @@ def cache_key(kind: str, *ingredients: str) -> str:
     return f"{hashlib.sha256(repr(ingredients).encode()).hexdigest()}.{kind}"
 
 
+@contextlib.contextmanager
+def open_entry(key: str) -> Iterator[tuple[Path, BinaryIO]]:
+    """Raises OSError if the entry is missing, or another user may have written it."""
+    with open_folder() as folder, open(key, "rb", opener=functools.partial(_open_in, folder)) as file:
+        status = os.fstat(file.fileno())
+        if why_untrusted(status) or not stat.S_ISREG(status.st_mode):
+            raise PermissionError(key)
+        with contextlib.suppress(OSError):  # a read-only cache need not know what was used
+            if key.endswith(MODEL):
+                os.utime(file.fileno(), ns=(time.time_ns(), status.st_mtime_ns))
+            else:
+                os.utime(file.fileno())
+        yield folder.path / key, file
+
+
 def read_entry(key: str) -> bytes | None:
     """The stored bytes, or None if the entry is missing or damaged, or another user may have written it."""
     try:
-        with open_folder() as folder, open(key, "rb", opener=functools.partial(_open_in, folder)) as file:
-            status = os.fstat(file.fileno())
-            if why_untrusted(status) or not stat.S_ISREG(status.st_mode):
-                return None
+        with open_entry(key) as (_, file):
             digest, payload = file.read(_DIGEST_BYTES), file.read()
-            with contextlib.suppress(OSError):  # a read-only cache need not know what was used
-                os.utime(file.fileno())
     except OSError:
         return None
     return payload if hashlib.sha256(payload).digest() == digest else None
@@ -113,24 +135,31 @@ def write_entry(key: str, payload: bytes) -> None:
 
 
 def store_entry(key: str, payload: bytes) -> None:
-    """Atomically, unless it exceeds the limit by itself. Raises OSError."""
-    nbytes, limit = _DIGEST_BYTES + len(payload), limit_bytes()
-    if nbytes > limit:
-        return
+    store_pieces(key, [hashlib.sha256(payload).digest() + payload], _DIGEST_BYTES + len(payload))
+
+
+def store_pieces(key: str, pieces: Iterable[bytes | memoryview], nbytes: int) -> bool:
+    """Atomically. Returns False if their `nbytes` alone exceed the limit. Raises OSError."""
+    limit, is_model = limit_bytes(), key.endswith(MODEL)
+    if nbytes > (model_limit_bytes() if is_model else limit):
+        return False
     partial = f"{key}.{os.urandom(8).hex()}.partial"
     with open_folder(create=True) as folder:
+        if is_model:
+            _sweep(folder, model_limit_bytes() - nbytes, 0, MODEL)
         _make_room(folder, nbytes, limit)
         try:
             with open(partial, "xb", opener=functools.partial(_open_in, folder)) as file:
                 with contextlib.suppress(OSError):  # some network file systems have no locks
                     fcntl.flock(file, fcntl.LOCK_EX)
-                file.write(hashlib.sha256(payload).digest() + payload)
+                file.writelines(pieces)
                 file.flush()
                 os.replace(partial, key, src_dir_fd=folder.descriptor, dst_dir_fd=folder.descriptor)
         except BaseException:
             with contextlib.suppress(OSError):
                 os.unlink(partial, dir_fd=folder.descriptor)
             raise
+    return True
 
 
 def check_writable() -> Path:
@@ -141,6 +170,13 @@ def check_writable() -> Path:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(key, dir_fd=folder.descriptor)
         return folder.path
+
+
+def may_write() -> bool:
+    """So that nothing is prepared for a cache that is read-only."""
+    with contextlib.suppress(OSError), open_folder(create=True) as folder:
+        return os.access(".", os.W_OK, dir_fd=folder.descriptor, effective_ids=True)
+    return False
 
 
 def _open_in(folder: Folder, name: str, flags: int) -> int:
@@ -156,10 +192,15 @@ def limit_bytes() -> int:
     raise InputError(f"EP_CUDA_CACHE_MB must be a number of megabytes, such as 500, not {given!r}.")
 
 
-def list_entries(folder: Folder) -> list[Entry]:
+def model_limit_bytes() -> int:
+    return round(_MODELS_SHARE * limit_bytes())
+
+
+def list_entries(folder: Folder, kind: str = "") -> list[Entry]:
+    """All, or those of one kind."""
     entries = []
     for name in os.listdir(folder.descriptor):
-        if match := _OUR_NAME.fullmatch(name):
+        if name.endswith(kind) and (match := _OUR_NAME.fullmatch(name)):
             with contextlib.suppress(FileNotFoundError):  # another process was quicker
                 status = os.lstat(name, dir_fd=folder.descriptor)
                 if stat.S_ISREG(status.st_mode):
@@ -185,17 +226,17 @@ def _make_room(folder: Folder, nbytes: int, limit: int) -> None:
         _allowances[key] = min(_SLACK * limit, _sweep(folder, limit - nbytes, _SLACK * limit))
 
 
-def _sweep(folder: Folder, most: int, slack: float) -> int:
+def _sweep(folder: Folder, most: int, slack: float, kind: str = "") -> int:
     """Drop what dead writers left and, beyond `most` bytes, the least recently used. Returns the room."""
     entries = []
-    for entry in list_entries(folder):
+    for entry in list_entries(folder, kind):
         if entry.kind != "partial":
             entries.append(entry)
         elif _is_abandoned(folder, entry):
             remove(folder, entry)
     room = most - total_bytes(entries)
     if room < 0:
-        entries.sort(key=lambda entry: entry.status.st_mtime_ns, reverse=True)
+        entries.sort(key=lambda entry: entry.last_use, reverse=True)
         while entries and room < slack:
             remove(folder, oldest := entries.pop())
             room += oldest.status.st_size
@@ -213,8 +254,9 @@ def _is_abandoned(folder: Folder, entry: Entry) -> bool:
 
 
 def share(folder: Folder) -> None:
-    """Let every user read the entries that there are now."""
+    """Let every user read the entries that there are now, except those of models."""
     for entry in list_entries(folder):
         with contextlib.suppress(FileNotFoundError):
-            os.chmod(entry.name, 0o644, dir_fd=folder.descriptor)
+            if entry.kind not in (MODEL, "partial"):
+                os.chmod(entry.name, 0o644, dir_fd=folder.descriptor)
     os.chmod(folder.descriptor, stat.S_IMODE(os.fstat(folder.descriptor).st_mode) | 0o055)

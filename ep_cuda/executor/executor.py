@@ -20,6 +20,7 @@ from ep_cuda.executor.calls import Call, path_of, queue_copies, request_for, run
 from ep_cuda.executor.compile.precompile import expected_kernels
 from ep_cuda.executor.compile.program_cache import ProgramCache
 from ep_cuda.executor.io.device_feeds import borrowed_for_any_thread
+from ep_cuda.executor.model_cache import ModelCache
 from ep_cuda.executor.program.run import Watcher
 from ep_cuda.executor.program.segment_cache import SegmentCache
 from ep_cuda.executor.report.report import Report
@@ -42,6 +43,7 @@ class Executor:
         self.device = provider.device if provider else None
         self.device_name = provider.device.name if provider else "cpu"
         self._weight_bytes = sum(array.nbytes for array in model.constants.values())
+        self.model_cache = settings.cache if isinstance(settings.cache, ModelCache) else None
         self._runs = 0
         self._async_runs = AsyncRuns(2 * concurrent_runs - 1)
         pool = trials = None
@@ -55,7 +57,7 @@ class Executor:
         programs = ProgramCache(model, settings, functools.partial(_run_on_constants, model, settings))
         self._lock = SessionLock(programs, pool)
         try:
-            self._lock.take(_load, trials)
+            self._lock.take(_load, trials, settings, self.model_cache)
         except BaseException:
             del pool, programs  # the traceback would keep the stream
             self._lock.close()
@@ -206,13 +208,20 @@ class Executor:
                 gc.collect()  # the graph, which holds the host's weights and their mapped files, has cycles
 
 
-def _load(programs: ProgramCache, lease: Lease | None, trials: Trials | None) -> None:
+def _load(
+    programs: ProgramCache,
+    lease: Lease | None,
+    trials: Trials | None,
+    settings: Settings,
+    cache: ModelCache | None,
+) -> None:
     subgraph = programs.subgraph(None, {})
     if lease and trials:
         lease.pool.shared.weights.add(subgraph.analysis.weights, lease.stream)
         if lease.device.compiles_ahead:
+            find = functools.partial(expected_kernels, programs, subgraph, lease.device)
             with trials.postponed():
-                kernels = expected_kernels(programs, subgraph, lease.device)
+                kernels = cache.kernels(settings, trials, find) if cache else find()
             trials.load(kernels)
 
 
@@ -226,7 +235,9 @@ def _run_on_constants(
     """Run nodes that read only constants. Whatever stops them, or overflows, is left for a run to report."""
     model = Model(tuple(nodes), {}, {}, tuple(wanted), constants, whole.opsets, whole.source)
     with contextlib.suppress(InputError, OutOfMemoryError):
-        arrays = Executor(model, replace(settings, inplace=True, fuse=False, narrowing=None)).run(None, {})
+        arrays = Executor(model, replace(settings, inplace=True, fuse=False, narrowing=None, cache=None)).run(
+            None, {}
+        )
         if not (settings.narrowing and any(x.dtype == FLOAT16 and np.isinf(x).any() for x in arrays)):
             return arrays
     return None

@@ -66,7 +66,7 @@ def test_show_and_clear_leave_other_files_alone(folder):
     shown = document("cache", "show")
     assert (shown["directory"], shown["bytes"], shown["limit_bytes"]) == (str(folder), 4000, 2 * 10**9)
     counts = {kind: sums["entries"] for kind, sums in shown["kinds"].items()}
-    assert counts == {"kernels": 1, "emulator": 2, "tuning": 1, "unfinished": 0}
+    assert counts == {"kernels": 1, "emulator": 2, "tuning": 1, "models": 0, "unfinished": 0}
     assert "4 entries" in invoke("cache").stdout
     assert document("cache", "clear") == {
         "directory": str(folder),

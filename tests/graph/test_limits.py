@@ -276,7 +276,7 @@ def test_declared_sizes_cost_nothing_at_load():
         "ep_cuda.graph.load.loader.read_source",
         "ep_cuda.graph.load.convert.elements",
         "ep_cuda.executor.analysis.constant_folding.ConstantFolder.by_entry",
-        "ep_cuda.executor.analysis.analysis.run_passes",
+        "ep_cuda.graph.passes.pipeline.run_passes",
         "ep_cuda.executor.runtime.storage.upload",
     ],
 )

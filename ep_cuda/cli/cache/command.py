@@ -1,10 +1,11 @@
-"""`ep-cuda cache`: show, clear and fill the disk cache of kernels."""
+"""`ep-cuda cache`: show, clear and fill the disk cache of kernels and analysed models."""
 
 import contextlib
 import functools
 import os
 import stat
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import typer
@@ -15,9 +16,17 @@ from ep_cuda.cli.common.output import emit, note, say, show_table
 from ep_cuda.core.errors import Error
 from ep_cuda.device import cache
 
-app = typer.Typer(name="cache", help="Show, clear or fill the cache of compiled kernels.")
+app = typer.Typer(name="cache", help="Show, clear or fill the cache of compiled kernels and analysed models.")
 
 _card_option, _run_option = o.panel("Card"), o.panel("Runs")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FillOptions(o.KernelOptions):
+    memory_limit: Annotated[
+        int | None,
+        o.session_option(parser=o.parse_bytes, metavar="SIZE", help="That of the sessions, such as 2GiB."),
+    ] = None
 
 
 @app.callback(invoke_without_command=True)
@@ -46,7 +55,7 @@ def show(as_json: o.JsonOption = False) -> None:
 
 @app.command()
 def clear(as_json: o.JsonOption = False) -> None:
-    """Delete the compiled kernels and the results of tuning. Other files in the folder stay."""
+    """Delete the kernels, the analysed models and the results of tuning. Other files in the folder stay."""
     directory, entries = cache.cache_directory(), []
     with contextlib.suppress(FileNotFoundError), cache.open_folder() as folder:
         directory, entries = folder.path, cache.list_entries(folder)
@@ -84,13 +93,13 @@ def fill(
     device_arrays: Annotated[
         bool, _run_option("--device-arrays", help="Also for feeds and outputs on the device.")
     ] = False,
-    options: o.KernelOptions,
+    options: FillOptions,
     shared: Annotated[
         bool, typer.Option("--shared", help="As root: let every user read the cache, such as a service's.")
     ] = False,
     as_json: o.JsonOption = False,
 ) -> None:
-    """Compile a model's kernels ahead, for a card that need not be here."""
+    """Analyse a model and compile its kernels ahead, for a card that need not be here."""
     from ep_cuda.cli.cache.filling import Workload, expand_ranges
     from ep_cuda.cli.common.cards import choose_cards
     from ep_cuda.cli.common.dry_run import DryRun
@@ -113,6 +122,7 @@ def fill(
             f"The cache did not keep {lost} of the {len(kernels)} kernels. {describe(summarise())}. "
             "Raise EP_CUDA_CACHE_MB, or make room on the disk."
         )
+    why_not = workload.why_not_analysed()
     if shared:
         with cache.open_folder() as folder:
             cache.share(folder)
@@ -124,6 +134,7 @@ def fill(
         "precision": options.precision,
         "shapes": len(sizes),
         "kernels": len(kernels),
+        "analysis": {"stored": not why_not, "reason": why_not},
         "depends_on_data": depends_on_data,
         "shared": shared,
         "cache": summarise(),
@@ -163,6 +174,10 @@ def _show_filled(result: Mapping[str, Any]) -> None:
     )
     say(f"Kernels ready for {cards}: {result['kernels']:,}.")
     say(f"They hold for NVRTC {result['nvrtc']} and the precision {result['precision']}.")
+    if reason := result["analysis"]["reason"]:
+        say(f"The model's analysis is not stored, since {reason}.")
+    else:
+        say("The analysed graph and its packed weights are ready too, for this user alone.")
     say(describe(result["cache"]))
     if os.geteuid() == 0 and not result["shared"]:
         note("Only root can read them. If another user will run the model, add --shared.")

@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import typer
@@ -17,8 +17,10 @@ from ep_cuda.cli.common.options import RunOptions
 from ep_cuda.cli.common.progress import counting
 from ep_cuda.cli.inputs.feeds import make_feeds
 from ep_cuda.core.dtypes import STORABLE
+from ep_cuda.device import cache
 from ep_cuda.device.interface import Device
 from ep_cuda.device.kernel import Kernel
+from ep_cuda.executor.model_cache import ModelCache
 from ep_cuda.executor.program.parameter_block import ParameterBlock
 from ep_cuda.executor.program.segments import Segment
 from ep_cuda.executor.tuning.trials import kernels_for_trials
@@ -50,6 +52,8 @@ class Workload:
     options: RunOptions
     sizes: Sequence[Sequence[str]]  # for each run, further values of --shape
     device_arrays: bool
+    # For each session, what became of its analysis.
+    analyses: list[ModelCache] = field(default_factory=list)
     # Each card and each run would repeat these messages.
     _has_warned: bool = False
     _has_noted: bool = False
@@ -66,7 +70,22 @@ class Workload:
                 depends_on_data |= bool(segment.pause and any(segment.pause.keyed))
         target = Target(device.multiprocessors, device.architecture, permits_tf32=True)
         device.load([*kernels, *kernels_for_trials(kernels, target)])
+        self.analyses += filter(None, [session._executor.model_cache])
         return depends_on_data
+
+    def why_not_analysed(self) -> str:
+        """Empty if every card will find the model's analysis. Drops those that no card could use."""
+        with cache.open_folder() as folder:
+            entries = {entry.name: entry for entry in cache.list_entries(folder, cache.MODEL)}
+            for stored in self.analyses:
+                if stored.is_device_bound and stored.key in entries:
+                    cache.remove(folder, entries[stored.key])
+        for stored in self.analyses:
+            if stored.is_device_bound:
+                return "the GPU itself must compute some of its constants"
+            if stored.key not in entries:
+                return stored.why_not or "EP_CUDA_CACHE_MB has no room for a copy for each card"
+        return ""
 
     def _segments(self, session: InferenceSession) -> Iterator[Segment]:
         """Once a session has recognised a decoding loop, the same runs take other programs and kernels."""

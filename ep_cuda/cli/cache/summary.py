@@ -12,6 +12,7 @@ _KINDS = {
     "emulator": "emulator",
     "emulator-runtime": "emulator",
     "tuning": "tuning",
+    cache.MODEL: "models",
     "partial": "unfinished",
 }
 
@@ -33,6 +34,7 @@ def summarise() -> dict[str, Any]:
         "unusable_entries": sum(
             bool(cache.why_untrusted(entry.status)) or not os.access(directory / entry.name, os.R_OK)
             for entry in entries
+            if entry.kind != cache.MODEL  # no change of mode should share those
         ),
         "kinds": kinds,
     }

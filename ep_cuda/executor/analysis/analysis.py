@@ -1,7 +1,9 @@
 """The work done once at load: what is known of each value, who computes each node, and in which order."""
 
+import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Protocol
 
 import onnx_ir as ir
 
@@ -13,18 +15,19 @@ from ep_cuda.executor.analysis.constant_folding import MOST_SYMBOLIC_ELEMENTS, R
 from ep_cuda.executor.analysis.declared_shapes import DeclaredShapes, Relaxation
 from ep_cuda.executor.analysis.fed_lengths import fed_lengths
 from ep_cuda.executor.analysis.kv_caches import find_kv_caches
-from ep_cuda.executor.analysis.shape_inference import ShapeInference
 from ep_cuda.executor.analysis.weights import Weights
 from ep_cuda.graph.analysis.late_sizes import without_shape_arithmetic
 from ep_cuda.graph.analysis.schedule import readers_first, waits_together
 from ep_cuda.graph.ir.editor import Editor
 from ep_cuda.graph.ir.facts import Origin, Refusal, Role, Targets, Task, blaming, is_fixed, with_nested
 from ep_cuda.graph.ir.model import Model, Port
-from ep_cuda.graph.passes.pipeline import run_passes, run_passes_before_folding
-from ep_cuda.graph.passes.precision.conversion import convert_to_half
 from ep_cuda.graph.passes.precision.kept import kept_tasks
 from ep_cuda.graph.passes.precision.narrowing import Narrowed, Narrowing
 from ep_cuda.providers.interface import DeviceProvider, HostProvider
+
+# Inference and the passes are imported where they are used, since a model from the cache needs neither.
+if TYPE_CHECKING:
+    from ep_cuda.executor.analysis.shape_inference import ShapeInference
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,17 @@ class Settings:
     keep_float32: frozenset[str]
     memory_limit: int | None
     on_fallback: Callable[[list[Task]], None]  # hears once of each node that goes to the CPU, and may raise
+    cache: "AnalysisCache | None" = None
+
+
+class AnalysisCache(Protocol):
+    def get(
+        self, model: Model, settings: Settings, weights: Weights, run: RunKernels, make: "Analyser"
+    ) -> "Analysis":
+        """The stored one, which also fills `weights`, or else what `make` gives."""
+
+
+Analyser = Callable[[RunKernels], "Analysis"]
 
 
 class Analysis:
@@ -47,6 +61,9 @@ class Analysis:
         self, model: Model, ports: Collection[Port], settings: Settings, weights: Weights, run: RunKernels
     ) -> None:
         """All analyses of a model share `weights`."""
+        from ep_cuda.executor.analysis.shape_inference import ShapeInference
+        from ep_cuda.graph.passes.precision.conversion import convert_to_half
+
         self.model, self.ports, self.memory_limit = model, tuple(ports), settings.memory_limit
         self.fuses = settings.fuse and settings.device_provider is not None
         self._store, self._run_kernels = weights, run
@@ -114,9 +131,10 @@ class Analysis:
         return self._tensors.setdefault(value, tensor)
 
     def _optimise(
-        self, inference: ShapeInference, tasks: list[Task], returned: Collection[ir.Value]
+        self, inference: "ShapeInference", tasks: list[Task], returned: Collection[ir.Value]
     ) -> list[Task]:
         """The tasks for inputs that meet all guards. Shape arithmetic needs none: it is an expression."""
+        from ep_cuda.graph.passes.pipeline import run_passes, run_passes_before_folding
 
         def with_optimised_bodies(task: Task) -> Task:
             bodies = {
@@ -196,10 +214,17 @@ class Analysis:
 def analyse(
     model: Model, ports: Sequence[Port], settings: Settings, weights: Weights, run: RunKernels
 ) -> Analysis:
+    make = functools.partial(_analyse, model, ports, settings, weights)
+    return settings.cache.get(model, settings, weights, run, make) if settings.cache else make(run)
+
+
+def _analyse(
+    model: Model, ports: Sequence[Port], settings: Settings, weights: Weights, run: RunKernels
+) -> Analysis:
     try:
         return Analysis(model, ports, settings, weights, run)
     except ModelError:
         if not DeclaredShapes(ports).repeats_names:
             raise
     # The sizes of one name may be unable to agree, as a KV cache's and its mask's are.
-    return analyse(model, list(map(Relaxation(names=True).applied_to, ports)), settings, weights, run)
+    return _analyse(model, list(map(Relaxation(names=True).applied_to, ports)), settings, weights, run)

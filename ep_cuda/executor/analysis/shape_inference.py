@@ -18,6 +18,7 @@ from ep_cuda.core.tensor import TensorSequence, Value
 from ep_cuda.executor.analysis.chosen_constants import chosen_shapes
 from ep_cuda.executor.analysis.constant_folding import ConstantFolder
 from ep_cuda.executor.analysis.declared_shapes import input_facts
+from ep_cuda.executor.analysis.on_host import OnHost
 from ep_cuda.executor.analysis.outlines import Outlines
 from ep_cuda.executor.analysis.size_values import SizeValues
 from ep_cuda.graph.analysis.definitions import declaration_of, defining_model
@@ -375,9 +376,8 @@ def _measuring(op: Op) -> Op:
 
 
 def _prepare_on_host(facts: Mapping[ir.Value, Fact], provider: HostProvider, task: Task) -> None:
-    reads = task.node.reads
-    compute = provider.prepare(task.node, {v: facts[v].type for v in (*reads, *task.node.outputs)})
-    task.on_host = lambda values: compute(dict(zip(reads, values, strict=True)))
+    node = task.node
+    task.on_host = OnHost(node, {v: facts[v].type for v in (*node.reads, *node.outputs)}, provider)
 
 
 def _type_proto(fact: Fact) -> onnx.TypeProto:

@@ -69,6 +69,11 @@ class TuningCache(Autotuner):
         self._refresh()
         return self._results.get(key, _UNTUNED)
 
+    def describe(self) -> str:
+        """All that steers `pick`."""
+        self._refresh()
+        return repr(sorted(self._results.items()))
+
     def add(self, key: ProblemKey, result: TuningResult) -> None:
         self._own[key] = result
         self._refresh()

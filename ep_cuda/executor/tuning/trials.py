@@ -62,11 +62,15 @@ class Trials:
 
     def load(self, kernels: list[Kernel]) -> None:
         """Loads them, and runs the trials that are due, so that no run waits for one."""
-        hopper = [k for k in kernels if isinstance(k, HopperKernel)] if self._device.is_card else []
-        untried = (kernel for kernel in hopper if self._known(self._key(kernel)) is None)
-        self._device.load([*kernels, *kernels_for_trials(untried, self._target)])
-        for kernel in hopper:
+        self._device.load([*kernels, *kernels_for_trials(self.untried(kernels), self._target)])
+        for kernel in self._subject_to_trial(kernels):
             self.trusts(kernel)
+
+    def untried(self, kernels: Iterable[Kernel]) -> list[HopperKernel]:
+        return [k for k in self._subject_to_trial(kernels) if self._known(self._key(k)) is None]
+
+    def _subject_to_trial(self, kernels: Iterable[Kernel]) -> list[HopperKernel]:
+        return [k for k in kernels if isinstance(k, HopperKernel)] if self._device.is_card else []
 
     def trusts(self, kernel: HopperKernel) -> bool:
         if self._is_postponed or self._device.dlpack_device[0] != CUDA:

@@ -1,6 +1,7 @@
 """Hash keys for attributes, constants and entries, by which passes find nodes that do the same."""
 
 import dataclasses
+import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -28,6 +29,12 @@ def exact_key(thing: Any) -> tuple[type, Hashable]:
         if (array := np.asarray(thing)).size <= _MOST_COMPARED_ELEMENTS:
             elements = exact_key(array.tolist()) if array.dtype == object else array.tobytes()
             content = array.dtype, array.shape, elements
-    elif dataclasses.is_dataclass(thing) and thing.__dataclass_params__.frozen:  # type: ignore[union-attr]
-        content = tuple([exact_key(getattr(thing, field.name)) for field in dataclasses.fields(thing)])
+    elif (names := _frozen_fields(thing.__class__)) is not None:
+        content = tuple([exact_key(getattr(thing, name)) for name in names])
     return type(thing), content
+
+
+@functools.cache
+def _frozen_fields(kind: Any) -> list[str] | None:
+    is_frozen = hasattr(kind, "__dataclass_params__") and kind.__dataclass_params__.frozen
+    return [field.name for field in dataclasses.fields(kind)] if is_frozen else None

@@ -60,6 +60,10 @@ class Source:
         for file in self.mapped:
             file.check()
 
+    def watch(self, file: MappedFile) -> None:
+        """`check` is to cover this too, as it holds weights that were made from the model's."""
+        object.__setattr__(self, "mapped", [*self.mapped, file])
+
     def attach(self, graph: ir.Graph) -> None:
         """Gives the external tensors of the skeleton's graph their elements, without copying them."""
         for each in (graph, *graph.subgraphs()):

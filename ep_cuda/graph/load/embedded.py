@@ -5,6 +5,7 @@ walked here, and it gets the rest. They are read and not mapped, so the file may
 """
 
 import itertools
+import mmap
 import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
@@ -97,16 +98,17 @@ def gathered(contents: Contents, weights: Sequence[Embedded]) -> tuple[Array, li
     """Their bytes, each aligned and with zeros between, and where each starts."""
     sizes = [weight.end - weight.start for weight in weights]
     *offsets, total = itertools.accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
-    blob = np.zeros(total, np.uint8)
+    try:
+        # NumPy would ask for huge pages, which take five times as long to fault in on some virtual machines.
+        blob = np.frombuffer(mmap.mmap(-1, total, mmap.MAP_PRIVATE), np.uint8)
+    except OSError as error:
+        raise MemoryError from error
     reads = [
         (blob[offset + at : offset + min(at + _READ_AT_ONCE, size)], weight.start + at)
         for weight, offset, size in zip(weights, offsets, sizes, strict=True)
         for at in range(0, size, _READ_AT_ONCE)
     ]
-    # Neighbours share a huge page, which two threads should not both fault in.
-    count = len(reads) * _READ_AT_ONCE // max(total, 1) * 4 or 1
-    batches = [reads[first : first + count] for first in range(0, len(reads), count)]
-    in_threads(lambda batch: [contents.fill(*read) for read in batch], batches)
+    in_threads(lambda read: contents.fill(*read), reads)
     blob.flags.writeable = False
     return blob, offsets
 
@@ -115,7 +117,7 @@ def _stripped(
     contents: Contents, start: int, end: int, path: Sequence[int], spans: list[_Field | None]
 ) -> bytes:
     """The message without the large fields at the end of `path`."""
-    parts, kept_from = [], start
+    parts, kept_from = list[bytes](), start
     for field in _fields(contents, start, end):
         if field.number != path[0]:
             continue

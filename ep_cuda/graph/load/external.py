@@ -24,7 +24,7 @@ def open_files(locations: Collection[str], model: str | None) -> tuple[dict[str,
     mapped: dict[Path, MappedFile] = {}
     if sum(sizes.values()) >= _FEWEST_MAPPED_BYTES:
         largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:_MOST_MAPPED_FILES]
-        mapped = {path: MappedFile(str(path)) for path in largest if sizes[path]}
+        mapped = {path: _mapped(path) for path in largest if sizes[path]}
     contents = {
         path: mapped[path].bytes if path in mapped else np.frombuffer(path.read_bytes(), np.uint8)
         for path in sizes
@@ -33,6 +33,11 @@ def open_files(locations: Collection[str], model: str | None) -> tuple[dict[str,
         if data[: len(LFS_POINTER)].tobytes() == LFS_POINTER:
             raise ModelError(printable(f"The external data '{path}' {LFS_REMEDY}"))
     return {location: contents[path] for location, path in paths.items()}, list(mapped.values())
+
+
+def _mapped(path: Path) -> MappedFile:
+    with open(path, "rb") as file:
+        return MappedFile(str(path), file)
 
 
 def _find(location: str, model: str | None) -> Path:
