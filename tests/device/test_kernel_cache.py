@@ -199,7 +199,7 @@ def test_the_least_recently_used_go_and_other_files_stay(folder, monkeypatch):
 def test_one_process_never_exceeds_the_limit_and_seldom_lists_the_folder(folder, monkeypatch):
     monkeypatch.setenv("EP_CUDA_CACHE_MB", "0.1")
     listings, list_entries = [], cache.list_entries
-    monkeypatch.setattr(cache, "list_entries", lambda f: listings.append(f) or list_entries(f))
+    monkeypatch.setattr(cache, "list_entries", lambda *f: listings.append(f) or list_entries(*f))
     for n in range(400):
         write_entry(cache_key(("nvrtc", "emulator", "emulator-runtime", "tuning")[n % 4], str(n)), bytes(500))
         assert sum(path.stat().st_size for path in folder.iterdir()) <= 100_000

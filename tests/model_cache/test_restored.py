@@ -128,11 +128,11 @@ def test_generate(folder, analysed):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("precision", ["tf32", "fp16"])
+@pytest.mark.parametrize(("precision", "start"), [("tf32", 0), ("tf32", 1), ("fp16", 0), ("fp16", 1)])
 @pytest.mark.parametrize("family", ["loops", "modelopt", "vision"])
-def test_another_process_plans_the_same_for_real_exports(tmp_path, family, precision):
+def test_another_process_plans_the_same_for_real_exports(tmp_path, family, precision, start):
     paths = []
-    for packed in sorted((TESTS / family / "stored").glob("*.onnx.xz")):
+    for packed in sorted((TESTS / family / "stored").glob("*.onnx.xz"))[start::2]:
         paths.append(tmp_path / packed.stem)
         paths[-1].write_bytes(
             vision._with_weights(packed) if family == "vision" else lzma.decompress(packed.read_bytes())
