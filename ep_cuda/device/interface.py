@@ -24,6 +24,7 @@ Order = Sequence[Sequence[int]]  # a graph's edges: for each node, the earlier o
 ALIGNMENT = 256
 # A block may use more shared memory, static and dynamic together, only after Function.allow_shared.
 DEFAULT_SHARED_LIMIT = 48 * 1024
+_FIRST_DRIVER_WITH_WHILE_NODES = 12040
 
 
 def chain(count: int) -> list[tuple[int, ...]]:
@@ -131,6 +132,21 @@ class Event:
     hold: Callable[[int], None]  # makes later work on the stream with this handle wait for the point
 
 
+class Body(NamedTuple):
+    """Of a conditional node, as `Stream.capture` takes a graph."""
+
+    enqueue: Callable[[], None]
+    after: Order
+
+
+class ConditionalNode(NamedTuple):
+    flag: int  # the address of a 32-bit word, which a launch before the node sets, and a loop's body again
+    repeats: bool  # `then` for as long as the flag is set
+    then: Body
+    otherwise: Body  # empty for a loop
+    setter: Function  # SET_CONDITIONALS of conditionals.py
+
+
 class Stream(ABC):
     """An ordered queue of asynchronous work, used by one thread at a time.
 
@@ -183,8 +199,19 @@ class Stream(ABC):
         """
 
     @abstractmethod
+    def add_conditional(self, node: ConditionalNode) -> None:
+        """Only under capture, where it counts as one node. A body holds launches and such nodes.
+
+        The last node of a loop's body waits for all its others.
+        """
+
+    @abstractmethod
     def synchronize(self) -> None:
         """Wait for this stream alone, and raise what its work ran into."""
+
+    @abstractmethod
+    def poll(self, seconds: float) -> bool:
+        """As `synchronize`, but for about that long at most, and open to Ctrl-C. Whether all is done."""
 
     @abstractmethod
     def create_event(self) -> Event: ...
@@ -210,6 +237,10 @@ class Device(ABC):
     def memory_space(self) -> object:
         """The same for devices that can read each other's arrays."""
         return self
+
+    @property
+    def has_conditional_nodes(self) -> bool:
+        return not 0 < self.driver_version < _FIRST_DRIVER_WITH_WHILE_NODES
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for all that other libraries have queued. No run needs this."""

@@ -8,7 +8,18 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ep_cuda.device.compiler import compile_kernels
-from ep_cuda.device.interface import BoundLaunch, Bytes, Device, Event, Function, Graph, Memory, Order, Stream
+from ep_cuda.device.interface import (
+    BoundLaunch,
+    Bytes,
+    ConditionalNode,
+    Device,
+    Event,
+    Function,
+    Graph,
+    Memory,
+    Order,
+    Stream,
+)
 from ep_cuda.device.kernel import CompiledKernel, Kernel, read_signature
 from ep_cuda.device.tensor_map import TENSOR_MAP_BYTES, TmaLayout
 
@@ -51,6 +62,15 @@ class RecordingStream(Stream):
         finally:
             self._captured_words = None
         return Graph(functools.partial(self._replay, words))
+
+    def add_conditional(self, node: ConditionalNode) -> None:
+        self._calls["conditional"] += 1
+        node.then.enqueue()
+        node.otherwise.enqueue()
+
+    def poll(self, seconds: float) -> bool:
+        self.synchronize()
+        return True
 
     def _replay(self, words: list[Bytes]) -> None:
         """The host acts on single words, such as a count. Clearing more would add to its time."""

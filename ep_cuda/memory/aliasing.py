@@ -6,6 +6,7 @@ from enum import StrEnum
 
 from ep_cuda.core.tensor import COLLECTED, Buffer, Tensor, collapse
 from ep_cuda.device.launch import Launch
+from ep_cuda.memory.handovers import Handovers
 from ep_cuda.memory.liveness import Lifetime
 from ep_cuda.memory.overlap import Overlap
 from ep_cuda.registry.base.step import InplaceCandidate
@@ -49,6 +50,7 @@ class Aliases:
     callers: Collection[Buffer]  # those that lie in the caller's memory
     roots: dict[Buffer, Buffer]  # for each buffer, the first of those that share its place
     repeatable: Collection[Buffer] | None = None  # if given, only these outputs may take the caller's memory
+    handovers: Handovers = field(default_factory=Handovers)
     overwritten: set[Buffer] = field(default_factory=set)
 
     def decide(self, candidate: InplaceCandidate) -> AliasDecision:
@@ -59,6 +61,7 @@ class Aliases:
                 continue
             self.overwritten.add(source.buffer)
             self.roots[output] = self.roots[source.buffer]
+            self.handovers.note_taken(source.buffer, output)
             return AliasDecision(output, source.buffer, refusals)
         return AliasDecision(output, None, refusals)
 
@@ -80,6 +83,8 @@ class Aliases:
         time, last = lifetimes[output.buffer].first, lifetimes[buffer].last
         if last > time:
             yield Refusal.NEEDED_LATER.format(self.kept.get(buffer) or f"read later by {self.labels[last]}")
+        if self.handovers.needs_back(buffer, output.buffer):
+            yield Refusal.NEEDED_LATER.format("needed for the next iteration of a loop")
         # Another thread could overwrite an element before the thread that needs it has read it.
         if buffer in [other.buffer for other in candidate.others]:
             yield Refusal.OTHER_OPERAND
@@ -96,7 +101,7 @@ class Aliases:
             if self.repeatable is not None and output.buffer not in self.repeatable:
                 yield Refusal.NEEDED_AGAIN
             return  # a donated buffer is taken regardless: the caller gave up its memory for this
-        if output.buffer in self.left_on_device:
+        if self.handovers.final(output.buffer) in self.left_on_device:
             yield Refusal.STAYS_ON_DEVICE
         if (reader := self.overlap.spare(buffer, time)) is not None:
             yield Refusal.READ_MEANWHILE.format(self.labels[reader])

@@ -1,10 +1,11 @@
 """When each buffer is in use, counted in launches."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ep_cuda.core.tensor import Buffer
 from ep_cuda.device.launch import Launch
+from ep_cuda.registry.base.conditionals import Conditional
 
 
 @dataclass(slots=True)
@@ -34,3 +35,20 @@ def lifetimes(
         if buffer in found:
             found[buffer].last = len(launches)
     return found
+
+
+def span_conditionals(
+    lives: Mapping[Buffer, Lifetime], launches: Sequence[Launch], conditionals: Iterable[Conditional]
+) -> None:
+    """What a body shares with the launches around it lives through all of it, since it may run again.
+
+    Not so what it hands over: a carried value's place is free from its last read until the next is written.
+    """
+    for found in conditionals:
+        own = {buffer for handover in found.handovers for buffer in handover}
+        for buffer in {b for launch in launches[found.test : found.stop] for b in launch.buffers} - own:
+            if (life := lives.get(buffer)) and (life.first <= found.test or life.last >= found.stop):
+                life.first, life.last = min(life.first, found.test), max(life.last, found.stop - 1)
+        for target, _ in found.handovers if found.repeats else ():
+            if life := lives.get(target):
+                life.last = max(life.last, found.stop - 1)

@@ -5,7 +5,7 @@ Sets of launches are the bits of an integer, counted from the start of their spa
 
 import bisect
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ep_cuda.core.footprint import Footprint
 from ep_cuda.core.tensor import Buffer
@@ -140,3 +140,13 @@ def last_of(after: Sequence[Sequence[int]], start: int, stop: int) -> list[int]:
     """Those of these launches that no other of them waits for."""
     awaited = {earlier for time in range(start, stop) for earlier in after[time]}
     return [time for time in range(start, stop) if time not in awaited]
+
+
+def in_sequence(orders: Iterable[Sequence[Sequence[int]]]) -> list[tuple[int, ...]]:
+    """The order of several groups of nodes, each of which waits for all of the one before."""
+    after, before = list[tuple[int, ...]](), tuple[int, ...]()
+    for order in orders:
+        start = len(after)
+        after += [tuple([start + n for n in awaited]) or before for awaited in order]
+        before = tuple(last_of(after, start, len(after))) or before
+    return after

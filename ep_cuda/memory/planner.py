@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from ep_cuda.core.tensor import COLLECTED, Buffer, Tensor
 from ep_cuda.device.launch import ERROR_WORDS, PARAMETER_BLOCK, Launch
 from ep_cuda.memory.aliasing import AliasDecision, Aliases
-from ep_cuda.memory.liveness import lifetimes
+from ep_cuda.memory.handovers import Handovers
+from ep_cuda.memory.liveness import lifetimes, span_conditionals
 from ep_cuda.memory.overlap import Overlap
 from ep_cuda.memory.packing import Block, aligned, end_of, pack, peak_bytes, spread
 from ep_cuda.memory.places import OUTSIDE, Place, Slot
+from ep_cuda.registry.base.conditionals import Conditional
 from ep_cuda.registry.base.step import InplaceCandidate
 
 _FIXED_PLACES = {
@@ -52,23 +54,29 @@ def plan_memory(
     inplace: bool,
     overlap: Overlap,
     repeatable: Collection[Buffer] | None = None,
+    conditionals: Sequence[Conditional] = (),
+    copies: Mapping[int, tuple[Tensor, Tensor]] | None = None,
 ) -> MemoryPlan:
     """`labels` name the launches. `kept` says why a buffer must outlive them all, such as "returned".
 
     The buffers `left_on_device` after the run lie in a donated input's memory or else in their own.
     `collected` runs from the bytes in use in COLLECTED before the launches to the most in use during them.
+    `copies` are the launches that are dropped if their target and source share a place.
     """
     lives = lifetimes(launches, [*inherited, *uploaded], kept)
+    span_conditionals(lives, launches, conditionals)
+    handovers = Handovers(conditionals, lives, copies)
     brought = {b: (Slot.CALLER, b.device_index) for b in (*lives, *kept) if b.device_index is not None}
     places = {**inherited, **_FIXED_PLACES, **brought}
     callers = {buffer for buffer, (slot, _) in places.items() if slot is Slot.CALLER}
     roots = {buffer: buffer for buffer in lives if buffer.contents is None and buffer not in _FIXED_PLACES}
     aliases = Aliases(
-        launches, labels, lives, kept, left_on_device, inplace, overlap, callers, roots, repeatable
+        launches, labels, lives, kept, left_on_device, inplace, overlap, callers, roots, repeatable, handovers
     )
     decisions = list(map(aliases.decide, candidates))
+    handovers.join(roots, inplace)
 
-    fresh = [buffer for buffer in left_on_device if roots.get(buffer, buffer) is buffer]
+    fresh = [root for buffer in left_on_device if (root := roots.get(buffer, buffer)) not in callers]
     places |= {buffer: (Slot.RESULTS, position) for position, buffer in enumerate(fresh)}
     inputs_end = max(
         offset + buffer.nbytes for buffer, (slot, offset) in places.items() if slot is Slot.INPUTS

@@ -88,11 +88,13 @@ DEVICE F reduce_scatter(F* values) {
   }
 }
 
-// `factor` is what R multiplies, and is `before` except in GRU_CANDIDATE. `last` is given in the last step only.
+// `factor` is what R multiplies, and is `before` except in GRU_CANDIDATE. Only the last step writes `last`.
+// In a loop's body, the step is `first_step` plus `steps_per_iteration` for each iteration so far.
 template <class T, class Weight, Cell CELL, int UNITS, int ROWS>
 __global__ void __launch_bounds__(32 * UNITS, sizeof(T) == 8 ? 1 : 2)
-    recurrent_step(const __grid_constant__ Layer<T, Weight> layer, Size step, State<Compute<T>> factor,
-                   State<Compute<T>> before, State<Compute<T>> after, State<T> last) {
+    recurrent_step(const __grid_constant__ Layer<T, Weight> layer, i64 first_step, Pointer<i64> iteration,
+                   i64 steps_per_iteration, State<Compute<T>> factor, State<Compute<T>> before,
+                   State<Compute<T>> after, State<T> last) {
   using F = Compute<T>;
   constexpr bool IS_QUANTISED = Layer<T, Weight>::IS_QUANTISED;
   constexpr int N = vector_length<F>;
@@ -111,6 +113,8 @@ __global__ void __launch_bounds__(32 * UNITS, sizeof(T) == 8 ? 1 : 2)
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int k_end = first_unit + warp < hidden ? hidden : 0;
   wait_for_predecessors();
+  const i64 step = first_step + (steps_per_iteration ? *iteration() * steps_per_iteration : 0);
+  if (step && step >= layer.steps()) return;  // the last iteration may have launches to spare
   F sums[SUMS] = {}, zeros[GATES] = {};
   if constexpr (IS_QUANTISED) {
 #pragma unroll
@@ -140,10 +144,10 @@ __global__ void __launch_bounds__(32 * UNITS, sizeof(T) == 8 ? 1 : 2)
   const int unit = first_unit + threadIdx.x % UNITS;
   if (unit >= hidden || threadIdx.x / UNITS >= rows) return;
   const i64 row = first_row + threadIdx.x / UNITS;
-  const i64 time = direction >= layer.first_reversed() ? layer.steps() - 1 - step() : step();
+  const i64 time = direction >= layer.first_reversed() ? layer.steps() - 1 - step : step;
   const i64 length = layer.lengths ? *layer.lengths(row) : layer.steps();
   if (length < 0 || length > layer.steps()) layer.bad_length.raise();
-  const bool exists = step() < layer.steps(), is_active = exists && time < length;
+  const bool exists = step < layer.steps(), is_active = exists && time < length;
 
   const auto element = [&](const auto& vectors, int gate) {
     return vectors ? widen(vectors(direction)[i64(gate) * hidden + unit]) : F(0);
@@ -188,6 +192,7 @@ __global__ void __launch_bounds__(32 * UNITS, sizeof(T) == 8 ? 1 : 2)
   if (after.h) after.h(direction, row)[unit] = h;
   if (after.c) after.c(direction, row)[unit] = c;
   if (CELL != GRU_GATES && layer.y && exists) layer.y(time, direction, row)[unit] = convert<T>(is_active ? h : F(0));
+  if (step + 1 < layer.steps()) return;
   if (last.h) last.h(direction, row)[unit] = convert<T>(length ? h : F(0));
   if (last.c) last.c(direction, row)[unit] = convert<T>(length ? c : F(0));
 }

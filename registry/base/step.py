@@ -22,6 +22,7 @@ from ep_cuda.device.launch import (
     update,
 )
 from ep_cuda.registry.base.call import Call
+from ep_cuda.registry.base.conditionals import Conditional
 from ep_cuda.registry.base.formula import CONVERSION, Functor
 from ep_cuda.registry.base.launching import THREADS, ceil_div
 
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 _WORKING_BYTES_PER_ENTRY = 48  # a few temporaries of 64 bits
 _BYTES_PER_PART = 2048
+_RUN_COUNTER = Tensor(PARAMETER_BLOCK, INT64, (), (), RUN_COUNTER_WORD)
 
 
 @dataclass(slots=True, eq=False)
@@ -83,6 +85,9 @@ class SegmentRecording:
     joined: set[Buffer] = field(default_factory=set)  # the outputs of Concats, whose parts are written once
     checks_overflow: bool = False  # see overflow.py
     draws: int = 0  # random streams handed out
+    # What tells their draws apart from those of other runs, and in a loop's body from other iterations'.
+    run_counter: Tensor = _RUN_COUNTER
+    conditionals: list[Conditional] = field(default_factory=list)  # each after those inside it
     allowance: Allowance = field(default_factory=Allowance)
 
 
@@ -186,4 +191,4 @@ class Step(Call):
         # With its top bits clear, a fresh key is never taken for the mark of a word, which would cost a copy.
         key = secrets.randbits(62) if seed is None else int(np.float64(seed).view(np.uint64))
         self.recording.draws += 1
-        return read(Tensor(PARAMETER_BLOCK, INT64, (), (), RUN_COUNTER_WORD)), key, self.recording.draws
+        return read(self.recording.run_counter), key, self.recording.draws

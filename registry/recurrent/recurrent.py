@@ -25,6 +25,7 @@ from ep_cuda.registry.base.strided_rows import (
     with_contiguous_rows,
 )
 from ep_cuda.registry.base.traits import Traits
+from ep_cuda.registry.control.conditions import Iteration, record_loop
 from ep_cuda.registry.elementwise.launches import dense
 
 _X, _W, _R, _BIAS, _LENGTHS, _INITIAL_H, _INITIAL_C, _PEEPHOLES = range(8)
@@ -35,6 +36,9 @@ _CELL_GATES = _GATES | {"GRU_GATES": 2, "GRU_CANDIDATE": 1}
 _DIRECTIONS = {"forward": (1, 1), "reverse": (1, 0), "bidirectional": (2, 1)}
 # A block's hidden units fill a sector of the state, and its sequences share each load of R.
 _UNITS, _ROWS = 8, 8
+# A longer sequence is a loop on the device. Its body has enough steps to hide the cost of the test between
+# two iterations, and an even number, since the states alternate between two buffers.
+_MOST_UNROLLED_STEPS, _STEPS_PER_ITERATION = 64, 32
 # In the order of the kernel's enum: the default alpha and beta, or None where the function takes none.
 _ACTIVATIONS: dict[str, tuple[float | None, float | None]] = {
     "sigmoid": (None, None),
@@ -179,25 +183,43 @@ def lower_steps(step: Step, cell: str, find_products: Callable[[Step], Products]
         shape, dtype = (directions, batch, hidden), compute_dtype(step.dtype(_X))
         return step.new_scratch(dtype, shape), step.new_scratch(dtype, shape) if has_cell else None
 
-    def launch(cell: str, time: int, factor: _State, before: _State, after: _State, last: _State) -> None:
-        kernel = instance(
-            "recurrent/recurrent.cu", "recurrent_step", step.dtype(_X), r.dtype, cell, _UNITS, _ROWS
-        )
-        states = _state(read, factor), _state(read, before), _state(write, after), _state(write, last)
-        blocks, work = directions * row_tiles * unit_tiles, directions * batch * _CELL_GATES[cell] * hidden**2
-        step.launch(kernel, blocks, 32 * _UNITS, layer, time, *states, multiply_adds=work if steps else 0)
-
     alternating, gates = [new_state(cell == "LSTM") for _ in range(2)], new_state(True)
     final = [output and _batch_second(step, output) for output in (y_h, y_c)]
-    state: _State = [_initial_state(step, index) for index in (_INITIAL_H, _INITIAL_C)]
-    for time in range(max(steps, 1)):  # with no time steps, the final states must still be written
-        after, last = (alternating[time % 2], _NO_STATE) if time + 1 < steps else (_NO_STATE, final)
+
+    def take_step(time: int, before: _State, iteration: Tensor | None = None) -> _State:
+        # In a loop any launch may be past the end, and so leave its outputs as they are.
+        access, when = (update, (read(iteration), _STEPS_PER_ITERATION)) if iteration else (write, (0, 0))
+        after = alternating[time % 2] if iteration or time + 1 < steps else _NO_STATE
+        is_last = (steps - 1 - time) % _STEPS_PER_ITERATION == 0 if iteration else time + 1 >= steps
+        last = final if is_last else _NO_STATE
+
+        def launch(cell: str, factor: _State, after: _State, last: _State) -> None:
+            parameters = step.dtype(_X), r.dtype, cell, _UNITS, _ROWS
+            kernel = instance("recurrent/recurrent.cu", "recurrent_step", *parameters)
+            states = _state(read, factor), _state(read, before), _state(access, after), _state(access, last)
+            blocks = directions * row_tiles * unit_tiles
+            work = directions * batch * _CELL_GATES[cell] * hidden**2 if steps else 0
+            step.launch(kernel, blocks, 32 * _UNITS, layer, time, *when, *states, multiply_adds=work)
+
         if cell == "GRU" and not step.attributes["linear_before_reset"]:
-            launch("GRU_GATES", time, state, state, gates, _NO_STATE)
-            launch("GRU_CANDIDATE", time, gates, state, after, last)
+            launch("GRU_GATES", before, gates, _NO_STATE)
+            launch("GRU_CANDIDATE", gates, after, last)
         else:
-            launch(cell, time, state, state, after, last)
-        state = after
+            launch(cell, before, after, last)
+        return after
+
+    def record_body(iteration: Tensor) -> Iteration:
+        for time in range(1, 1 + _STEPS_PER_ITERATION):
+            take_step(time, alternating[(time - 1) % 2], iteration)
+        return Iteration(ceil_div(steps - 1, _STEPS_PER_ITERATION))
+
+    # With no time steps, the final states must still be written.
+    state = take_step(0, [_initial_state(step, index) for index in (_INITIAL_H, _INITIAL_C)])
+    if steps > _MOST_UNROLLED_STEPS:
+        record_loop(step, record_body, may_be_stopped=False)
+    else:
+        for time in range(1, steps):
+            state = take_step(time, state)
     return outputs
 
 

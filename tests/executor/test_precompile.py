@@ -9,6 +9,7 @@ from ep_cuda.device.recording import RecordingDevice
 from ep_cuda.executor.compile import precompile
 from ep_cuda.executor.compile.control_flow import ControlFlowSpecialiser
 from ep_cuda.registry.base.step import Step
+from ep_cuda.registry.control import on_device
 from tests.api.custom_ops import model, own_registry, register  # noqa: F401
 from tests.generated.sabotage import replaced
 from tests.graph.test_limits import little_host_memory
@@ -27,7 +28,8 @@ def calls_at_load(function, loaded):
 
 
 @pytest.mark.parametrize(("op_type", "trips"), [("Identity", 10**9), ("Identity", 2000), ("Neg", 2000)])
-def test_a_loop_is_not_followed_for_long(op_type, trips):
+def test_a_loop_is_not_followed_for_long(op_type, trips, monkeypatch):
+    monkeypatch.setattr(on_device, "MOST_UNROLLED", trips)
     body = f"b (int64 i, bool c, float[n] a) => (bool d, float[n] z) {{ d = Identity(c)  z = {op_type}(a) }}"
     nodes = f'y = Loop <body = {body}> (trips, "", x)'
     loop = build(nodes, {"x": X}, "y", {"trips": i64(trips)}, shapes={"x": ["n"]})

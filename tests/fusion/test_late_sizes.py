@@ -161,8 +161,9 @@ QUICK = ("behind a float Pow", "behind Compress", "in a Loop whose value grows")
 def test_layers_take_the_launches_that_they_take_alone(name, precision):
     alone = of_layers(planned(model_of(layers("x"), {}), {}, precision=precision))
     nodes, feeds = CASES[name]
-    visits = 2 if name.startswith(("in Scan", "in Loop", "in a Loop")) else 1
     report = planned(model_of(nodes, feeds), feeds, precision=precision)
+    is_unrolled = name.startswith(("in Scan", "in Loop", "in a Loop")) and not report["conditionals"]
+    visits = 2 if is_unrolled else 1
     assert len(of_layers(report)) == visits * len(alone)
     assert len(alone) == 8 and report["refused_fusions"] == []
 

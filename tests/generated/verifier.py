@@ -19,10 +19,11 @@ from ep_cuda.core.tensor import COLLECTED, Buffer, tensors_in
 from ep_cuda.device.interface import ALIGNMENT, Access
 from ep_cuda.device.launch import ERROR_WORDS, PARAMETER_BLOCK
 from ep_cuda.executor.compile.assemble import Assembler
+from ep_cuda.executor.compile.control_flow import ControlFlowSpecialiser
 from ep_cuda.memory.places import Slot
 from ep_cuda.registry.gemm.split_k import ARRIVALS
 from tests.generated.addresses import demand, element_starts, every_byte, longest
-from tests.generated.overwrites import Overwrites
+from tests.generated.overwrites import _MADE, Overwrites
 from tests.generated.sabotage import replaced
 
 _OURS = (Slot.INPUTS, Slot.ARENA)
@@ -52,11 +53,25 @@ class _Life:
         return f"{self.buffer.name!r} ({self.slot.name} {self.position}, times {self.first} to {self.last})"
 
 
+class _OverwritesInBodies(Overwrites):
+    @contextlib.contextmanager
+    def watching(self):
+        def watched_entry(enter, specialiser, task, visit):
+            """What fills a repeated body's inputs comes before them, as may an attempt that was given up."""
+            key = id(specialiser._recording)
+            self._launches_seen[key] = len(specialiser._recording.launches)
+            self._events[key] += [(_MADE, value, None) for value in task.node.bodies[visit.body].inputs]
+            enter(specialiser, task, visit)
+
+        with super().watching(), replaced(ControlFlowSpecialiser._enter_body, watched_entry):
+            yield
+
+
 class Verifier:
     """Make plans while `watching`, since a segment forgets in-place candidates and dropped copies."""
 
     def __init__(self):
-        self._recordings, self._overwrites = {}, Overwrites()
+        self._recordings, self._overwrites = {}, _OverwritesInBodies()
 
     @contextlib.contextmanager
     def watching(self):
@@ -75,12 +90,16 @@ class Verifier:
         for segment, recording in zip(segments, recordings, strict=True):
             timeline.add(segment, recording)
             _check_order(segment)
+            _check_conditionals(segment, recording)
         timeline.check_preserved()
         handovers = list(timeline.meetings())
         for old, new in handovers:
             demand(inplace, f"{old} and {new} share memory in spite of inplace=False")
             demand(old.last == new.first and old.last in timeline.launches, f"{old} and {new} overlap")
-            _check_in_place(old, new, *timeline.launches[old.last])
+            if new.buffer not in timeline.handed_over:
+                _check_in_place(old, new, *timeline.launches[old.last])
+            else:
+                demand(old.last in timeline.dropped, f"{new} is copied over {old}, which it reads")
         return len(handovers)
 
 
@@ -93,6 +112,7 @@ class _Timeline:
         self._starts = {}  # the plan of each segment, by the time of its uploads
         self._collected = {}  # for each byte that a loop has collected, when it was written
         self.launches = {}  # by time, each with its segment's in-place candidates
+        self.dropped, self.handed_over = set(), set()  # the times of copies, and their targets in bodies
 
     def add(self, segment, recording):
         self._grown = recording.joined  # overwrites.py shows that only their spare rows are written
@@ -103,6 +123,7 @@ class _Timeline:
         uploaded = next(self._clock)
         for buffer in (PARAMETER_BLOCK, *segment.uploads):
             self._begin(buffer, plan, uploaded)
+        self.handed_over.update(x.target for found in recording.conditionals for x in found.handovers)
         executed = set(map(id, segment.launches))
         for launch in recording.launches:
             time, pointers = next(self._clock), launch.pointers()
@@ -112,6 +133,7 @@ class _Timeline:
                     (plan.places.get(p.tensor.buffer), element_starts(p.tensor).tobytes()) for p in pointers
                 }
                 demand(len(pointers) == 2 and len(places) == 1, f"{launch.kernel.expression} is needed")
+                self.dropped.add(time)
             for pointer in sorted(pointers, key=lambda pointer: pointer.access is not Access.READ):
                 self._touch(pointer.tensor, writes := pointer.access is not Access.READ, plan, time)
                 slot, _ = plan.places.get(pointer.tensor.buffer, (None, 0))
@@ -235,6 +257,52 @@ def _check_order(segment):
                 if a.allocation == b.allocation and (a.writes or b.writes):
                     race = f"launches {other} and {time} race on {b.name!r} and {a.name!r}"
                     demand(not np.intersect1d(a.addresses, b.addresses).size, race)
+
+
+def _check_conditionals(segment, recording):
+    """The timeline has each body run once, and both branches. This adds what other numbers of visits need."""
+    launches, places = recording.launches, segment.memory.places
+    leaving = {tensor.buffer for result in segment.results for tensor in tensors_in(result)}
+    leaving.update(segment.pause.resume_at.places if segment.pause else ())
+
+    def touched(times, writes=False):
+        pairs = (pair for time in times for pair in launches[time].accesses())
+        return {
+            b for b, is_written in pairs if b.contents is None and b.nbytes and (is_written or not writes)
+        }
+
+    for found in recording.conditionals:
+        targets = {x.target for x in found.handovers}
+        for target, anchor in found.handovers:
+            demand(anchor is None or places[target] == places[anchor], f"{target.name!r} has two places")
+        earlier = touched(range(found.test + 1)) | {*segment.uploads, PARAMETER_BLOCK}
+        later = touched(range(found.stop, len(launches))) | leaving
+        for arm in found.arms:
+            born = touched(arm, writes=True) - earlier - targets
+            # A body that does not run leaves these unwritten, which only rows and an RNN's states may be.
+            wholly = {
+                p.tensor.buffer for t in arm for p in launches[t].pointers() if p.access is Access.WRITE
+            }
+            for buffer in born & later & wholly:
+                demand(False, f"{buffer.name!r} is needed after a body that may not have run")
+            if found.repeats and arm:
+                steady = (touched(arm) - born - targets - {x.anchor for x in found.handovers}) | (
+                    born & later
+                )
+                for needed, written in itertools.product(steady, touched(arm, writes=True)):
+                    meet = needed is not written and _share_bytes(needed, written, places)
+                    demand(not meet, f"{written.name!r} overwrites {needed.name!r} for the next iteration")
+                for target in targets:
+                    copied = next(time for time in arm if target in launches[time].buffers)
+                    for written in touched(range(copied + 1, arm.stop), writes=True):
+                        demand(not _share_bytes(target, written, places), f"{target.name!r} is overwritten")
+
+
+def _share_bytes(a, b, places):
+    (slot, at), (other_slot, other_at) = places[a], places[b]
+    if slot in _OURS:
+        return slot is other_slot and max(at, other_at) < min(at + a.nbytes, other_at + b.nbytes)
+    return places[a] == places[b]
 
 
 class _Reach(NamedTuple):

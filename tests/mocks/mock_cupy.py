@@ -37,7 +37,7 @@ from tests.mocks.mock_tensor_maps import MockTensorMaps
 INVALID_VALUE, OUT_OF_MEMORY, NO_CONTEXT, BAD_HANDLE = 1, 2, 201, 400
 NOT_INITIALISED, ILLEGAL_STATE, ILLEGAL_ADDRESS, UNKNOWN = 3, 401, 700, 999
 CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED, CAPTURE_WRONG_THREAD = 900, 901, 908
-NOT_READY = 600
+NOT_FOUND, NOT_READY = 500, 600
 GLOBAL, THREAD_LOCAL = 0, 1
 RUNTIME, DRIVER = cupy.cuda.runtime, cupy.cuda.driver
 
@@ -284,6 +284,13 @@ class MockCuda(MockGraphs):
         self._get("stream", handle).synchronize()
         self._thread.reached = None
 
+    def streamQuery(self, handle):
+        """The device gets on a little with each question."""
+        stream = self._get("stream", handle)
+        is_done = any(stream.poll(0) for _ in range(64))
+        self._thread.reached = None
+        return 0 if is_done else NOT_READY
+
     def _host(self, address, nbytes):
         for start, array in self._all("pinned").items():
             if start <= address <= start + array.nbytes - nbytes:
@@ -312,6 +319,9 @@ class MockCuda(MockGraphs):
 
     def moduleLoadData(self, image):
         self._refuse_in_capture()
+        require(
+            self.driver_version >= 12030 or "cudaGraphSetConditional" not in self.cubins[image].ptx, NOT_FOUND
+        )
         return self._add("module", self.cubins[image])
 
     def moduleUnload(self, module):
@@ -336,6 +346,7 @@ class MockCuda(MockGraphs):
         def regions():
             """A generator, so that it lists what exists when the kernel runs."""
             reached = [*self._all("memory").values(), *list(self._mapped.values())]
+            reached += filter(None, [value() for value in self.conditional_values.valuerefs()])
             self._thread.reached = reached
             yield from (Region("memory", m.address, m.nbytes, Access.UPDATE, None, True) for m in reached)
 
@@ -345,7 +356,9 @@ class MockCuda(MockGraphs):
         return lambda stream: stream.launch(launch)
 
     def launchKernel(self, handle, gx, gy, gz, bx, by, bz, shared_bytes, stream, table, extra):
-        assert not extra
+        assert (
+            not extra and "cudaGraphSetConditional" not in self._get("function", handle).native.compiled.ptx
+        )
         self._enqueue(stream, self._kernel_work(handle, (gx, gy, gz, bx, by, bz, shared_bytes), table))
 
     def cuLaunchKernelEx(self, config, handle, table, extra):

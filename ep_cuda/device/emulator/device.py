@@ -11,11 +11,12 @@ import numpy as np
 from ep_cuda.device.compiler import compile_kernel, in_parallel
 from ep_cuda.device.emulator.builder import load_kernel, load_runtime
 from ep_cuda.device.emulator.function import EmulatedFunction
+from ep_cuda.device.emulator.graph import Work
 from ep_cuda.device.emulator.heap import DEFINED, Heap
 from ep_cuda.device.emulator.launcher import PreparedLaunch, Settings
 from ep_cuda.device.emulator.pinned import allocate_pinned
 from ep_cuda.device.emulator.profile import LaunchProfile
-from ep_cuda.device.emulator.stream import EmulatedStream, Work, refuse_during_capture
+from ep_cuda.device.emulator.stream import EmulatedStream, refuse_during_capture
 from ep_cuda.device.emulator.toolchain import Toolchain
 from ep_cuda.device.interface import BoundLaunch, Bytes, Device, ExportedArray, Function, Memory, Stream
 from ep_cuda.device.kernel import CompiledKernel, Kernel

@@ -1,22 +1,32 @@
 """Streams and graphs. Work runs as late as CUDA allows, so that a missing synchronisation shows."""
 
 import collections
+import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from random import Random
 
 import numpy as np
 
 from ep_cuda.core.errors import DeviceError
 from ep_cuda.device.emulator.faults import FaultKind, KernelFault
-from ep_cuda.device.emulator.graph import Node, check_for_races, shuffled
+from ep_cuda.device.emulator.graph import EmulatedGraph, Node, conditional_node
+from ep_cuda.device.emulator.graph import Work as Work
 from ep_cuda.device.emulator.heap import DEFINED, Allocation, Heap
 from ep_cuda.device.emulator.pinned import weak_pinned
-from ep_cuda.device.interface import Access, BoundLaunch, Bytes, Event, Graph, Order, Region, Stream, chain
-
-Work = Callable[[], None]
+from ep_cuda.device.interface import (
+    Access,
+    BoundLaunch,
+    Bytes,
+    ConditionalNode,
+    Event,
+    Graph,
+    Order,
+    Region,
+    Stream,
+    chain,
+)
 
 
 class _Captures(threading.local):
@@ -34,6 +44,7 @@ def refuse_during_capture(action: str) -> None:
 class EmulatedStream(Stream):
     def __init__(self, heap: Heap, prepare: Callable[[BoundLaunch], Work], checks: bool, seed: int) -> None:
         self.queue: collections.deque[Work] = collections.deque()  # the first may be running
+        self._rest: Iterator[bool] | None = None  # of the first
         self._done = 0  # all work that has left the queue
         # Any thread may wait for an event, and does the work that is due.
         self._lock = threading.RLock()
@@ -110,36 +121,31 @@ class EmulatedStream(Stream):
     def capture(self, enqueue: Callable[[], None], after: Order | None = None) -> Graph:
         if self._captured is not None:
             raise KernelFault(FaultKind.INVALID_CAPTURE, "the stream is already being captured")
-        nodes: list[Node] = []
+        graph = self._record(enqueue, after)
+
+        def replay() -> None:
+            if self._captured is not None:
+                raise KernelFault(FaultKind.INVALID_CAPTURE, "a graph cannot be replayed into a capture")
+            self.queue.extend(graph.prepare())
+
+        return Graph(replay)
+
+    def _record(self, enqueue: Callable[[], None], after: Order | None) -> EmulatedGraph:
+        outer, nodes = self._captured, list[Node]()
         self._captured = nodes
         _captures.open += 1
         try:
             enqueue()
         finally:
             _captures.open -= 1
-            self._captured = None
-        return self._instantiate(nodes, chain(len(nodes)) if after is None else after)
+            self._captured = outer
+        return EmulatedGraph(nodes, chain(len(nodes)) if after is None else after, self._checks, self._seed)
 
-    def _instantiate(self, nodes: list[Node], after: Order) -> Graph:
-        """Each replay draws an order that the edges allow. With checks, the first looks for races."""
-        if len(after) != len(nodes) or any(not 0 <= n < index for index, x in enumerate(after) for n in x):
-            raise KernelFault(FaultKind.INVALID_CAPTURE, "the edges do not fit the graph's nodes")
-        random, may_race = Random(self._seed), self._checks and list(after) != chain(len(nodes))
-
-        def replay() -> None:
-            nonlocal may_race
-            if self._captured is not None:
-                raise KernelFault(FaultKind.INVALID_CAPTURE, "a graph cannot be replayed into a capture")
-            if may_race:
-                check_for_races(nodes, after)
-                may_race = False
-            latest = -1
-            for index in shuffled(after, random):
-                node, latest = nodes[index], max(latest, index)
-                # A later launch may have written another part of the new buffer already.
-                self.queue.append(node.prepare(index < latest))
-
-        return Graph(replay)
+    def add_conditional(self, node: ConditionalNode) -> None:
+        if self._captured is None:
+            raise KernelFault(FaultKind.INVALID_CAPTURE, "only a graph can hold a conditional node")
+        bodies = [self._record(*body) for body in (node.then, node.otherwise)]
+        self._captured.append(conditional_node(node, bodies, self._heap, self._prepare))
 
     @property
     def position(self) -> int:
@@ -150,11 +156,17 @@ class EmulatedStream(Stream):
     def synchronize(self) -> None:
         self.run_until(self.position)
 
-    def run_until(self, position: int) -> None:
+    def poll(self, seconds: float) -> bool:
+        self.run_until(position := self.position, time.perf_counter() + seconds)
+        return self._done >= position
+
+    def run_until(self, position: int, deadline: float = math.inf) -> None:
         """After a fault the rest of the queue is dropped, and the stream stays usable."""
         refuse_during_capture("synchronise")
         while self._done < position:
             self._advance(position, object())
+            if time.perf_counter() > deadline:
+                break
 
     def _advance(self, position: int, runner: object) -> None:
         has_failed = True
@@ -166,13 +178,17 @@ class EmulatedStream(Stream):
                 if self._done >= position:
                     return
                 self._runner = runner
-            self.queue[0]()
+            # A conditional node stays at the head of the queue, and does one launch at a time.
+            self._rest = self._rest or self.queue[0]()
+            if self._rest and not next(self._rest, False):
+                self._rest = None
             has_failed = False
         finally:
             with self._lock:
                 if self._runner is runner:
                     self._runner, gone = None, []
-                    for _ in range(len(self.queue) if has_failed else 1):
+                    self._rest = None if has_failed else self._rest
+                    for _ in range(len(self.queue) if has_failed else self._rest is None):
                         self._done += 1
                         gone.append(self.queue.popleft())
                     self._progress.notify_all()

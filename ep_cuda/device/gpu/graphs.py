@@ -6,13 +6,14 @@ Stream capture would give a chain, and while it lasted, any thread's wait for th
 import ctypes
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from ep_cuda.core.errors import DeviceError, VoidCaptureError
+from ep_cuda.device.conditionals import setter_launch
 from ep_cuda.device.gpu.calls import Calls, checked
 from ep_cuda.device.gpu.cublaslt import CublasLtFunction
 from ep_cuda.device.gpu.function import GpuFunction
-from ep_cuda.device.interface import BoundLaunch, Order
+from ep_cuda.device.interface import BoundLaunch, Function, Order
 
 _FIRST_DRIVER_WITH_EDGE_DATA = 12030
 _PROGRAMMATIC_PORT = _PROGRAMMATIC_TYPE = 1  # CU_GRAPH_KERNEL_NODE_PORT_ and CU_GRAPH_DEPENDENCY_TYPE_
@@ -26,10 +27,20 @@ class Copy(NamedTuple):
     kind: int  # a cudaMemcpyKind
 
 
+class Conditional(NamedTuple):
+    flag: int
+    repeats: bool
+    setter: Function
+    bodies: Sequence[tuple[Sequence["Work"], Order]]  # for a flag that is set, and for one that is not
+
+
+Work: TypeAlias = BoundLaunch | Copy | Conditional
+
+
 class Executable:
     """An instantiated graph. `stream` serves to capture a library's calls."""
 
-    def __init__(self, calls: Calls, stream: int, work: Sequence[BoundLaunch | Copy], after: Order) -> None:
+    def __init__(self, calls: Calls, stream: int, work: Sequence[Work], after: Order) -> None:
         with calls.to("build a graph"):
             graph = checked(calls.driver.cuGraphCreate(0))
             try:
@@ -44,7 +55,7 @@ class _Builder:
     def __init__(self, calls: Calls, stream: int, graph: Any) -> None:
         self._calls, self._driver, self._stream, self._graph = calls, calls.driver, stream, graph
 
-    def add(self, work: Sequence[BoundLaunch | Copy], after: Order) -> None:
+    def add(self, work: Sequence[Work], after: Order) -> None:
         """Of the edges into a kernel at most one is programmatic: that which ends the longest chain."""
         is_allowed = self._calls.driver_version >= _FIRST_DRIVER_WITH_EDGE_DATA
         uses_pdl = [is_allowed and _uses_pdl(item) for item in work]
@@ -61,11 +72,13 @@ class _Builder:
         if programmatic:
             self._add_programmatic([nodes[n] for n, _ in programmatic], [nodes[n] for _, n in programmatic])
 
-    def _add_node(self, item: BoundLaunch | Copy, awaited: list[Any]) -> Any:
+    def _add_node(self, item: Work, awaited: list[Any]) -> Any:
         if isinstance(item, Copy):
             for done in range(0, item.nbytes, _WIDEST_COPY):
                 awaited = [self._add_copy(item, done, awaited)]
             return awaited[0]
+        if isinstance(item, Conditional):
+            return self._add_conditional(item, awaited)
         if isinstance(function := item.function, CublasLtFunction):
             return self._add_library_call(function, item.arguments, awaited)
         assert isinstance(function, GpuFunction)
@@ -75,6 +88,43 @@ class _Builder:
         node.blockDimX, node.blockDimY, node.blockDimZ = item.block
         node.kernelParams = ctypes.addressof(table)
         return checked(self._driver.cuGraphAddKernelNode(self._graph, awaited, len(awaited), node))
+
+    def _add_conditional(self, item: Conditional, awaited: list[Any]) -> Any:
+        """A kernel sets the handles in each launch of the graph, so they need no default.
+
+        An else is an IF node of its own, since one with two bodies takes CUDA 12.8.
+        """
+        driver = self._driver
+        context = driver.CUcontext(self._calls.cuda.driver.ctxGetCurrent())
+        # A handle without a node may fail the instantiation.
+        handles = [
+            int(checked(driver.cuGraphConditionalHandleCreate(self._graph, context, 0, 0))) if work else None
+            for work, _ in item.bodies
+        ]
+        setter = setter_launch(item.setter, item.flag, *handles)
+        last = self._add_node(setter, awaited)
+        for handle, (work, after) in zip(handles, item.bodies, strict=True):
+            if handle is not None:
+                last, body = self._add_conditional_node(handle, item.repeats, context, last)
+                if item.repeats:
+                    work, after = [*work, setter], [*after, (len(work) - 1,)]
+                _Builder(self._calls, self._stream, body).add(work, after)
+        return last
+
+    def _add_conditional_node(
+        self, handle: int, repeats: bool, context: Any, awaited: Any
+    ) -> tuple[Any, Any]:
+        """The node, and its body, which the driver owns."""
+        driver, node = self._driver, self._driver.CUgraphNodeParams()
+        node.type, kinds = (
+            driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL,
+            driver.CUgraphConditionalNodeType,
+        )
+        node.conditional.type = kinds.CU_GRAPH_COND_TYPE_WHILE if repeats else kinds.CU_GRAPH_COND_TYPE_IF
+        node.conditional.handle = driver.CUgraphConditionalHandle(handle)
+        node.conditional.size, node.conditional.ctx = 1, context
+        add = getattr(driver, "cuGraphAddNode_v2", None) or driver.cuGraphAddNode
+        return checked(add(self._graph, [awaited], None, 1, node)), node.conditional.phGraph_out[0]
 
     def _add_copy(self, copy: Copy, done: int, awaited: list[Any]) -> Any:
         node, kinds = self._driver.CUDA_MEMCPY3D(), self._driver.CUmemorytype
@@ -126,6 +176,6 @@ class _Builder:
         checked(add(self._graph, sources, targets, [edge] * count, count))
 
 
-def _uses_pdl(item: BoundLaunch | Copy) -> bool:
-    function = None if isinstance(item, Copy) else item.function
+def _uses_pdl(item: Work) -> bool:
+    function = item.function if isinstance(item, BoundLaunch) else None
     return isinstance(function, GpuFunction) and function.uses_pdl

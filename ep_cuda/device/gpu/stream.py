@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import functools
+import os
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,18 +12,19 @@ from ep_cuda.device import dlpack
 from ep_cuda.device.gpu.calls import Calls, checked
 from ep_cuda.device.gpu.cublaslt import CublasLtFunction
 from ep_cuda.device.gpu.function import GpuFunction
-from ep_cuda.device.gpu.graphs import Copy, Executable
-from ep_cuda.device.interface import BoundLaunch, Bytes, Event, Graph, Order, Stream, chain
+from ep_cuda.device.gpu.graphs import Conditional, Copy, Executable, Work
+from ep_cuda.device.interface import BoundLaunch, Bytes, ConditionalNode, Event, Graph, Order, Stream, chain
 
 _LONGEST_PITCH = 2**31 - 1
 _NOT_READY = 600
+_SPINNING_SECONDS = 0.001  # no sleep is shorter than about 60 microseconds
 
 
 class GpuStream(Stream):
     def __init__(self, calls: Calls) -> None:
         self._calls = calls
         self._runtime = runtime = calls.runtime
-        self._recorded: list[BoundLaunch | Copy] | None = None
+        self._recorded: list[Work] | None = None
         self._may_overlap = False  # whether the last work is a kernel that the next may start beside
         with calls.to("create a stream"):
             self.handle = runtime.streamCreateWithFlags(runtime.streamNonBlocking)
@@ -107,14 +110,39 @@ class GpuStream(Stream):
         return config
 
     def capture(self, enqueue: Callable[[], None], after: Order | None = None) -> Graph:
-        work: list[BoundLaunch | Copy] = []
+        work = self._record_work(enqueue)
+        after = chain(len(work)) if after is None else after
+        return Graph(functools.partial(self._replay, Executable(self._calls, self.handle, work, after)))
+
+    def _record_work(self, enqueue: Callable[[], None]) -> list[Work]:
+        outer, work = self._recorded, list[Work]()
         try:
             self._recorded = work
             enqueue()
         finally:
-            self._recorded = None
-        after = chain(len(work)) if after is None else after
-        return Graph(functools.partial(self._replay, Executable(self._calls, self.handle, work, after)))
+            self._recorded = outer
+        return work
+
+    def add_conditional(self, node: ConditionalNode) -> None:
+        assert self._recorded is not None
+        bodies = [(self._record_work(body.enqueue), body.after) for body in (node.then, node.otherwise)]
+        self._recorded.append(Conditional(node.flag, node.repeats, node.setter, bodies))
+
+    def poll(self, seconds: float) -> bool:
+        """Python takes no signal inside a call of CUDA. Sleeping adds a sixteenth to the wait at most."""
+        start = time.perf_counter()
+        while True:
+            with self._to("finish its work"):
+                status = self._runtime.streamQuery(self.handle)  # CuPy returns it, and raises nothing
+                if status not in (0, _NOT_READY):
+                    raise self._runtime.CUDARuntimeError(status)
+            waited = time.perf_counter() - start
+            if not status or waited >= seconds:
+                return not status
+            if waited < _SPINNING_SECONDS:
+                os.sched_yield()
+            else:
+                time.sleep(waited / 16)
 
     def _replay(self, executable: Executable) -> None:
         with self._to("launch a graph"):

@@ -1,8 +1,10 @@
 """Collects the launches of one segment, and has their memory planned."""
 
+import copy
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from ep_cuda.core.tensor import Buffer, Tensor, Value, tensors_in
 from ep_cuda.device.launch import Launch
@@ -16,8 +18,10 @@ from ep_cuda.graph.passes.precision.narrowing import Narrowed
 from ep_cuda.memory.overlap import Overlap
 from ep_cuda.memory.places import Place, Slot
 from ep_cuda.memory.planner import plan_memory
+from ep_cuda.registry.base.conditionals import among, crossing_buffers, straight_runs
 from ep_cuda.registry.base.step import Dispensable, InplaceCandidate, SegmentRecording
-from ep_cuda.registry.base.vertical_fusion import in_place_after, vertical_fusions
+from ep_cuda.registry.base.vertical_fusion import Fusion, in_place_after, vertical_fusions
+from ep_cuda.registry.control.conditions import watch_error_words
 from ep_cuda.registry.elementwise.horizontal_fusion import mergeable_runs, merged_launch
 from ep_cuda.registry.gemm.weight_stream import link_weight_streams
 
@@ -43,6 +47,7 @@ class Assembler:
         self.subgraphs: dict[Subgraph, None] = {}
         self.folded: list[Task] = []
         self.broken: dict[tuple[str, str], Refusal] = {}  # the first at each node
+        self.inlined: dict[Node, str] = {}
         self.body_tasks = 0
         self.keeps_table: Callable[[int], bool] = lambda nbytes: False
 
@@ -61,6 +66,30 @@ class Assembler:
         """The first `count` of the launches recorded since the last call."""
         self._owners += [((*view.absorbed, view.name), view.label)] * count
 
+    def checkpoint(self) -> Callable[[], None]:
+        """What it returns forgets all that has been recorded since."""
+        recording, before = self.recording, copy.copy(self.recording)
+        before.dense_copies, before.mask_summaries = dict(before.dense_copies), dict(before.mask_summaries)
+        lists: list[list[Any]] = [recording.launches, recording.faults, recording.inplace_candidates]
+        lists += recording.conditionals, self._owners, self._candidate_nodes, self.folded
+        dicts: list[dict[Any, Any]] = [
+            recording.plain_copies,
+            recording.elementwise,
+            self.subgraphs,
+            self.broken,
+        ]
+        list_lengths, dict_lengths = list(map(len, lists)), list(map(len, dicts))
+
+        def roll_back() -> None:
+            vars(recording).update(vars(before))
+            for items, length in zip(lists, list_lengths, strict=True):
+                del items[length:]
+            for entries, length in zip(dicts, dict_lengths, strict=True):
+                while len(entries) > length:
+                    entries.popitem()
+
+        return roll_back
+
     def assemble(
         self,
         results: tuple[Value, ...],
@@ -78,6 +107,7 @@ class Assembler:
             self._merge_maps(is_token=self._absorb_producers(kept))
             link_weight_streams(recording.launches)
         launches = recording.launches
+        watch_error_words(launches, recording.conditionals, len(recording.faults))
         overlap = Overlap(launches, recording.plain_copies, self._may_grow)
         overlap.separate_counters()
         every = [*setup.launches, *launches] if setup else launches
@@ -99,10 +129,12 @@ class Assembler:
             inplace=inplace,
             overlap=overlap,
             repeatable=self._repeatable(candidates.values()),
+            conditionals=recording.conditionals,
+            copies=recording.plain_copies,
         )
         if setup:
             memory.extents[Slot.ARENA] = max(plan.extents[Slot.ARENA] for plan in (memory, setup.memory))
-        idle = {time for time, copy in recording.plain_copies.items() if memory.coincide(*copy)}
+        idle = {time for time, pair in recording.plain_copies.items() if memory.coincide(*pair)}
         needed = [time for time in range(len(launches)) if time not in idle]
         fetched = (
             tensor
@@ -126,6 +158,8 @@ class Assembler:
             left_on_device,
             setup,
             body_tasks=self.body_tasks,
+            conditionals=tuple(among(recording.conditionals, needed)),
+            inlined=tuple(self.inlined.items()),
             subgraphs=tuple(self.subgraphs),
             folded=tuple(self.folded),
             broken=tuple(self.broken.values()),
@@ -154,7 +188,8 @@ class Assembler:
     def _take_setup(self, kept: Collection[Buffer]) -> Setup | None:
         """Out of the recording."""
         recording = self.recording
-        times, tables = find_setup(recording.launches, [*self._inherited, *kept], self.keeps_table)
+        outliving = [*self._inherited, *kept]
+        times, tables = find_setup(recording.launches, outliving, self.keeps_table, recording.conditionals)
         if not times:
             return None
         launches, nodes = [recording.launches[t] for t in times], [self._owners[t][0] for t in times]
@@ -165,15 +200,49 @@ class Assembler:
         self._remove(set(times))
         return plan_setup(launches, nodes, tables, self._inherited)
 
+    def _straight_runs(self) -> Iterator[tuple[int, SegmentRecording]]:
+        """Launches fuse only with those that always run with them. Each comes with its first position."""
+        whole = self.recording
+        if not whole.conditionals:
+            yield 0, whole
+            return
+        candidates = {x.output.buffer: x for x in whole.inplace_candidates}
+        for run in straight_runs(whole.conditionals, len(whole.launches)):
+            if len(run) > 1:
+                part = SegmentRecording(joined=whole.joined, checks_overflow=whole.checks_overflow)
+                part.launches = whole.launches[run.start : run.stop]
+                part.elementwise = {
+                    n: whole.elementwise[t] for n, t in enumerate(run) if t in whole.elementwise
+                }
+                part.plain_copies = {
+                    n: whole.plain_copies[t] for n, t in enumerate(run) if t in whole.plain_copies
+                }
+                written = (job.out.buffer for job in part.elementwise.values())
+                part.inplace_candidates = [candidates[b] for b in written if b in candidates]
+                yield run.start, part
+
     def _absorb_producers(self, kept: Collection[Buffer]) -> bool:
         """Returns whether any launch did."""
-        if fusions := vertical_fusions(self.recording, kept):
+        launches, conditionals = self.recording.launches, self.recording.conditionals
+        if conditionals:
+            kept = {*kept, *crossing_buffers(launches, straight_runs(conditionals, len(launches)))}
+        fusions = [
+            Fusion([start + time for time in times], launch)
+            for start, part in self._straight_runs()
+            for times, launch in vertical_fusions(part, kept)
+        ]
+        if fusions:
             self._keep_candidates(in_place_after(self.recording, fusions))
             self._replace([(times[-1], times, launch) for times, launch in fusions])
         return bool(fusions)
 
     def _merge_maps(self, is_token: bool) -> None:
-        jobs, runs = self.recording.elementwise, mergeable_runs(self.recording, is_token)
+        jobs = self.recording.elementwise
+        runs = [
+            [start + time for time in run]
+            for start, part in self._straight_runs()
+            for run in mergeable_runs(part, is_token)
+        ]
         if is_token:
             merged = {jobs[time].out.buffer for run in runs for time in run}
             candidates = self.recording.inplace_candidates
@@ -207,3 +276,4 @@ class Assembler:
         recording.plain_copies = {new: copies[old] for new, old in enumerate(left) if old in copies}
         recording.elementwise = {new: jobs[old] for new, old in enumerate(left) if old in jobs}
         recording.launches, self._owners = [launches[t] for t in left], [owners[t] for t in left]
+        recording.conditionals = among(recording.conditionals, left)

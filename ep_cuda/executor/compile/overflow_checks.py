@@ -8,6 +8,7 @@ from ep_cuda.device.launch import ERROR_WORDS, Launch, update
 from ep_cuda.executor.program.segments import Segment
 from ep_cuda.graph.passes.precision.narrowing import Narrowed
 from ep_cuda.registry.base.overflow import may_narrow, with_overflow_check
+from ep_cuda.registry.control.conditions import watch_error_words
 
 
 def with_overflow_checks(segment: Segment, narrowed: Narrowed) -> Segment:
@@ -22,4 +23,7 @@ def with_overflow_checks(segment: Segment, narrowed: Narrowed) -> Segment:
         launches.append(launch)
     first = len(segment.setup_launches)
     setup = segment.setup and segment.setup._replace(launches=tuple(launches[:first]))
-    return replace(segment, setup=setup, launches=tuple(launches[first:]), checked=tuple(checked))
+    del launches[:first]
+    if not narrowed.narrowing.is_probe:  # which goes on, to find all overflows at once
+        watch_error_words(launches, segment.conditionals, len(segment.faults) + len(checked))
+    return replace(segment, setup=setup, launches=tuple(launches), checked=tuple(checked))

@@ -16,16 +16,25 @@ from ep_cuda.memory.overlap import Overlap
 from ep_cuda.memory.packing import aligned
 from ep_cuda.memory.places import Place, Slot
 from ep_cuda.memory.planner import plan_memory
+from ep_cuda.registry.base.conditionals import Conditional
 
 
 def find_setup(
-    launches: Sequence[Launch], outliving: Collection[Buffer], keeps: Callable[[int], bool]
+    launches: Sequence[Launch],
+    outliving: Collection[Buffer],
+    keeps: Callable[[int], bool],
+    conditionals: Sequence[Conditional] = (),
 ) -> tuple[list[int], list[Buffer]]:
     """The launches' positions, and the tables. `keeps` grants the bytes of each.
 
     `outliving` are the buffers that are there before the launches or needed after them.
     """
-    once, fixed = _reading_constants(launches, outliving)
+    handed = [b for found in conditionals for handover in found.handovers for b in handover if b]
+    staying = {time for found in conditionals for time in found.tests}
+    # A body that does not run must not report its faults.
+    inside = (time for found in conditionals for time in range(found.test, found.stop))
+    staying.update(time for time in inside if ERROR_WORDS in launches[time].buffers)
+    once, fixed = _reading_constants(launches, [*outliving, *handed], staying)
     if not once:
         return [], []
     users: dict[Buffer, list[tuple[int, bool]]] = defaultdict(list)
@@ -60,14 +69,14 @@ def find_setup(
 
 
 def _reading_constants(
-    launches: Sequence[Launch], outliving: Collection[Buffer]
+    launches: Sequence[Launch], outliving: Collection[Buffer], staying: Collection[int]
 ) -> tuple[set[int], dict[Buffer, bool]]:
     """The launches that read only constants and each other's results, and those results in order."""
     once, fixed = set[int](), dict[Buffer, bool]()
     varying = {COLLECTED, PARAMETER_BLOCK, *outliving}
     for time, launch in enumerate(launches):
         new = [b for b in launch.buffers if b.contents is None and b not in fixed and b is not ERROR_WORDS]
-        if varying.isdisjoint(new) and _is_repeatable(launch):
+        if varying.isdisjoint(new) and time not in staying and _is_repeatable(launch):
             once.add(time)
             fixed |= dict.fromkeys(new, True)
         else:

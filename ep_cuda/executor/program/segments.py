@@ -6,7 +6,7 @@ are specialised as runs first reach them. A segment never changes once it is bui
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from ep_cuda.core.tensor import Buffer, Tensor, Value, tensors_in
@@ -15,10 +15,10 @@ from ep_cuda.executor.program.resume import Pause
 from ep_cuda.executor.program.subgraph import Subgraph
 from ep_cuda.graph.ir.facts import Refusal, Task
 from ep_cuda.graph.ir.model import Node
-from ep_cuda.memory.ordering import Ordering
+from ep_cuda.memory.ordering import Ordering, in_sequence
 from ep_cuda.memory.places import Place, Slot
 from ep_cuda.memory.planner import MemoryPlan
-from ep_cuda.registry.base.conditionals import Conditional
+from ep_cuda.registry.base.conditionals import Conditional, straight_runs
 
 # What segments cost to keep, counted in launches.
 _SEGMENT_COST = 32
@@ -64,11 +64,19 @@ class Segment:
     subgraphs: tuple[Subgraph, ...] = ()  # the one that it starts on, and the bodies that it enters
     folded: tuple[Task, ...] = ()  # they have kernels, but the host computed them while specialising
     broken: tuple[Refusal, ...] = ()  # the assumptions for which it runs unfused tasks
+    inlined: tuple[tuple[Node, str], ...] = ()  # control flow that could not stay on the device, and why
 
     @functools.cached_property
     def after(self) -> Sequence[tuple[int, ...]]:
         """For each launch, the earlier ones that it waits for. A shape that never recurs does not need it."""
-        return Ordering(self.launches, self.memory.places).after
+        runs = straight_runs(self.conditionals, len(self.launches))
+        orders = [Ordering(self.launches[run.start : run.stop], self.memory.places).after for run in runs]
+        return orders[0] if len(orders) == 1 else in_sequence(orders)
+
+    def part(self, start: int, stop: int) -> "Segment":
+        """For a watcher: some launches that run together."""
+        launches, nodes = self.launches[start:stop], self.launch_nodes[start:stop]
+        return replace(self, launches=launches, launch_nodes=nodes, conditionals=())
 
     @property
     def needs_host(self) -> bool:

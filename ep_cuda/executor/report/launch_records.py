@@ -30,6 +30,24 @@ def launch_records(segments: Sequence[Segment]) -> Iterator[dict[str, Any]]:
         start += len(segment.launches)
 
 
+def conditional_records(segments: Sequence[Segment]) -> Iterator[dict[str, Any]]:
+    """Each with its launches' positions, from the first to after the last."""
+    start = 0
+    for segment in segments:
+        for found in sorted(segment.conditionals, key=lambda found: found.test):
+            body, otherwise = ([start + arm.start, start + arm.stop] for arm in found.arms)
+            record = {
+                "node": segment.launch_nodes[found.test][-1],
+                "kind": "while" if found.repeats else "if",
+            }
+            yield record | {
+                "test": start + found.test,
+                "body": body,
+                "else": None if found.repeats else otherwise,
+            }
+        start += len(segment.launches)
+
+
 def setup_records(segments: Sequence[Segment]) -> Iterator[dict[str, Any]]:
     for setup in filter(None, (segment.setup for segment in segments)):
         for launch, nodes in zip(setup.launches, setup.launch_nodes, strict=True):

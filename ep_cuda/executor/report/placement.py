@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from ep_cuda.core.errors import printable
 from ep_cuda.executor.program.segments import Segment
 from ep_cuda.executor.program.subgraph import Subgraph
 from ep_cuda.graph.ir.facts import Origin, Role, Task, with_nested
@@ -37,6 +38,8 @@ _SETUP = Assignment(
     NodePlacement.DEVICE, "its inputs are fixed in the program, so only the first run launches it"
 )
 _UNROLLED = Assignment(NodePlacement.CONTROL, "its subgraph is inlined into the program")
+_REPEATED = Assignment(NodePlacement.CONTROL, "its subgraph is planned once, and the device repeats it")
+_CHOSEN = Assignment(NodePlacement.CONTROL, "both subgraphs are planned, and the device chooses")
 _ARITHMETIC = Assignment(NodePlacement.HOST, "it is shape arithmetic")
 _ONCE = Assignment(NodePlacement.HOST, "its inputs are fixed in the program, so it is computed once")
 _VIEW = Assignment(NodePlacement.VIEW, "its result lies in its input's buffer")
@@ -69,6 +72,9 @@ class Placements:
         self._absorbers = {self.owner(name): task for task in tasks for name in task.node.absorbed}
         self._folded = {task for segment in segments for task in segment.folded}
         self._entered = {subgraph.outputs for subgraph in subgraphs}
+
+        self._steered = {s.launch_nodes[x.test][-1]: x.repeats for s in segments for x in s.conditionals}
+        self._inlined = {node.original: why for segment in segments for node, why in segment.inlined}
 
         groups = dict.fromkeys(names for segment in segments for names in segment.launch_nodes)
         self._launched = {name for names in groups for name in names}
@@ -148,10 +154,17 @@ class Placements:
     def _of_task(self, task: Task) -> Assignment:
         if task.role is Role.FALLBACK:
             return Assignment(NodePlacement.CPU, task.why_no_op)
-        if task.role is not Role.DEVICE:
+        # What follows from an iteration's number is launched if the device repeats the body.
+        is_launched = task.role is Role.STATIC and self._steered and task.node.name in self._launched
+        if task.role is not Role.DEVICE and not is_launched:
             return _ARITHMETIC
+        if task.bodies and task.node.name in self._steered:
+            return _REPEATED if self._steered[task.node.name] else _CHOSEN
         if task.bodies:
-            return _UNROLLED
+            why = self._inlined.get(task.node.original)
+            return (
+                _UNROLLED._replace(reason=f"{_UNROLLED.reason}, since {printable(why)}") if why else _UNROLLED
+            )
         is_view = bool(task.op and task.op.alias)
         namesake = self._named.get(task.node.name, task.node)
         if task.node.name in self._launched and not (is_view and namesake.op_type != task.node.op_type):

@@ -8,7 +8,12 @@ from typing import Any, NamedTuple
 from ep_cuda.core.errors import printable
 from ep_cuda.core.tensor import Buffer
 from ep_cuda.executor.program.segments import Segment
-from ep_cuda.executor.report.launch_records import launch_records, setup_records, weight_bytes
+from ep_cuda.executor.report.launch_records import (
+    conditional_records,
+    launch_records,
+    setup_records,
+    weight_bytes,
+)
 from ep_cuda.executor.report.placement import NodePlacement, Placements
 from ep_cuda.graph.ir.model import Node
 
@@ -27,6 +32,10 @@ class Report:
         return {
             "launches": list(launch_records(segments)),
             "setup_launches": list(setup_records(segments)),
+            "conditionals": [
+                record | {"node": self._placements.owner(record["node"])}
+                for record in conditional_records(segments)
+            ],
             "fallback_nodes": [task.node.name for s in segments if s.pause for task in s.pause.tasks],
             "inplace": [record for record in records if "reason" not in record],
             "refused_inplace": [record for record in records if "reason" in record],
@@ -106,6 +115,7 @@ class Report:
             f"Launches: {len(facts['launches'])}",
             *(f"  {line}" for line in describe_work(facts["launches"])),
             *(f"  {count:4} x {kernel}" for kernel, count in kernels.most_common()),
+            *describe_conditionals(facts["conditionals"]),
             *([f"Launches in the first run alone: {len(once)}"] if (once := facts["setup_launches"]) else []),
             f"Nodes on the CPU: {len(on_cpu)}",
             *("  {node} ({op_type}): {reason}".format_map(node) for node in on_cpu),
@@ -129,6 +139,15 @@ def describe_work(launches: Sequence[Mapping[str, Any]]) -> Iterator[str]:
         yield f"Longest chain of launches: {max(depths):,}"
         yield f"Work: {flops:,} FLOPs in products, {nbytes:,} bytes read and written"
         yield f"Launches that only move data: {sum(launch['only_moves'] for launch in launches):,}"
+
+
+def describe_conditionals(records: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    if records:
+        yield f"Control flow on the device: {len(records)}"
+    for record in records:
+        body, otherwise = (len(range(*record[key] or [0])) for key in ("body", "else"))
+        work = f"repeats {body:,}" if record["kind"] == "while" else f"runs {body:,} or else {otherwise:,}"
+        yield f"  {record['node']}: {work} of the launches"
 
 
 class Decision(NamedTuple):

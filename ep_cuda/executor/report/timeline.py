@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from ep_cuda.core.tensor import COLLECTED, Buffer, tensors_in
 from ep_cuda.device.launch import PARAMETER_BLOCK
 from ep_cuda.executor.program.segments import Segment
-from ep_cuda.memory.liveness import lifetimes
+from ep_cuda.memory.liveness import Lifetime, lifetimes, span_conditionals
 from ep_cuda.memory.places import Slot
 
 
@@ -58,6 +58,10 @@ class Timeline:
         results = [tensor.buffer for result in segment.results for tensor in tensors_in(result)]
         brought = [buffer for buffer in places if buffer.device_index is not None]
         lives = lifetimes(segment.launches, [*self._open, *segment.uploads, *brought], [*results, *handed_on])
+        for target, _ in (handover for found in segment.conditionals for handover in found.handovers):
+            if target in results or target in handed_on:  # its copy may have been dropped
+                lives.setdefault(target, Lifetime(len(segment.launches), len(segment.launches)))
+        span_conditionals(lives, segment.launches, segment.conditionals)
         took = {decision.output: decision.taken for decision in segment.memory.decisions if decision.taken}
         end = origin + len(segment.launches)
         if nbytes := segment.memory.extents.get(Slot.COLLECTED):  # its tensors have no lifetimes of their own
@@ -75,6 +79,10 @@ class Timeline:
                 self.boxes.append(found[buffer])
         # In the order of the launches, so that a chain's earlier links come first.
         for buffer, source in took.items():
+            if source not in found:  # a body handed it over, and no launch is left that touches it
+                step = origin + (lives[buffer].first if buffer in lives else len(segment.launches))
+                found[source] = Box(*places[source], source.nbytes, [BufferLifetime(source, step, step)])
+                self.boxes.append(found[source])
             found[buffer] = box = found[source]
             before = box.lifetimes[-1]
             if buffer in lives:

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from ep_cuda.core.dtypes import Array
-from ep_cuda.core.errors import OutOfMemoryError, VoidCaptureError
+from ep_cuda.core.errors import InputError, OutOfMemoryError, VoidCaptureError
 from ep_cuda.core.runtime_sizes import RuntimeSize, most
 from ep_cuda.core.tensor import Buffer, Tensor
+from ep_cuda.device.conditionals import FLAG_BYTES
 from ep_cuda.device.interface import BoundLaunch, Bytes, Device, Function, Graph, Order, Stream, chain
 from ep_cuda.device.launch import PARAMETER_BLOCK, Launch, bind, launch_all, regions_of
 from ep_cuda.executor.program.parameter_block import ParameterBlock, address_in
@@ -19,6 +20,7 @@ from ep_cuda.executor.program.segments import Segment, Setup
 from ep_cuda.executor.runtime.backlog import QUEUE_DEPTH
 from ep_cuda.executor.runtime.error_words import ErrorWords
 from ep_cuda.executor.runtime.results import Reader, readers
+from ep_cuda.executor.runtime.steering import Steering
 from ep_cuda.memory.ordering import last_of
 from ep_cuda.memory.packing import aligned
 from ep_cuda.memory.places import OUTSIDE, Place, Slot
@@ -31,6 +33,7 @@ _DOWNLOAD_SHIFT = 64
 def staging_bytes(segment: Segment, params: ParameterBlock) -> int:
     sizes = [buffer.nbytes for buffer in (PARAMETER_BLOCK, *segment.uploads)]
     sizes += [params.nbytes, _DOWNLOAD_SHIFT, *(most(tensor.nbytes) for tensor in segment.downloads)]
+    sizes.append(FLAG_BYTES * segment.needs_host)
     return sum(map(aligned, sizes)) + QUEUE_DEPTH * aligned(params.nbytes) * can_follow_itself(segment)
 
 
@@ -57,8 +60,8 @@ class Binding:
         slots: Mapping[Slot, int],
         constants: Mapping[Buffer, int],
         values: Sequence[Any],
-        device: Device | None = None,
-        error_words: ErrorWords | None = None,
+        device: Device,
+        error_words: ErrorWords,
     ) -> None:
         """`slots` and `constants` give addresses. `values` are those of any run of the segment."""
         self._stream, self._params, self._staging, self._cursor = stream, params, staging, 0
@@ -93,6 +96,10 @@ class Binding:
                 segment.launches, functions[:count], params.is_read_by, segment.memory.births, strict=True
             )
         ]
+        self._steering: Steering | None = None
+        if segment.conditionals:
+            flag = self._take(FLAG_BYTES * segment.needs_host)
+            self._steering = Steering(segment, self._launches, address_of, device, stream, flag, error_words)
         self.setup = _bind_setup(segment.setup, functions[count:], slots, constants) if segment.setup else []
 
     def _take(self, nbytes: int) -> Bytes:
@@ -194,8 +201,10 @@ class Binding:
             elif self._parameters:
                 self._refresh_parameters(is_repeat, pin)
             if self._graph is None or not replays:
-                self._enqueue(run.watcher and functools.partial(run.watcher, segment))
+                self._between_transfers(functools.partial(self._launch_plainly, segment, run, replays))
                 self._plain_runs += 1
+            elif self._steering:
+                self._steering.watch(self._graph, run)
             else:
                 self._graph.replay()
             for staged, place, offset in self._later_downloads:
@@ -213,7 +222,16 @@ class Binding:
         stream, times = self._stream, []
         self._params.run = run
         try:
-            graph = stream.capture(lambda: launch_all(stream, self._launches[:count]), segment.after[:count])
+            if self._steering is None:
+                graph = stream.capture(
+                    lambda: launch_all(stream, self._launches[:count]), segment.after[:count]
+                )
+            elif count is None and (whole := self._steering.capture(segment, stream.capture)):
+                graph = whole
+            else:
+                raise InputError(
+                    "A program with conditional nodes can be timed only whole, and as one graph."
+                )
             self._upload(self._parameters)
             for _ in range(repeats):
                 self._upload(self._uploads)  # kernels that work in place have overwritten the inputs
@@ -232,18 +250,33 @@ class Binding:
 
     def _try_to_capture(self, segment: Segment) -> None:
         """A graph only saves time, so runs go on without one, and try again ever more rarely."""
-        order = _between_copies(len(self._uploads), segment.after, len(self._downloads))
         with contextlib.suppress(VoidCaptureError, OutOfMemoryError):
-            self._graph = self._stream.capture(self._enqueue, order)
+            if self._steering:
+                self._graph = self._steering.capture(segment, self._capture)
+            else:
+                launches = functools.partial(launch_all, self._stream, self._launches)
+                self._graph = self._capture(launches, segment.after)
         self._capture_after = 2 * self._plain_runs
+
+    def _capture(self, launch: Callable[[], None], after: Order) -> Graph:
+        order = _between_copies(len(self._uploads), after, len(self._downloads))
+        return self._stream.capture(functools.partial(self._between_transfers, launch), order)
+
+    def _launch_plainly(self, segment: Segment, run: Run, replays: bool) -> None:
+        if self._steering:
+            self._steering.follow(segment, run, replays)
+        elif run.watcher:
+            run.watcher(segment, self._stream, self._launches)
+        else:
+            launch_all(self._stream, self._launches)
 
     def _upload(self, spans: Sequence[tuple[int, Bytes]]) -> None:
         for address, staged in spans:
             self._stream.upload(address, staged)
 
-    def _enqueue(self, launcher: Callable[[Stream, Sequence[BoundLaunch]], None] | None = None) -> None:
+    def _between_transfers(self, launch: Callable[[], None]) -> None:
         self._upload(self._uploads)
-        (launcher or launch_all)(self._stream, self._launches)
+        launch()
         for staged, address in self._downloads:
             self._stream.download(staged, address)
 

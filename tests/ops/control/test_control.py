@@ -9,8 +9,9 @@ from ep_cuda.device.recording import RecordingDevice
 from ep_cuda.executor.compile import control_flow
 from ep_cuda.executor.program import resume
 from ep_cuda.registry.base.table import entries
+from ep_cuda.registry.control import on_device
 from tests.harness import assert_same, session_on
-from tests.models import build, f32, i64, random
+from tests.models import Sample, build, f32, i64, random
 
 GO = np.array(True)
 
@@ -31,16 +32,14 @@ BRANCHES = """t = Neg(x)  r = Round(t)  {condition}
                          else_branch = b () => (float[2] q) {{ q = Identity(t) }}>"""
 
 
-@pytest.mark.parametrize(
-    ("condition", "syncs"), [("c = Identity(flag)", 0), ("s = ReduceSum(x)  c = Cast <to = 9> (s)", 1)]
-)
-def test_a_branch_reads_an_outer_value_that_a_kernel_could_overwrite(provider, condition, syncs):
+@pytest.mark.parametrize("condition", ["c = Identity(flag)", "s = ReduceSum(x)  c = Cast <to = 9> (s)"])
+def test_a_branch_reads_an_outer_value_that_a_kernel_could_overwrite(provider, condition):
     model = build(BRANCHES.format(condition=condition), {"x": f32([0, 0]), "flag": GO})
     session = ep_cuda.InferenceSession(model, provider, cpu_fallback=False)
     for x, expected in [([0.25, 1.75], [-0.25, -3.75]), ([1.25, -1.25], [-1.25, 1.25])] * 3:
         feeds = {"x": f32(x), "flag": np.array(sum(x) != 0)}
         assert_same(session.run(None, feeds), [f32(expected)])
-    assert session.explain(feeds).to_dict()["host_syncs"] == syncs
+    assert session.explain(feeds).to_dict()["host_syncs"] == 0
 
 
 def test_a_branch_that_is_not_taken_may_be_invalid(provider):
@@ -126,12 +125,13 @@ def test_appending_costs_the_same_for_each_tensor(condition):
     assert (most - more).tolist() == (2 * (more - few)).tolist()
 
 
-def test_iterations_reuse_their_buffers():
+def test_iterations_reuse_their_buffers(monkeypatch):
+    monkeypatch.setattr(on_device, "MOST_UNROLLED", 3000)
     nodes = """y = Loop(n, , x) <body = b (int64 i, bool c, float[64, 64] u) => (bool c2, float[64, 64] v) {
                    c2 = Identity(c)  p = MatMul(u, u)  v = MatMul(p, u) }>"""
-    feeds = {"n": i64(0), "x": random((64, 64))}
-    session = session_on(RecordingDevice(), build(nodes, feeds))
-    reports = [session.explain(feeds | {"n": i64(count)}).to_dict() for count in (3, 3000)]
+    feeds = {"x": random((64, 64))}
+    models = [build(nodes, feeds, "y", {"n": i64(count)}) for count in (3, 3000)]
+    reports = [session_on(RecordingDevice(), model).explain(feeds).to_dict() for model in models]
     assert [len(report["launches"]) for report in reports] == [6, 6000]
     assert [report["arena_bytes"] for report in reports] == [3 * feeds["x"].nbytes] * 2
 
@@ -199,6 +199,15 @@ def test_a_loop_may_edit_its_sequence_anywhere(check, unrolling):
 
 SUMMING = """body = b (float[3] s, float[3] p, float[3] q) => (float[3] t, float[3] u, float[3] v) {
                  u = Mul(p, q)  t = Add(s, u)  v = Identity(t) }"""
+SAMPLES = [
+    Sample(
+        f"x, y, z = Scan(s, a, a) <num_scan_inputs = 2, {SUMMING.replace('float[3]', 'float[k]')}>",
+        {"s": (1024,), "a": (17, 1024)},
+        outputs="x y",
+        dtypes=("float32",),
+        sectors=1.1,
+    )
+]
 
 
 @pytest.mark.parametrize(

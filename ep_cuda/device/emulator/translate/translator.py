@@ -168,6 +168,9 @@ class _Translator:
         operands = list(op.operands)
         results = elements(operands.pop(0)) if operands[0].startswith("(") else []
         name, *arguments = operands
+        if name == "cudaGraphSetConditional":
+            self._set_conditional(op, *map(op.symbol, elements("".join(arguments))))
+            return
         callee = self._module.routines.get(name)
         if callee is None or len(arguments) > 1:
             raise op.refuse(f"the external or indirect target {name}")
@@ -186,6 +189,15 @@ class _Translator:
         op.snippets.append(Snippet(label=f"back{op.site}"))
         for actual, formal in zip(results, callee.results, strict=True):
             self._copy_parameter(op, op.symbol(actual), formal)
+
+    def _set_conditional(self, op: Operation, *arguments: object) -> None:
+        """The driver supplies this function. Here a handle is the address of its value."""
+        if len(variables := [x for x in arguments if isinstance(x, Variable)]) != 2:
+            raise op.refuse("these arguments")
+        op.take("uni")
+        handle, value = (f"frame->local + {self.layout.offset(variable)}" for variable in variables)
+        op.emit(f"u64 handle; __builtin_memcpy(&handle, {handle}, 8);")
+        op.emit(f"__builtin_memcpy(resolve_global<kWrite, 4>(thread, handle, {op.site}), {value}, 4);")
 
     def _copy_parameter(self, op: Operation, target: object, source: object) -> None:
         if not (isinstance(target, Variable) and isinstance(source, Variable)):
