@@ -80,18 +80,19 @@ class Counts:
             self._guards[key] = condition, condition.holds(self._at_hand)
         return self._guards[key][1]
 
-    def finds_zero(self, difference: Size, may_assume: bool) -> bool:
-        """A shortcut that is not taken is never wrong, so "no" needs no guard."""
+    def finds_zero(self, difference: Size) -> bool:
+        """A shortcut that is not taken is never wrong, so "no" needs no guard.
+
+        Counts are often equal for a reason, as those of one mask are, or add up to a size. That one count is
+        some number is chance, and a guard for it would leave the segment nothing else to serve.
+        """
         guards = (self._guards.get((repr(size), operator.eq)) for size in (difference, -difference))
         if any(guard and guard[1] for guard in guards):
             return True
+        if self._at_hand is None or len(symbols_in(difference)) == 1:
+            return False
         condition = Condition(difference, operator.eq)
-        return (
-            may_assume
-            and self._at_hand is not None
-            and condition.holds(self._at_hand)
-            and self.decide(condition)
-        )
+        return condition.holds(self._at_hand) and self.decide(condition)
 
 
 class Polynomial(Values):
@@ -125,10 +126,9 @@ class Polynomial(Values):
         return self.counts.decide(answer) if isinstance(answer, Condition) else bool(answer)
 
     def equals(self, a: Any, b: Any) -> bool:
-        """Two counts are often equal for a reason, as those of one mask are. A count and a number are not."""
         is_ours = isinstance(b, RuntimeSize) and getattr(b.values, "counts", None) is self.counts
         is_number = isinstance(b, int | np.integer)
-        return (is_ours or is_number) and self.counts.finds_zero(self._own(a) - self._own(b), is_ours)
+        return (is_ours or is_number) and self.counts.finds_zero(self._own(a) - self._own(b))
 
     def _own(self, size: Any) -> Size:
         if isinstance(size, RuntimeSize) and cast(Polynomial, size.values).counts is not self.counts:

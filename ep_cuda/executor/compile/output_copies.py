@@ -59,11 +59,7 @@ class OutputCopies:
 
     def _can_stay(self, tensor: Tensor) -> bool:
         buffer = tensor.buffer
-        if (
-            isinstance(tensor.offset, RuntimeSize)
-            or not tensor.is_dense
-            or most(tensor.nbytes) != buffer.nbytes
-        ):
+        if most(tensor.offset) or not tensor.is_dense or most(tensor.nbytes) != buffer.nbytes:
             return False
         if buffer.device_index is not None:
             return buffer.is_donated
@@ -76,4 +72,7 @@ def _can_be_fetched(tensor: Tensor) -> bool:
     if not tensor.changes:
         return tensor.is_dense or buffer.contents is not None
     is_computed = buffer.contents is None and buffer.host_index is None and buffer.device_index is None
-    return is_computed and tensor.is_dense and not isinstance(tensor.offset, RuntimeSize)
+    if not (is_computed and tensor.is_dense) or isinstance(tensor.offset, RuntimeSize):
+        return False
+    # The download is as long as the range allows, and the range of a count may outgrow what it divides.
+    return tensor.offset * tensor.dtype.itemsize + most(tensor.nbytes) <= buffer.nbytes

@@ -50,6 +50,7 @@ _REMEMBERED_REFUSALS = 64
 _REMEMBERED_STEPS = 8
 # A comparison that changes its answer more often than this is periodic, and would leave nothing to share.
 _MOST_CUTS = 2
+_GUESSED_COUNT = 33  # by a dry run, for a count that changes
 
 
 class ProgramCache:
@@ -184,12 +185,16 @@ class ProgramCache:
         self, segment: Segment, run: Run | list[Any], guess: int | None = None
     ) -> Iterator[Segment]:
         """Those that a run would take. Data that decides this is `guess`, or else raises DependsOnData."""
+        run = run if isinstance(run, Run) else Run(run, fixes_counts=True)
         yield segment
         predict = self._settings.host_provider.predict
         while pause := segment.pause:
             if any(pause.keyed) and guess is None:
                 raise DependsOnData
-            stand_ins = [results.stand_in(result, guess or 0) for result in segment.results]
+            bounds = dict(zip(pause.yields, pause.bounds, strict=False))
+            guesses = (min(guess or 0, bounds.get(value) or _GUESSED_COUNT) for value in pause.reads)
+            pairs = zip(segment.results, guesses, strict=True)
+            stand_ins = [results.stand_in(result, element, run.positions) for result, element in pairs]
             yields = pause.resume(stand_ins, lambda task, values: predict(task.node, values))
             keyed = itertools.compress(yields, pause.keyed)
             if any(isinstance(value, np.ndarray) and value.size > MOST_PER_AXIS for value in keyed):
@@ -201,7 +206,11 @@ class ProgramCache:
         """As `predict_segments`, but for segments that will not run, and so are not kept."""
         start, inputs = request.start()
         first = self._specialise(replace(start, dry_run_bytes=host_bytes), inputs)
-        return self.fork(self._settings.device_provider).predict_segments(first, request.run, guess)
+        fork, seen = self.fork(self._settings.device_provider), start.history.first
+        yield from fork.predict_segments(first, request.run, guess)
+        if guess and seen:  # counts that change take the kernels that read the parameter block
+            seen |= dict.fromkeys(seen)
+            yield from itertools.islice(fork.predict_segments(first, request.run, _GUESSED_COUNT), 1, None)
 
     def _specialise(self, start: ResumePoint, inputs: Mapping[ir.Value, Value]) -> Segment:
         self.model.source.check()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ep_cuda.core.dtypes import Array
-from ep_cuda.core.runtime_sizes import RuntimeSize, at
+from ep_cuda.core.runtime_sizes import Positions, RuntimeSize, at
 from ep_cuda.core.tensor import HostObject, Tensor, TensorSequence, Value, dense_strides
 from ep_cuda.device.arrays import ArrayLayout, DeviceArray
 from ep_cuda.executor.program.run import Run
@@ -80,12 +80,12 @@ def _shape_reader(shape: tuple[int, ...]) -> Callable[[Run], tuple[int, ...]]:
     return lambda run: shape_at(run.positions)
 
 
-def stand_in(value: Value, element: int) -> Any:
+def stand_in(value: Value, element: int, positions: Positions) -> Any:
     """A host value of the same shape, for planning without running."""
     if isinstance(value, TensorSequence):
-        return [stand_in(item, element) for item in value.items]
+        return [stand_in(item, element, positions) for item in value.items]
     return (
-        np.broadcast_to(np.full((), element, value.dtype), value.shape)
+        np.broadcast_to(np.full((), element, value.dtype), [at(n, positions) for n in value.shape])
         if isinstance(value, Tensor)
         else value
     )
