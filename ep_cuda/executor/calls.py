@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import onnx_ir as ir
 
-from ep_cuda.core.errors import InputError, StoppedError
+from ep_cuda.core.errors import InputError, OutOfMemoryError, StoppedError
 from ep_cuda.core.limits import Allowance
 from ep_cuda.core.sizes import DependsOnData
 from ep_cuda.device.arrays import ArrayStorage, DeviceArray, arrays_in
@@ -49,6 +49,7 @@ class Call:
     holds_halves: bool = False  # as KV caches
     lost: list[DeviceArray] = field(default_factory=list)  # the donated arrays that failure invalidates
     too_large: set[str] | None = None  # see Run
+    fixes_counts: bool = False  # likewise, once an attempt has run out of memory
 
 
 def run_call(
@@ -117,6 +118,9 @@ def _run_once(
         request.add_likely_cause(error)
         if spent and isinstance(error, Overflow):
             spent.restore()
+        if isinstance(error, OutOfMemoryError):
+            call.fixes_counts = True
+            request.run.note_lack_of_memory()
         # What no launch has overwritten is still good, such as the rows that a KV cache had.
         lost = {id(request.run.values[index]) for index in request.run.overwritten}
         call.lost += [array for array in _donated(call) if id(array) in lost]
@@ -180,7 +184,7 @@ def _path_once(programs: ProgramCache, lease: Lease | None, call: Call) -> list[
     request = request_for(programs, lease, call, DonationMode.PLAN)
     try:
         with contextlib.suppress(DependsOnData):
-            return list(programs.predict_segments(programs.program(request), request.run.values))
+            return list(programs.predict_segments(programs.program(request), request.run))
         path: list[Segment] = []
         request = request_for(programs, lease, call, DonationMode.COPIES)
         _walk(programs, lease, request, programs.program(request), path=path)
@@ -230,7 +234,7 @@ def request_for(
         growth = bind_kv_caches(subgraph.analysis, values, donated, staying, lease, mode, programs.loops)
     relaxed = declared if relaxation else None
     request = Request(subgraph, values, donated, staying if lease else frozenset(), growth, relaxed)
-    request.run.too_large = call.too_large
+    request.run.too_large, request.run.fixes_counts = call.too_large, call.fixes_counts
     return request
 
 
@@ -265,7 +269,7 @@ def _walk(
             return fetched
         with programs.host_lock if segment.pause.tasks else contextlib.nullcontext():
             yields = segment.pause.resume(fetched, _compute_fallback)
-        segment = programs.successor(segment.pause, yields, run.values)
+        segment = programs.successor(segment.pause, yields, run)
 
 
 def _compute_fallback(task: Task, values: Mapping[ir.Value, Any]) -> list[Any]:
