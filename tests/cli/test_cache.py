@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 import ep_cuda
-from ep_cuda.cli.cache.filling import expand_ranges
+from ep_cuda.cli.inputs.ranges import expand_ranges
 from ep_cuda.device import compiler
 from ep_cuda.device.cache import cache_key, write_entry
 from tests.cli.commands import document, invoke

@@ -87,7 +87,7 @@ def fill(
     ranges: Annotated[
         list[str] | None,
         _run_option(
-            "--range", metavar="NAME=FIRST..LAST[:STEP]", help="Every value of a named size. Repeatable."
+            "--range", metavar="NAME=SIZES", help="Each size, as in batch=1..8 or batch=1,8,32. Repeatable."
         ),
     ] = None,
     device_arrays: Annotated[
@@ -100,11 +100,12 @@ def fill(
     as_json: o.JsonOption = False,
 ) -> None:
     """Analyse a model and compile its kernels ahead, for a card that need not be here."""
-    from ep_cuda.cli.cache.filling import Workload, expand_ranges
+    from ep_cuda.cli.cache.filling import Workload
     from ep_cuda.cli.common.cards import choose_cards
     from ep_cuda.cli.common.dry_run import DryRun
     from ep_cuda.cli.common.models import find_model
     from ep_cuda.cli.common.sessions import open_session
+    from ep_cuda.cli.inputs.ranges import expand_ranges
     from ep_cuda.device.compiler import is_cached, nvrtc_version
 
     sizes = expand_ranges(ranges or ())

@@ -2,16 +2,11 @@
 
 import contextlib
 import io
-import itertools
-import re
 import sys
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
-
-import typer
 
 from ep_cuda.cli.common.options import RunOptions
 from ep_cuda.cli.common.progress import counting
@@ -26,22 +21,6 @@ from ep_cuda.executor.program.segments import Segment
 from ep_cuda.executor.tuning.trials import kernels_for_trials
 from ep_cuda.registry.base.target import Target
 from ep_cuda.session import InferenceSession
-
-_RANGE = re.compile(r"(.+)=(\d+)\.\.(\d+)(?::([1-9]\d*))?", re.DOTALL)
-
-
-def expand_ranges(ranges: Sequence[str]) -> list[tuple[str, ...]]:
-    """Every combination, as values of --shape. Ranges of one size add up."""
-    axes: dict[str, dict[str, None]] = defaultdict(dict)
-    for written in ranges:
-        match = _RANGE.fullmatch(written)
-        if not match or (first := int(match[2])) > (last := int(match[3])):
-            raise typer.BadParameter(
-                f"cannot read {written!r}. Write it like batch=1..8 or past=0..2048:64.", param_hint="--range"
-            )
-        sizes = *range(first, last, int(match[4] or 1)), last
-        axes[match[1]] |= dict.fromkeys(f"{match[1]}={size}" for size in sizes)
-    return list(itertools.product(*axes.values()))
 
 
 @dataclass
