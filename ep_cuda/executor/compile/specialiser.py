@@ -91,6 +91,9 @@ class Specialiser(ABC):
     def _advance(self) -> Segment | None:
         if self._position < len(self._subgraph.tasks):
             task = self._subgraph.tasks[self._position]
+            # A loop keeps tensors in its own state, where the next segment's counts cannot adopt them.
+            if self._start.counts and _is_loop(task) and (sizes := self._counted_sizes(task)):
+                raise _needing_fixed(sizes)
             repeat = self._subgraph.repeats.get(task)
             if repeat and not (self._extended and self._appends(repeat)):
                 return self._take_repeat(repeat)
@@ -111,8 +114,6 @@ class Specialiser(ABC):
             unknown = self._unknown([*unknown, *ready])
             return self._finish(unknown, (), unknown)
         if task.bodies:
-            if self._start.counts and task.node.op_type != "If" and (sizes := self._counted_sizes(task)):
-                raise _needing_fixed(sizes)
             self._steer(task, None, ())
             return None
         if self._trusts_symbols and not self._subgraph.is_optimised:
@@ -246,6 +247,8 @@ class Specialiser(ABC):
     def _compute(self, task: Task) -> Sequence[Value]:
         if not (counted := self._start.counts and self._counted_sizes(task)):
             return self._fold_or_lower(task, meets_counts=False)
+        if self._is_in_loop:
+            raise _needing_fixed(counted)
         try:
             return self._fold_or_lower(task, meets_counts=True)
         except Exception as error:  # if the request is at fault, that recurs for its own counts
@@ -377,12 +380,14 @@ class Specialiser(ABC):
             cost=start.cost + segment.cost,
         )
         keyed = tuple(not tasks or value in self._analysis.wanted_on_host for value in yields)
-        # What a loop carries from one iteration to the next must have plain sizes.
-        is_in_loop = any(x.subgraph.tasks[x.position].node.op_type != "If" for x in self._callers)
-        bounds = () if is_in_loop else tuple(map(self._bound, yields))
+        bounds = () if self._is_in_loop else tuple(map(self._bound, yields))
         freed = releases(tasks, yields)
         pause = Pause(tuple(reads), tuple(tasks), freed, tuple(yields), keyed, resume_at, bounds)
         return replace(segment, pause=pause)
+
+    @property
+    def _is_in_loop(self) -> bool:
+        return any(_is_loop(caller.subgraph.tasks[caller.position]) for caller in self._callers)
 
     def _bound(self, value: ir.Value) -> int | None:
         """If it is what an op's `measure` has counted."""
@@ -409,6 +414,10 @@ class Specialiser(ABC):
         for tensor in segment.downloads:
             _ = tensor.extent  # binding asks for it, when no guard can be added any more
         return replace(segment, follows_counts=True)
+
+
+def _is_loop(task: Task) -> bool:
+    return bool(task.bodies) and task.node.op_type != "If"
 
 
 def _needing_fixed(sizes: Sequence[int]) -> NeedsFixedLength:
