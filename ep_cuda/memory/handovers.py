@@ -73,7 +73,7 @@ class Handovers:
         for time, target, anchor, source, body_start in sorted(self._copies, key=lambda copy: copy.time):
             if inplace and source is not None and source in roots:
                 first = lives[roots[source]].first
-                is_own = first >= body_start and roots[source].device_index is None and end_of(source) == time
+                is_own = first >= body_start and end_of(source) == time
                 if is_own and (anchor is None or end_of(anchor) < first):
                     merge(source, target)
             if anchor:

@@ -47,7 +47,8 @@ def span_conditionals(
     for found in conditionals:
         own = {buffer for handover in found.handovers for buffer in handover}
         for buffer in {b for launch in launches[found.test : found.stop] for b in launch.buffers} - own:
-            if (life := lives.get(buffer)) and (life.first <= found.test or life.last >= found.stop):
+            life, is_fed = lives.get(buffer), buffer.device_index is not None
+            if life and (is_fed or life.first <= found.test or life.last >= found.stop):
                 life.first, life.last = min(life.first, found.test), max(life.last, found.stop - 1)
         for target, _ in found.handovers if found.repeats else ():
             if life := lives.get(target):

@@ -5,10 +5,12 @@
 // All counts are in words. A tensor that is the same in each iteration has a stride of 0.
 template <int MaxRank>
 struct Rows {
-  Pointer<u8> lowest;
+  Pointer<u8> data;
   Layout<MaxRank> row;
-  i64 first;  // where row 0 starts, since strides may be negative
+  i64 first;  // the distance of `data` from the lowest word, since strides may be negative but no offset
   i64 stride;
+
+  DEVICE u8* lowest(i64 word_bytes) const { return data() - first * word_bytes; }
 };
 
 // A thread takes WORDS words, a block's width apart.
@@ -27,5 +29,5 @@ __global__ void __launch_bounds__(THREADS) copy_row(const __grid_constant__ Rows
     to[w] = exists ? target_row + target.row.template locate<Index>(position) : NOWHERE;
     from[w] = exists ? source_row + source.row.template locate<Index>(position) : NOWHERE;
   }
-  copy_words(word_bytes, target.lowest(), source.lowest(), to, from);
+  copy_words(word_bytes, target.lowest(word_bytes), source.lowest(word_bytes), to, from);
 }

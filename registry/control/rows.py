@@ -48,10 +48,8 @@ def _copy_row(
     rank, nbytes = max_rank(axes), target.nbytes // target.shape[0]
 
     def rows(side: Tensor, which: int, access: Callable[[Tensor], Pointer]) -> Argument:
-        lowest, span = (n // dtype.itemsize for n in side.extent)
-        pointer = access(Tensor(side.buffer, dtype, (span,), (1,), lowest))
-        row = view(pointer, [(axis[0], axis[which]) for axis in axes], rank)
-        return row, (side.offset - lowest) // elements, side.strides[0] // elements
+        row = view(access(side), [(axis[0], axis[which]) for axis in axes], rank)
+        return row, (side.offset * dtype.itemsize - side.extent[0]) // word, side.strides[0] // elements
 
     step.launch_threads(
         instance("control/rows.cu", "copy_row", THREADS, WORDS_PER_THREAD, index_type(*sides), rank),

@@ -42,11 +42,14 @@ def quantised_node(attributes, optional="b"):
         pytest.param("reverse", True, "uint8", "b, lengths", marks=pytest.mark.full),
     ],
 )
-def test_matches_onnxruntime(check, direction, per_column, dtype, optional):
+@pytest.mark.parametrize("steps", [4, 70])
+def test_matches_onnxruntime(check, direction, per_column, dtype, optional, steps):
     directions, attributes = 1 + (direction == "bidirectional"), f'hidden_size=10, direction="{direction}"'
     constants, state = layer(directions, per_column, dtype), (directions, 3, 10)
-    given = {"lengths": np.int32([4, 2, 3]), "h": np.tanh(random(state)), "c": random(state, seed=1) / 2}
-    feeds = {"x": random((4, 3, 20))} | {name: x for name, x in given.items() if name in optional.split(", ")}
+    given = {"lengths": np.int32([steps, 2, 3]), "h": np.tanh(random(state)), "c": random(state, seed=1) / 2}
+    feeds = {"x": random((steps, 3, 20))} | {
+        name: x for name, x in given.items() if name in optional.split(", ")
+    }
     model = model_of(quantised_node(attributes, optional), feeds, constants, OUTPUTS)
     in_floats = build(
         "q, s, z = DynamicQuantizeLinear(x) d = DequantizeLinear(q, s, z) "

@@ -3,7 +3,8 @@ import functools
 import numpy as np
 import pytest
 
-from tests.harness import check_with_the_cpu
+from ep_cuda.device.recording import RecordingDevice
+from tests.harness import check_with_the_cpu, session_on
 from tests.models import FLOATS, Sample, build, dtypes, f32, random
 from tests.ops.sequence_models import (
     assert_refused,
@@ -209,3 +210,36 @@ def sample(op, **limits):
 
 
 SAMPLES = [sample("LSTM", dtypes=("float32",)), sample("GRU", dtypes=("float32",))]
+
+
+@pytest.mark.parametrize(("op", "attributes"), CELLS)
+@pytest.mark.parametrize("steps", [65, 66, pytest.param(96, marks=pytest.mark.full)])
+def test_a_long_sequence_is_a_loop_on_the_device(check, op, attributes, steps):
+    """The last iteration has all, one, or all but one of its steps to do."""
+    feeds = operands(op, steps, batch=4) | lengths(steps, 1, 0, 40)
+    model = layer(op, feeds, **BOTH, **attributes)
+    check(model, feeds, by_onnxruntime(model, feeds), **CLOSE)
+
+
+@pytest.mark.parametrize("outputs", ["y", "_ yh", "_ _ yc"])
+def test_a_long_sequence_with_its_batch_first(check, outputs):
+    feeds = operands("LSTM", 70, directions=1)
+    (expected,) = by_onnxruntime(layer("LSTM", feeds, outputs, direction="reverse"), feeds)
+    feeds = {name: x.swapaxes(0, 1).copy() if name in "xhc" else x for name, x in feeds.items()}
+    model = layer("LSTM", feeds, outputs, layout=1, direction="reverse")
+    check(model, feeds, [np.moveaxis(expected, -2, 0)], **CLOSE)
+
+
+@pytest.mark.parametrize(("op", "attributes"), CELLS)
+def test_launches_do_not_grow_with_the_length_and_need_no_wait(op, attributes):
+    def work(steps):
+        feeds = operands(op, steps)
+        session = session_on(device := RecordingDevice(), layer(op, feeds, **BOTH, **attributes))
+        for _ in range(3):
+            device.calls.clear()
+            session.run(None, feeds)
+        report = session.explain(feeds)
+        assert device.calls == {"replay": 1, "synchronize": 1} and not report._segments[0].needs_host
+        return sum("recurrent_step" in launch["kernel"] for launch in report.to_dict()["launches"])
+
+    assert work(100) == work(1000) == work(10_000) <= 66
