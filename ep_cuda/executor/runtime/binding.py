@@ -9,7 +9,7 @@ import numpy as np
 
 from ep_cuda.core.dtypes import Array
 from ep_cuda.core.errors import InputError, OutOfMemoryError, VoidCaptureError
-from ep_cuda.core.runtime_sizes import RuntimeSize, most
+from ep_cuda.core.runtime_sizes import RuntimeSize, at, follow_counts, most
 from ep_cuda.core.tensor import Buffer, Tensor
 from ep_cuda.device.conditionals import FLAG_BYTES
 from ep_cuda.device.interface import BoundLaunch, Bytes, Device, Function, Graph, Order, Stream, chain
@@ -28,6 +28,8 @@ from ep_cuda.memory.places import OUTSIDE, Place, Slot
 # Keeps downloads off page boundaries. malloc puts a large array 16 bytes into its page, and on AMD's Zen
 # memcpy is ten times slower if the target lies just so far after its source, modulo a page.
 _DOWNLOAD_SHIFT = 64
+# A result that follows counts is fetched at its true size, beside the graph, if its range could waste more.
+_SPARE_DOWNLOAD_BYTES = 128 << 10
 
 
 def staging_bytes(segment: Segment, params: ParameterBlock) -> int:
@@ -146,6 +148,7 @@ class Binding:
     def _lay_out_downloads(self, segment: Segment, address_of: Callable[[Buffer], int]) -> None:
         self._downloads: list[tuple[Bytes, int]] = []
         self._later_downloads: list[tuple[Bytes, Place, int]] = []  # from addresses that no graph can hold
+        self._sized_downloads: list[tuple[Bytes, int, int]] = []  # each with its address and its size
         staged = {}
         self._cursor += _DOWNLOAD_SHIFT
         for tensor in segment.downloads:
@@ -155,6 +158,9 @@ class Binding:
             )
             if place[0] in OUTSIDE:
                 self._later_downloads.append((part, place, tensor.extent[0]))
+            elif follow_counts(tensor.shape) and part.nbytes > _SPARE_DOWNLOAD_BYTES:
+                address = address_of(tensor.buffer) + tensor.extent[0]
+                self._sized_downloads.append((part, address, tensor.nbytes))
             else:
                 self._downloads.append((part, address_of(tensor.buffer) + tensor.extent[0]))
         self._device_readers: list[Reader] = []
@@ -209,6 +215,8 @@ class Binding:
                 self._graph.replay()
             for staged, place, offset in self._later_downloads:
                 self._stream.download(staged, address_in(run, place) + offset)
+            for staged, address, nbytes in self._sized_downloads:
+                self._stream.download(staged[: at(nbytes, run.positions)], address)
             if staying is not None and self._device_readers:  # while the device is busy, this costs no time
                 staying += [read(run) for read in self._device_readers]
             if turn is None and pin is None:
