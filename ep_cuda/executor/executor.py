@@ -12,8 +12,11 @@ import numpy as np
 import onnx_ir as ir
 
 from ep_cuda.core.dtypes import FLOAT16, Array
-from ep_cuda.core.errors import InputError, OutOfMemoryError
+from ep_cuda.core.errors import DeviceError, InputError, OutOfMemoryError
 from ep_cuda.device.arrays import DeviceArray
+from ep_cuda.device.conditionals import SET_CONDITIONALS
+from ep_cuda.device.dlpack import CUDA
+from ep_cuda.device.interface import Device
 from ep_cuda.executor.analysis.analysis import Settings
 from ep_cuda.executor.async_runs import AsyncRuns, RunFuture
 from ep_cuda.executor.calls import Call, path_of, queue_copies, request_for, run_call
@@ -222,7 +225,16 @@ def _load(
             find = functools.partial(expected_kernels, programs, subgraph, lease.device)
             with trials.postponed():
                 kernels = cache.kernels(settings, trials, find) if cache else find()
-            trials.load(kernels)
+            trials.load([kernel for kernel in kernels if kernel != SET_CONDITIONALS])
+            if SET_CONDITIONALS in kernels:
+                _load_conditionals(lease.device)
+
+
+def _load_conditionals(device: Device) -> None:
+    """A device that only compiles for a card cannot tell what that card's driver will have."""
+    if device.has_conditional_nodes or (device.is_card and device.dlpack_device[0] != CUDA):
+        with contextlib.suppress(DeviceError):  # the host then reads the conditions
+            device.load([SET_CONDITIONALS])
 
 
 def _run_on_constants(

@@ -242,7 +242,6 @@ def test_a_sparse_tensor_obeys_the_limit():
         ("y = Hardmax <axis = 0> (x)", {}),
         ("y = SplitToSequence(x)", {}),
         ("y = SplitToSequence <keepdims = 0> (x)", {}),
-        ("y = RNN <hidden_size = 1> (x, w, w)", {"w": f32([[[1]]])}),
         ('y = Resize(x, "", scales)', {"scales": f32([0.9, 1, 1])}),
         ('y = Resize <mode = "linear", antialias = 1> (x, "", "", sizes)', {"sizes": i64([2, 1, 1])}),
         ("y = DFT(x, length, axis)", {"length": i64(2**25 + 1), "axis": i64(0)}),

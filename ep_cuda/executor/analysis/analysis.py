@@ -15,6 +15,7 @@ from ep_cuda.executor.analysis.constant_folding import MOST_SYMBOLIC_ELEMENTS, R
 from ep_cuda.executor.analysis.declared_shapes import DeclaredShapes, Relaxation
 from ep_cuda.executor.analysis.fed_lengths import fed_lengths
 from ep_cuda.executor.analysis.kv_caches import find_kv_caches
+from ep_cuda.executor.analysis.repeatable_loops import read_on_host
 from ep_cuda.executor.analysis.weights import Weights
 from ep_cuda.graph.analysis.late_sizes import without_shape_arithmetic
 from ep_cuda.graph.analysis.schedule import readers_first, waits_together
@@ -193,7 +194,7 @@ class Analysis:
             if task.role in (Role.STATIC, Role.SYMBOLIC) and task.reads_elements:
                 wanted.update(node.reads)
             elif task.role is Role.DEVICE and task.op:
-                wanted.update(task.host_inputs, task.host_results)
+                wanted.update(read_on_host(task, self.facts))
         return wanted
 
     def _is_small(self, value: ir.Value) -> bool:

@@ -16,11 +16,13 @@ from ep_cuda.core.dtypes import FLOATS
 from ep_cuda.core.errors import CompileError, InputError, OutOfMemoryError
 from ep_cuda.core.limits import LONGEST_LIST, MOST_ELEMENTS
 from ep_cuda.core.sizes import Expr, Undecided
+from ep_cuda.device.conditionals import SET_CONDITIONALS
 from ep_cuda.device.interface import Device
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.executor.analysis.analysis import Analysis
 from ep_cuda.executor.compile.program_cache import ProgramCache
 from ep_cuda.executor.io.request import Request
+from ep_cuda.executor.program.parameter_block import ParameterBlock
 from ep_cuda.executor.program.subgraph import Subgraph
 from ep_cuda.graph.ir.facts import blaming
 
@@ -57,9 +59,11 @@ def expected_kernels(programs: ProgramCache, subgraph: Subgraph, device: Device)
                     if kernels and segment.memory.arena_bytes > _LARGEST_ARENA:
                         break
                     found = dict.fromkeys(launch.kernel for launch, _ in segment.every_launch)
+                    if segment.follows_counts:
+                        found = dict.fromkeys(ParameterBlock(segment).kernels)
                     if users := [kernel for kernel in found if kernel.source.is_users]:
                         device.load(users)  # here, where a failure can be put down to the sizes
-                    kernels |= found
+                    kernels |= found | dict.fromkeys([SET_CONDITIONALS] if segment.conditionals else ())
                     if spent + work > _BUDGET:
                         break
         except CompileError as error:
