@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import socket
+import time
 
 import numpy as np
 import pytest
@@ -64,6 +65,16 @@ def test_stopping_during_the_warm_up(tmp_path, how):
             socket.create_connection(("127.0.0.1", server.port))
         STOPS[how](server)
         assert_nothing_is_left(server, 0)
+
+
+def test_a_signal_that_another_thread_receives(tmp_path):
+    """Linux prefers the thread whose id is given, and otherwise may choose any."""
+    thread = "import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()"
+    with Server(tmp_path, "--provider", "cpu", start_up=thread) as server:
+        pid = server.ready().process.pid
+        time.sleep(1)  # for the main thread to begin its wait
+        os.kill(max(set(map(int, os.listdir(f"/proc/{pid}/task"))) - {pid}), signal.SIGTERM)
+        assert server.end(20) == 0
 
 
 def test_sigterm_to_all_its_processes(tmp_path):

@@ -122,6 +122,7 @@ def serve(provider: str | None, host: str, port: int, max_batch: int) -> int:
     # "cpu" only keeps LitServe from starting a worker for each GPU. Its Swagger page would load from a CDN.
     server = _Server(api, accelerator="cpu", max_payload_size=MOST_BYTES, disable_openapi_url=True)
     server.uvicorn_graceful_timeout = _DRAINING_SECONDS
+    server._monitor_workers = False  # `supervise` does that, and two shutdowns would collide
     server.app.add_exception_handler(RequestValidationError, _refuse)
     announcements = [f"Ready at http://{'[::]' if host == '::' else host}:{port}"]
 
