@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 from ep_cuda.cli.common import cards
@@ -34,6 +35,19 @@ def test_json_is_the_librarys_report(model):
     assert facts.pop("planned") == "Planned for sm_90 with 132 multiprocessors, without a GPU. Nothing ran."
     assert [(fed["name"], fed["shape"]) for fed in facts.pop("inputs")] == [("x", [4, 8])]
     assert facts == session_on(RecordingDevice(), model, fuse=False).explain(X).to_dict()
+
+
+def test_a_loop_that_the_device_repeats_is_named(tmp_path):
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 21]>
+        g (float[8] x) => (float[8] y) <int64 trips = {1000}> {
+            [repeat] y = Loop(trips, , x) <body = body (int64 i, bool c, float[8] a) => (bool d, float[8] b) {
+                d = Identity(c)  b = Neg(a)
+            }>
+        }""")
+    assert (
+        "Control flow on the device: 1\n  repeat: repeats "
+        in invoke("explain", saved(model, tmp_path)).stdout
+    )
 
 
 def test_refused_fusions_are_listed(tmp_path):

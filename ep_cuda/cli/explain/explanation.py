@@ -10,7 +10,7 @@ from ep_cuda.cli.explain.refusals import classify_refusal
 from ep_cuda.cli.explain.wording import PLACES, ending
 from ep_cuda.executor.report.placement import NodePlacement
 from ep_cuda.executor.report.profile import short_name
-from ep_cuda.executor.report.report import Report, decisions, describe_work
+from ep_cuda.executor.report.report import Report, decisions, describe_conditionals, describe_work
 
 _Item = TypeVar("_Item")
 _Key = TypeVar("_Key", bound=Hashable)
@@ -131,6 +131,8 @@ def _show_figures(facts: _Facts) -> None:
     say(f"Weights: {facts['weight_bytes']:,} bytes")
     say(f"Arena: {facts['arena_bytes']:,} bytes, of which {facts['live_bytes']:,} are live at the peak")
     say(f"Waits for the device before the end: {facts['host_syncs']:,}")
+    for line in describe_conditionals(facts["conditionals"]):
+        say(line)
 
 
 def _numbers(indices: Sequence[int]) -> str:
