@@ -15,6 +15,7 @@ from ep_cuda.device.interface import chain
 from ep_cuda.executor.compile import control_flow
 from ep_cuda.executor.compile.precompile import expected_kernels
 from ep_cuda.executor.io.loop_detection import LoopDetector
+from ep_cuda.executor.program.resume import CountHistory
 from ep_cuda.executor.runtime.lease import Lease
 from ep_cuda.graph.analysis import schedule
 from ep_cuda.memory import packing
@@ -86,6 +87,8 @@ def _verifying(case):
             patches.enter_context(mock.patch.object(schedule, "_MOST_WAITS", 1))
         if case.as_if_in_loop:
             patches.enter_context(mock.patch.object(LoopDetector, "is_in_loop", lambda *_: True))
+        if case.as_if_counts_vary:
+            patches.enter_context(mock.patch.object(CountHistory, "varies", lambda *_: True))
         if case.unit_strides:
             patches.enter_context(scrambled(case.unit_strides))
         yield patches.enter_context(Verifier().watching())
@@ -202,6 +205,14 @@ def _features(case, paths, unfused_paths):
         ),
         "a KV cache that a loop keeps": case.as_if_in_loop,
         "odd strides on axes of length 1": bool(case.unit_strides),
+        "a range of counts": any(segment.follows_counts for segment in segments),
+        "one program for two counts": paths[0] == paths[2]
+        and any(segment.follows_counts for segment in paths[0][-1:])
+        and any(
+            not np.array_equal(x, case.calls[2].feeds[n])
+            for n, x in case.calls[0].feeds.items()
+            if "mask_" in n
+        ),
         "one program for many lengths": any(segment.lengths for segment in segments),
     }
     return {feature for feature, is_there in found.items() if is_there}

@@ -8,6 +8,7 @@ import onnx
 from hypothesis import strategies
 from onnx import helper
 
+from tests.generated.behind_counts import behind_counts
 from tests.generated.builder import Builder, Plan
 from tests.generated.moves.arithmetic import FORMULAS, REGIONS, ROWS, TYPES, cast
 from tests.generated.moves.caches import CACHES
@@ -34,6 +35,7 @@ class Vocabulary:
     joins: tuple = (0,) * 30 + (1, 1, 20)
     on_device: int = 25  # the percentage of graphs whose arrays are on the device
     always: tuple = ()  # moves that no graph leaves out
+    is_behind_counts: bool = False
 
 
 EVERYTHING = Vocabulary()
@@ -49,12 +51,16 @@ QDQ = Vocabulary((COPIES, ROWS), (F32, F32, F32, F16), FORMULAS[:3], (0, 1), alw
 CHANNELS_LAST = Vocabulary((COPIES,), (F32,) * 7 + (F16,), FORMULAS[:1], (0,), always=tuple(CHAINS * 16))
 SIZES = replace(PLAIN, families=(COPIES, SUBGRAPHS, CACHES), always=tuple(UNNAMED_SIZES * 3))
 WINDOWED = Vocabulary((COPIES,), (F32,) * 9 + (F16,), FORMULAS[:1], (0,), always=tuple(WINDOWS * 8))
+COUNTS = Vocabulary(
+    (COPIES, TYPES, ROWS, ROWS, GEMMS, IMAGES, SUBGRAPHS, PAUSES, TOKENS), is_behind_counts=True
+)
 VOCABULARIES = {
     "everything": EVERYTHING,
     "qdq": QDQ,
     "windows": WINDOWED,
     "channels-last": CHANNELS_LAST,
     "sizes": SIZES,
+    "counts": COUNTS,
 }  # for the long run
 
 
@@ -79,6 +85,7 @@ class Case:
     )
     unit_strides: tuple  # if any, what the axes of length 1 of each node's inputs get in turn
     as_if_in_loop: bool = False  # whether caches that are not donated share programs from the first call
+    as_if_counts_vary: bool = False  # whether counts get ranges from the first call
 
     def __repr__(self):
         calls = [replace(c, feeds={n: np.shape(x) for n, x in c.feeds.items()}) for c in self.calls]
@@ -101,7 +108,7 @@ def make_case(choices, vocabulary):
     # Other dtypes keep to the first formula, since each pairing is a kernel of its own.
     formulas = vocabulary.formulas if plan.dtype == F32 else vocabulary.formulas[:1]
     plan.formulas = list(formulas) if plan.joins > 1 else [b.choose(*formulas)]
-    plan.sizes = [_size(b) for _ in range(3)]
+    plan.sizes = [_count(b) if vocabulary.is_behind_counts else _size(b) for _ in range(3)]
     for _ in range(b.choose(1, 2)):
         shape = [b.size() for _ in range(b.choose(2, 2, 3, 1))]
         b.feed(plan.dtype, shape if product(shape).most < 2000 else shape[:2])
@@ -134,9 +141,10 @@ def make_case(choices, vocabulary):
             )
             for call in calls
         ]
-    return Case(
+    case = Case(
         model, calls, tolerances, frozenset(plan.made), fused_twin, as_if_large, unit_strides, in_loop
     )
+    return behind_counts(case) if vocabulary.is_behind_counts else case
 
 
 def _without(names, others):
@@ -147,6 +155,11 @@ def _size(b):
     if b.chance(45):
         return Size((b.choose(3, 2, 4, 5, 8, 1, 4, 3, 2, 0), b.choose(2, 3, 4, 1, 0, 7, 9, 16)))
     return fixed(b.choose(4, 2, 3, 8, 4, 2, 3, 8, 1, 5, 6, 16, 33) if not b.chance(2) else 0)
+
+
+def _count(b):
+    """Mostly two that share a range."""
+    return Size((b.choose(2, 3, 5, 8, 12), b.choose(4, 7, 9, 16, 2))) if b.chance(40) else _size(b)
 
 
 def _declared(b, size):

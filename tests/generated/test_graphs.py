@@ -11,6 +11,7 @@ from tests.generated.__main__ import main
 from tests.generated.agreement import check_case, check_plan
 from tests.generated.cases import (
     CHANNELS_LAST,
+    COUNTS,
     DECODERS,
     EVERYTHING,
     PLAIN,
@@ -109,6 +110,13 @@ def test_results_agree_behind_unnamed_sizes(provider):
 @given(case=cases(SIZES))
 def test_results_agree_behind_many_unnamed_sizes(provider, case):
     check_case(case, provider)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("first", [0, 30])
+def test_results_agree_behind_counts(provider, first):
+    met = set().union(*(check_case(case_of(seed, COUNTS), provider) for seed in range(first, first + 30)))
+    assert "one program for two counts" in met
 
 
 @seeded(60)

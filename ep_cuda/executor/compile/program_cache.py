@@ -177,15 +177,11 @@ class ProgramCache:
                 functools.partial(self._settings.device_provider.device.load, ParameterBlock(segment).kernels)
             )
 
-    def successor(self, pause: Pause, yields: Sequence[Any], run: Run | list[Any]) -> Segment:
-        run = run if isinstance(run, Run) else Run(run, fixes_counts=True)
+    def successor(self, pause: Pause, yields: Sequence[Any], run: Run) -> Segment:
         return Successor(pause, yields, run, self.segments, self.planning).segment(self._specialise)
 
-    def predict_segments(
-        self, segment: Segment, run: Run | list[Any], guess: int | None = None
-    ) -> Iterator[Segment]:
+    def predict_segments(self, segment: Segment, run: Run, guess: int | None = None) -> Iterator[Segment]:
         """Those that a run would take. Data that decides this is `guess`, or else raises DependsOnData."""
-        run = run if isinstance(run, Run) else Run(run, fixes_counts=True)
         yield segment
         predict = self._settings.host_provider.predict
         while pause := segment.pause:
