@@ -30,7 +30,7 @@ from ep_cuda.graph.analysis.definitions import declared_nodes
 from ep_cuda.graph.ir.facts import Task
 from ep_cuda.graph.ir.model import Model, Port, with_bodies
 from ep_cuda.graph.ir.source import Source
-from ep_cuda.graph.load.loader import load_model
+from ep_cuda.graph.load.loader import Reading, load_model
 from ep_cuda.graph.load.source import ModelSource
 from ep_cuda.graph.load.tensors import with_plain_truths
 from ep_cuda.graph.passes.precision.narrowing import HALF_TYPES, Narrowing
@@ -104,9 +104,10 @@ class InferenceSession:
         self._folder: str | None = vars(self).get("_folder")
         if isinstance(model, str | os.PathLike):
             self._folder = os.path.dirname(os.path.abspath(model))
-        device = self._open_device(provider, int(device_id))
-        with ModelCache(device, self._options) as cache:
-            loaded = load_model(model, memory_limit, cache.begin)
+        with ModelCache(self._options) as cache:
+            reading = Reading(model, cache.begin)
+            device = self._open_device(provider, int(device_id))
+            loaded = load_model(model, memory_limit, reading)
             _check_nodes(loaded, kept)
             settings = Settings(
                 CudaProvider(device, permits_tf32=precision != "fp32") if device else None,

@@ -1,9 +1,11 @@
 """Work on large blocks of bytes, which runs without the GIL."""
 
+import contextlib
 import os
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -17,3 +19,12 @@ def in_threads(work: Callable[[_Item], _Result], items: Sequence[_Item]) -> list
         return list(map(work, items))
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
         return list(pool.map(work, items))
+
+
+def started(work: Callable[..., None], *arguments: Any) -> threading.Thread | None:
+    """None if the process can have no more threads."""
+    thread = threading.Thread(target=work, args=arguments, name="ep-cuda loading")
+    with contextlib.suppress(RuntimeError):
+        thread.start()
+        return thread
+    return None

@@ -16,8 +16,8 @@ import onnx_ir as ir
 from ep_cuda.core.dtypes import Array
 from ep_cuda.core.errors import CompileError, InputError, ModelError
 from ep_cuda.core.own_code import code_digest
+from ep_cuda.core.threads import started
 from ep_cuda.device import cache
-from ep_cuda.device.interface import Device
 from ep_cuda.device.kernel import Kernel
 from ep_cuda.device.kernel import Source as KernelSource
 from ep_cuda.device.mapped_entries import read_mapped_entry, store_mapped_entry
@@ -48,8 +48,9 @@ _IRRELEVANT_OPTIONS = "provider", "device_id", "concurrent_runs", "cpu_fallback"
 class ModelCache:
     """One session's use of it, as a context around its loading. Only that first analysis is cached."""
 
-    def __init__(self, device: Device | None, options: Mapping[str, Any]) -> None:
-        self._device, self._policy = device, os.environ.get(_VARIABLE) or _POLICIES[0]
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._has_device = options["provider"] != "cpu"
+        self._policy = os.environ.get(_VARIABLE) or _POLICIES[0]
         if self._policy not in _POLICIES:
             raise InputError(f"{_VARIABLE} must be one of {_POLICIES}, not {self._policy!r}.")
         relevant = {name: x for name, x in options.items() if name not in _IRRELEVANT_OPTIONS}
@@ -75,10 +76,10 @@ class ModelCache:
             self.why_not = f"{_VARIABLE} is none"
         elif not (source.is_from_files or self._policy == "all"):
             self.why_not = "it is not read from a file"
-        elif self._device and source.nbytes > cache.model_limit_bytes():
+        elif self._has_device and source.nbytes > cache.model_limit_bytes():
             self.why_not = _TOO_LARGE
-        elif self._device:
-            self._hashing = _started(self._hash, source)
+        elif self._has_device:
+            self._hashing = started(self._hash, source)
 
     def _hash(self, source: Source) -> None:
         # Loading will meet a file that has changed, and can do without further threads.
@@ -134,7 +135,8 @@ class ModelCache:
 
     def _key_for(self, model: Model, settings: Settings, hashing: threading.Thread) -> str:
         """Empty if the model is not to be cached."""
-        assert settings.device_provider is not None
+        if settings.device_provider is None:
+            return ""
         if model.source.nbytes < _FEWEST_BYTES and sum(1 for _ in with_bodies(model.nodes)) < _FEWEST_NODES:
             self.why_not = "it is so small that it loads as quickly without"
         elif _may_use_registered_ops(model):
@@ -154,9 +156,11 @@ class ModelCache:
         return ""
 
     def _bound(self, key: str, settings: Settings) -> str:
-        assert self._device is not None
+        assert settings.device_provider is not None
         with contextlib.suppress(CompileError):  # without NVRTC no kernel runs either
-            return cache.cache_key(cache.MODEL, key, repr(card_of(self._device)), _tuning(settings))
+            return cache.cache_key(
+                cache.MODEL, key, repr(card_of(settings.device_provider.device)), _tuning(settings)
+            )
         return key
 
     def _store(self, analysis: Analysis, weights: Weights, run: RunKernels) -> None:
@@ -166,7 +170,7 @@ class ModelCache:
         self.why_not = "the cache cannot be written"
         try:
             if cache.may_write():
-                self._writing = _started(self._write, analysis.model.source, *encode(analysis, weights, run))
+                self._writing = started(self._write, analysis.model.source, *encode(analysis, weights, run))
         except Unstorable as error:
             self.key, self.why_not = "", f"its analysis holds {error}"
 
@@ -178,15 +182,6 @@ class ModelCache:
 
         with contextlib.suppress(OSError, MemoryError, ModelError):
             self.why_not = "" if store_mapped_entry(self.key, pieces(), arrays.nbytes, table) else _TOO_LARGE
-
-
-def _started(work: Callable[..., None], *arguments: Any) -> threading.Thread | None:
-    """None if the process can have no more threads."""
-    thread = threading.Thread(target=work, args=arguments, name="ep-cuda model cache")
-    with contextlib.suppress(RuntimeError):
-        thread.start()
-        return thread
-    return None
 
 
 def _restored(

@@ -29,3 +29,12 @@ assert (onnx_ir.SymbolicDim("max(n, 3)") + 1).evaluate({"n": 7}) == 8
 import sympy
 assert sympy.__file__ and isinstance(sympy.Max(*sympy.symbols("a b")), sympy.Max)
 """)
+
+
+def test_the_passes_wait_for_a_model_that_is_not_cached():
+    in_fresh_process("""
+import sys, ep_cuda
+ep_cuda.InferenceSession
+late = {"ep_cuda.graph.passes.pipeline", "ep_cuda.executor.analysis.shape_inference", "onnx.reference"}
+assert late.isdisjoint(sys.modules)
+""")

@@ -17,7 +17,7 @@ class RoundTrip(model_cache.ModelCache):
             return super().get(model, settings, weights, run, make)
         is_first, self._is_used = not self._is_used, True
         analysis = make(run)
-        if not (is_first and self._device) or model_cache._may_use_registered_ops(model):
+        if not (is_first and settings.device_provider) or model_cache._may_use_registered_ops(model):
             return analysis
         try:
             table, arrays = encode(analysis, weights, run)

@@ -1,6 +1,9 @@
 """From a path, bytes or a ModelProto to a Model."""
 
+import contextlib
 import math
+import os
+import threading
 from collections.abc import Callable
 
 import onnx
@@ -9,6 +12,7 @@ import onnx_ir as ir
 from ep_cuda.core.dtypes import ValueType
 from ep_cuda.core.errors import Error, ModelError, OutOfMemoryError, printable
 from ep_cuda.core.limits import DEEPEST_SUBGRAPH, HIGHEST_RANK, MOST_ELEMENTS
+from ep_cuda.core.threads import started
 from ep_cuda.graph.ir.model import Model, Port, declared_type
 from ep_cuda.graph.ir.source import Source
 from ep_cuda.graph.load.captured_weights import copy_dequantisers_inwards
@@ -26,18 +30,40 @@ from ep_cuda.registry.base.table import registered
 _TOO_DEEP = f"Its subgraphs may nest at most {DEEPEST_SUBGRAPH} deep: flatten its control flow."
 
 
+class Reading:
+    """A model's bytes on their way. A file is read by another thread, while the caller opens the device."""
+
+    def __init__(self, source: "ModelSource | Source | Model", on_read: Callable[[Source], None]) -> None:
+        """`on_read` may start work on the bytes, which then overlaps the rest of loading."""
+        self._source, self._on_read = source, on_read
+        self._thread: threading.Thread | None = None
+        self._read: Source | None = None
+        if isinstance(source, str | os.PathLike) and os.path.isfile(source):
+            self._thread = started(self._try)
+
+    def _try(self) -> None:
+        with contextlib.suppress(Exception):  # `result` meets it again, in the caller's thread
+            self._read = self._now()
+
+    def _now(self) -> Source:
+        assert not isinstance(self._source, Model)
+        self._on_read(read := read_source(self._source))
+        return read
+
+    def result(self) -> Source:
+        if self._thread:
+            self._thread.join()
+        return self._read or self._now()
+
+
 def load_model(
-    source: "ModelSource | Source | Model",
-    memory_limit: int | None = None,
-    on_read: Callable[[Source], None] = lambda source: None,
+    source: "ModelSource | Source | Model", memory_limit: int | None = None, reading: Reading | None = None
 ) -> Model:
-    """`on_read` may start work on the bytes, which then overlaps the rest of this."""
     if isinstance(source, Model):  # `run --check` opens sessions on parts of one
         return source
     origin = describe_origin(source)
     try:
-        on_read(read := read_source(source))
-        return _convert(read, memory_limit)
+        return _convert(reading.result() if reading else read_source(source), memory_limit)
     except Error:
         raise
     except LoadError as error:
