@@ -202,9 +202,12 @@ class Editor:
         node = task.node
         self.refusals[node.name, fusion] = Refusal(node.name, node.op_type, fusion, reason)
 
-    def rewire(self, task: Task, inputs: Sequence[ir.Value | None]) -> None:
-        """Give a task other inputs of the same types and shapes."""
-        before, task.node = task.node.reads, replace(task.node, inputs=tuple(inputs))
+    def rewire(
+        self, task: Task, inputs: Sequence[ir.Value | None], captured: Sequence[ir.Value] = ()
+    ) -> None:
+        """Give a task other inputs of the same types and shapes, and perhaps other values to capture."""
+        before = task.node.reads
+        task.node = replace(task.node, inputs=tuple(inputs), captured=tuple(captured) or task.node.captured)
         for value in task.node.reads:
             self._readers[value][task] = None
         self._release(task, set(before).difference(task.node.reads))

@@ -35,11 +35,13 @@ def share_common_subexpressions(editor: Editor) -> None:
             tuple(bool(value.name) for value in node.outputs),
         )
         first = first_of.setdefault(key, task)
-        if (
-            first is not task
-            and editor.producer(first.node.outputs[0]) is first
-            and _is_shareable(editor, task)
-        ):
+        if first is task or editor.producer(first.node.outputs[0]) is not first:
+            continue
+        if task.op and task.op.traits.counts is not None:
+            # Exporters write a NonZero for each tensor that a mask indexes. They share a count and a wait.
+            for reader in list(editor.readers(node.outputs[0])):
+                editor.rewire(reader, reader.node.inputs, first.node.outputs)
+        elif _is_shareable(editor, task):
             for value, equal in zip(node.outputs, first.node.outputs, strict=True):
                 editor.substitute(value, equal)
 
