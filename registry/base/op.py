@@ -116,12 +116,6 @@ class Op:
     # (input, output): the output is, or may be, a view of the input or hold one.
     alias: tuple[tuple[int, int], ...] = ()
 
-    def made_from(self, *key: Any) -> "Op":
-        """For an entry that a pass makes. Those of equal name and key share a lowering."""
-        op = replace(self)
-        object.__setattr__(op, "key", key)
-        return op
-
     def result_types(self, call: Call) -> Sequence[ValueType]:
         result = self.result(call)
         return [result] * call.output_count if isinstance(result, ValueType) else result[: call.output_count]
