@@ -89,7 +89,7 @@ class Counts:
         guards = (self._guards.get((repr(size), operator.eq)) for size in (difference, -difference))
         if any(guard and guard[1] for guard in guards):
             return True
-        if self._at_hand is None or len(symbols_in(difference)) == 1:
+        if self._at_hand is None or len(set(symbols_in(difference))) == 1:
             return False
         condition = Condition(difference, operator.eq)
         return condition.holds(self._at_hand) and self.decide(condition)

@@ -5,7 +5,6 @@ and branching on one that is not true or false for all sizes raises Undecided, s
 silently take the wrong branch. SymPy is too slow for this at thousands of nodes.
 """
 
-import math
 import operator
 import re
 from collections import Counter
@@ -219,12 +218,14 @@ def common_outline(a: Outline | None, b: Outline | None) -> Outline | None:
 def evaluate(size: Size, bindings: Bindings) -> int:
     if not isinstance(size, Expr):
         return size
-    if size.text not in bindings:
-        bindings[size.text] = sum(
-            factor * math.prod(_evaluate_atom(atom, bindings) for atom in atoms)
-            for atoms, factor in size.terms.items()
-        )
-    return bindings[size.text]
+    if (total := bindings.get(size.text)) is None:
+        total = 0
+        for atoms, term in size.terms.items():  # plain loops, since each run evaluates what follows counts
+            for atom in atoms:
+                term *= bindings[atom.text] if atom.function is None else _evaluate_atom(atom, bindings)
+            total += term
+        bindings[size.text] = total
+    return total
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -403,8 +404,7 @@ def bounds(size: Size) -> tuple[int, int]:
 
 
 def _evaluate_atom(atom: _Atom, bindings: Bindings) -> int:
-    if atom.function is None:
-        return bindings[atom.text]
+    assert atom.function is not None
     operands = [evaluate(operand, bindings) for operand in atom.operands]
     if atom.function in (min, max) and RuntimeSize in map(type, operands):
         return cast(int, (minimum if atom.function is min else maximum)(*operands))

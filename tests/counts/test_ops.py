@@ -6,7 +6,7 @@ import pytest
 from tests.counts.sweep import COUNTS, ROWS, Sweep, choosing, mask_of, requests
 from tests.models import build, f32, i64, random
 
-pytestmark = pytest.mark.usefixtures("no_dry_runs")
+pytestmark = pytest.mark.usefixtures("no_dry_runs", "two_ranges")
 # For the first count, for 0, for 1, and for the two ranges.
 PROGRAMS = 5
 SIGNAL = "t = Transpose(rows)  signal = Unsqueeze(t, zero)"

@@ -83,7 +83,7 @@ def test_what_fits_a_memory_limit_for_its_own_count_still_runs(provider, limit):
 
 def test_outputs_on_the_device_have_their_own_bytes_only(provider):
     sweep = Sweep(choosing("t = Transpose(rows)", "found rows t n"), provider)
-    assert sweep.check(requests(), on_device=True)["programs"] == 5
+    assert sweep.check(requests(), on_device=True)["programs"] == 4
     for array in sweep.run(requests([12])[0], on_device=True):
         assert array._layout.nbytes == np.prod(array.shape) * array.dtype.itemsize
 
@@ -93,7 +93,7 @@ def test_feeds_on_the_device(provider):
     for feeds in requests():
         on_device = {name: sweep.session.to_device(array) for name, array in feeds.items()}
         assert_same(sweep.run(on_device, donate=["x"]), sweep.oracle.run(None, feeds))
-    assert sweep.built["programs"] == 5
+    assert sweep.built["programs"] == 4
 
 
 def test_rows_beyond_the_count_raise_no_fault(provider):
@@ -254,3 +254,10 @@ def test_loading_finds_the_kernels_for_ranges(monkeypatch):
     sweep.check([candidates(9), candidates(50)])
     needed = {x for each in sweep.segments if each.follows_counts for x in ParameterBlock(each).kernels}
     assert any(kernel.reads_parameter_block for kernel in needed) and needed <= set(expected)
+
+
+def test_the_tensors_that_one_mask_indexes_share_a_wait():
+    nodes = "again = NonZero(mask)  i = Transpose(again)  y = GatherND(x, i)"
+    sweep = Sweep(choosing(nodes, "rows y"))
+    assert sweep.check(requests([4]))["segments"] == 2
+    assert sweep.check(requests([9, 0, 20]))["segments"] == 4

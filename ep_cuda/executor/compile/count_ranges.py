@@ -32,6 +32,7 @@ _LEAST_COUNT = 2
 # By the ratio between the ends of a range: the end of the first. Each range lies within one of a wider ratio.
 _WIDE, _MEDIUM, _NARROW = 16, 4, 2
 _FIRST_ENDS = {_WIDE: 256, _MEDIUM: 16, _NARROW: 16}
+_LARGEST_WHOLE_BOUND = 4096  # up to which one wide range serves all counts
 # What a segment may waste in a wide range. A few microseconds of a GPU go into this many multiply-adds.
 _SPARE_BYTES, _SPARE_MULTIPLY_ADDS = 64 << 20, 1 << 28
 _SPARE_SHARE_OF_LIMIT = 16
@@ -99,7 +100,7 @@ class Successor:
                 site = pause.yields[position], element
                 # What is counted after one count has changed most likely changes too.
                 varies = history.varies(site, value) or bool(earlier and bound)
-                end = bound if bound and bound >= value else np.iinfo(array.dtype).max
+                end = bound if bound and bound >= value else (1 << 8 * array.itemsize - 1) - 1
                 is_free = varies and value >= _LEAST_COUNT
                 counts.append(_Count(site, value, range(_LEAST_COUNT, end + 1) if is_free else None))
         return lists, counts
@@ -169,6 +170,8 @@ class Successor:
 
 def _range(count: _Count, ratio: int) -> range:
     assert count.limits is not None
+    if ratio == _WIDE and count.limits[-1] <= _LARGEST_WHOLE_BOUND:
+        return count.limits
     first, last = _LEAST_COUNT, _FIRST_ENDS[ratio]
     while last < count.value:
         first, last = last + 1, last * ratio
