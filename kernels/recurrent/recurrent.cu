@@ -113,8 +113,8 @@ __global__ void __launch_bounds__(32 * UNITS, sizeof(T) == 8 ? 1 : 2)
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int k_end = first_unit + warp < hidden ? hidden : 0;
   wait_for_predecessors();
-  const i64 step = first_step + (steps_per_iteration ? *iteration() * steps_per_iteration : 0);
-  if (step && step >= layer.steps()) return;  // the last iteration may have launches to spare
+  const auto find_step = [&] { return first_step + (steps_per_iteration ? *iteration() * steps_per_iteration : 0); };
+  if (steps_per_iteration && find_step() >= layer.steps()) return;  // the last iteration may have launches to spare
   F sums[SUMS] = {}, zeros[GATES] = {};
   if constexpr (IS_QUANTISED) {
 #pragma unroll
@@ -144,6 +144,7 @@ __global__ void __launch_bounds__(32 * UNITS, sizeof(T) == 8 ? 1 : 2)
   const int unit = first_unit + threadIdx.x % UNITS;
   if (unit >= hidden || threadIdx.x / UNITS >= rows) return;
   const i64 row = first_row + threadIdx.x / UNITS;
+  const i64 step = find_step();  // again, since the product has no register to keep it in
   const i64 time = direction >= layer.first_reversed() ? layer.steps() - 1 - step : step;
   const i64 length = layer.lengths ? *layer.lengths(row) : layer.steps();
   if (length < 0 || length > layer.steps()) layer.bad_length.raise();

@@ -159,7 +159,6 @@ def lower_steps(step: Step, cell: str, find_products: Callable[[Step], Products]
     hidden = min(step.tensor(_R).shape[1:])  # the other axis holds as many for each gate
     if not batch * hidden:
         return outputs
-    step.reserve_parts(steps)
     unit_tiles, row_tiles = ceil_div(hidden, _UNITS), ceil_div(batch, _ROWS)
     projected, r, quantisation = find_products(step)
     layer = (
