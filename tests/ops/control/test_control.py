@@ -202,10 +202,9 @@ SUMMING = """body = b (float[3] s, float[3] p, float[3] q) => (float[3] t, float
 SAMPLES = [
     Sample(
         f"x, y, z = Scan(s, a, a) <num_scan_inputs = 2, {SUMMING.replace('float[3]', 'float[k]')}>",
-        {"s": (1024,), "a": (17, 1024)},
+        {"s": (4096,), "a": (17, 4096)},
         outputs="x y",
         dtypes=("float32",),
-        sectors=1.1,
     )
 ]
 
