@@ -13,6 +13,8 @@ def tensors(values: Sequence[Value]) -> list[Tensor]:
     found = [value for value in values if isinstance(value, Tensor)]
     if len(found) < len(values):
         raise NeedsHost("a sequence or an empty optional passes through it")
+    if any(tensor.changes for tensor in found):
+        raise NeedsHost("a size that passes through it changes between runs")
     return found
 
 

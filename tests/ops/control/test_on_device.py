@@ -1,5 +1,7 @@
 """Bodies that are planned once, and that the device repeats or skips. onnxruntime gives the results."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,8 @@ from ep_cuda.device.emulator import EmulatorDevice
 from ep_cuda.device.recording import RecordingDevice
 from ep_cuda.executor.compile import control_flow
 from ep_cuda.executor.compile.specialise import specialise
+from ep_cuda.executor.report.timeline import Timeline
+from ep_cuda.memory.places import Slot
 from ep_cuda.providers.cuda import CudaProvider
 from tests.generated.sabotage import replaced
 from tests.generated.verifier import Verifier
@@ -133,13 +137,17 @@ def test_results(provider, case):
     assert list(described(session, feeds_of(5))) == expected
 
 
-@pytest.mark.parametrize("inplace", [True, False])
+@pytest.mark.parametrize("inplace", [True, pytest.param(False, marks=pytest.mark.full)])
 @pytest.mark.parametrize("case", CASES)
 def test_the_plan_is_sound(case, inplace, monkeypatch):
     monkeypatch.setattr(control_flow, "_SPARE_ROW_BYTES", 4 * X.nbytes)
     session = ep_cuda.InferenceSession(model_of(CASES[case][0]), "emulator", inplace=inplace)
     with Verifier().watching() as verifier:
-        verifier.verify(session.explain(feeds_of(5))._segments, inplace)
+        verifier.verify(segments := session.explain(feeds_of(5))._segments, inplace)
+    boxes = [box for box in Timeline(segments).boxes if box.slot is Slot.ARENA]
+    for a, b in itertools.combinations(boxes, 2):  # as `ep-cuda explain` draws them
+        in_time = max(a.first, b.first) <= min(a.last, b.last)
+        assert not (in_time and max(a.offset, b.offset) < min(a.offset + a.nbytes, b.offset + b.nbytes))
 
 
 @pytest.mark.parametrize(
@@ -325,3 +333,11 @@ def test_scan(provider, attributes):
     for _ in range(2):
         assert_same(session.run(None, feeds), on_onnxruntime(model, feeds))
     assert described(session, feeds) == (1, 0)
+
+
+def test_a_count_of_the_data_may_be_the_trip_count(provider):
+    nodes = "kept = Greater(x, limit)  where = NonZero(kept)  m = Size(where)  "
+    model = model_of(nodes + loop("v0 = Add(u0, one)", count="m"))
+    session = ep_cuda.InferenceSession(model, provider)
+    for n in (-3, -10, -1, 0, -5, -12):
+        assert_same(session.run(None, feeds_of(n)), on_onnxruntime(model, feeds_of(n)))

@@ -1,7 +1,9 @@
 """Conditional nodes over the mock of CUDA, the host in their place, and what ends a loop."""
 
 import _thread
+import contextlib
 import functools
+import itertools
 import time
 
 import numpy as np
@@ -12,12 +14,13 @@ from ep_cuda.core.errors import StoppedError
 from ep_cuda.device.conditionals import SET_CONDITIONALS
 from ep_cuda.device.gpu import device as gpu
 from ep_cuda.executor.report.profile import GraphTimer, Profile
-from tests.harness import assert_same
+from tests.harness import assert_same, session_on
 from tests.mocks.mock_cupy import MockCuda
 from tests.mocks.mock_graphs import NOT_SUPPORTED
 from tests.models import build, f32, i64
 from tests.ops.control.test_control import on_onnxruntime
 from tests.ops.control.test_on_device import CASES, X, feeds_of, loop, model_of
+from tests.serving.subjects import in_threads
 
 BRANCHING = model_of(CASES["a branch in a loop"][0])
 ENDLESS = feeds_of(0) | {"n": i64(2**63 - 1)}
@@ -132,6 +135,42 @@ def test_a_graph_comes_to_rest_when_the_wait_for_it_fails(cuda, failure):
     with pytest.raises(failure):
         session.run(None, ENDLESS)
     run_thrice(session)
+
+
+def test_a_failure_at_any_call_leaves_the_session_usable(cuda):
+    """Of a first run, of the one that builds the graph, and of a replay. The driver may only refuse nodes."""
+    cuda.checks_arguments, feeds = False, feeds_of(2)
+    expected, device = on_onnxruntime(BRANCHING, feeds), gpu.open_gpu(0)
+
+    def attempt(failing):
+        calls, session = itertools.count(), session_on(device, BRANCHING)
+
+        def fail(name):
+            if name.startswith(("cuGraph", "graph", "stream", "memcpy")) and next(calls) == failing:
+                cuda.failures[name] = 999
+
+        cuda.before_call = fail
+        for _ in range(3):
+            with contextlib.suppress(ep_cuda.Error):
+                assert_same(session.run(None, feeds), expected)
+        cuda.before_call = lambda name: None
+        assert_same(session.run(None, feeds), expected)
+        session.close()
+        assert not cuda.held()
+        return next(calls)
+
+    for failing in range(attempt(-1)):
+        attempt(failing)
+
+
+def test_threads_loop_side_by_side(provider):
+    session = ep_cuda.InferenceSession(model_of(CASES["in place"][0]), provider)
+
+    def work(number):
+        for n in range(number, number + 40, 10):
+            assert_same(session.run(None, feeds_of(n)), [X + n])
+
+    in_threads(work, 8)
 
 
 def test_an_overflow_ends_the_loop_and_widens_the_value(provider):

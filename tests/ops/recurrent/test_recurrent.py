@@ -213,9 +213,9 @@ SAMPLES = [sample("LSTM", dtypes=("float32",)), sample("GRU", dtypes=("float32",
 
 
 @pytest.mark.parametrize(("op", "attributes"), CELLS)
-@pytest.mark.parametrize("steps", [65, 66, pytest.param(96, marks=pytest.mark.full)])
+@pytest.mark.parametrize("steps", [66, *(pytest.param(n, marks=pytest.mark.full) for n in (65, 96))])
 def test_a_long_sequence_is_a_loop_on_the_device(check, op, attributes, steps):
-    """The last iteration has all, one, or all but one of its steps to do."""
+    """The last iteration has one, all, or all but one of its steps to do."""
     feeds = operands(op, steps, batch=4) | lengths(steps, 1, 0, 40)
     model = layer(op, feeds, **BOTH, **attributes)
     check(model, feeds, by_onnxruntime(model, feeds), **CLOSE)
