@@ -39,6 +39,7 @@ class ArrayStorage:
         "device",
         "has_clear_room",
         "is_read_only",
+        "origin",
         "owner",
         "readers",
         "shared_rows",
@@ -54,6 +55,7 @@ class ArrayStorage:
         self.shared_rows: int | None = None
         # For a float32 KV cache that is held in a half type: makes a float32 copy of an array.
         self.widened: Callable[[DeviceArray], DeviceArray] | None = None
+        self.origin: object = None  # another library's array, if this was borrowed before its run began
         self.writer: PendingRun | None = None
         self.readers: set[PendingRun] = set()
 

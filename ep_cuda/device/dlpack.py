@@ -18,6 +18,7 @@ from ep_cuda.core.tensor import dense_strides
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 HOST_DEVICES = (CPU, 3)  # the second is pinned memory
 LEGACY_DEFAULT_STREAM = 1
+PER_THREAD_STREAM = 2  # another stream in each thread
 # Its spellings. The protocol forbids 0, but PyTorch has used it.
 DEFAULT_STREAMS = frozenset({None, 0, LEGACY_DEFAULT_STREAM})
 _READ_ONLY = 1

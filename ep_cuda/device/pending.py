@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
 from ep_cuda.core.errors import Error, detached
@@ -14,6 +15,18 @@ _finishing = threading.RLock()
 class Storage(Protocol):
     writer: "PendingRun | None"  # it stays if it has failed
     readers: set["PendingRun"]
+
+
+@dataclass
+class Failure:
+    """Of a run, and of all that were fed its results."""
+
+    error: Error
+    was_raised: bool = False
+
+    def to_raise(self) -> Error:
+        self.was_raised = True
+        return detached(self.error)
 
 
 class PendingRun:
@@ -34,8 +47,8 @@ class PendingRun:
         """`event` follows the run on `stream`. `upstream` wrote its feeds. If it fails, it joins `unread`."""
         PendingRun.any_exists = True
         self.caller_stream = caller_stream
-        self.failure: Error | None = None
-        self.is_done = self.is_read = False
+        self.failure: Failure | None = None
+        self.is_done = False
         self.is_lent = False  # whether another library has a result, and so would not hear of a failure
         self._work: tuple[Stream, Event, Callable[[], Error | None], object] | None = (
             stream,
@@ -80,8 +93,7 @@ class PendingRun:
     def check(self) -> None:
         """Raises its failure, if that is known."""
         if self.failure:
-            self.is_read = True
-            raise detached(self.failure)
+            raise self.failure.to_raise()
 
     def finish(self) -> None:
         """The device has done it, and therefore the runs upstream too."""
@@ -97,12 +109,10 @@ class PendingRun:
     def _finish(self) -> object:
         if (work := self._work) is None:
             return None
-        failed = [run for run in self._upstream if run.failure]
-        for run in failed:
-            run.is_read |= not run.is_lent  # whoever reads this one's results hears of it
-        self.failure = failed[0].failure if failed else work[2]()
+        failure = next(filter(None, (run.failure for run in self._upstream)), None)
+        self.failure = failure or (Failure(fault) if (fault := work[2]()) else None)
         if self.failure and self not in self._unread:
-            self._unread[:] = [run for run in self._unread if not run.is_read]
+            self._unread[:] = filter(_is_unread, self._unread)
             if self.is_lent or len(self._unread) < _MOST_UNREAD:
                 self._unread.append(self)
         for storage in self._reads:
@@ -131,12 +141,22 @@ def wait_to_overwrite(storage: Storage) -> None:
     storage.writer = None
 
 
+def clear_raised_failure(storage: Storage) -> None:
+    """For memory that its owner goes on using after an error: one that was raised no longer stands for it."""
+    if (writer := storage.writer) and writer.failure and writer.failure.was_raised:
+        storage.writer = None
+
+
+def _is_unread(run: PendingRun) -> bool:
+    return not (run.failure and run.failure.was_raised)
+
+
 def take_unread(unread: list[PendingRun], is_due: Callable[[PendingRun], bool]) -> None:
     """Raises the earliest failure that is due and that nobody has heard of."""
     with _finishing:
-        unread[:] = [run for run in unread if not run.is_read]
+        unread[:] = filter(_is_unread, unread)
         for run in filter(is_due, unread):
             assert run.failure is not None
-            run.is_read, error = True, detached(run.failure)
+            error = run.failure.to_raise()
             error.args = (f"A run that was queued earlier has failed, and its results are void. {error}",)
             raise error

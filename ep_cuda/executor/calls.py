@@ -37,6 +37,10 @@ _Result = TypeVar("_Result")
 _MOST_SEGMENTS_PROBED = 4096
 
 
+class _Overtaken(Exception):
+    """Other calls may have used the feeds since they were bound."""
+
+
 @dataclass(slots=True)
 class Call:
     """The arguments of `InferenceSession.run`."""
@@ -73,8 +77,6 @@ def _overcoming_overflow(
     programs: ProgramCache, lease: Lease | None, call: Call, work: Callable[..., _Result], *more: Any
 ) -> _Result:
     """`work(programs, lease, call, *more)`. A repetition draws the same random numbers."""
-    if lease and PendingRun.any_exists:
-        lease.follow(_storages(call.feeds.values()), set(_storages(map(call.feeds.get, call.donate))))
     while True:
         narrowing = programs.narrowing
         try:
@@ -95,6 +97,8 @@ def _run_once(
     watcher: Watcher | None,
     should_stop: Callable[[], bool] | None,
 ) -> list[Any]:
+    if lease and PendingRun.any_exists:
+        _follow_queued_runs(lease, call)
     names = names_of(call.names, call.feeds, call.donate, call.on_device) if call.donate else None
     steady = _steady_request(programs, lease, call, names) if names and lease else None
     request = steady or request_for(programs, lease, call)
@@ -102,8 +106,10 @@ def _run_once(
     spent = SpentCaches(lease) if lease and call.donate and narrowed and narrowed.may_overflow else None
     try:
         segment = programs.program(request)
-        if segment.pause and call.donate and lease and lease.pool.shared.allocator.limit is not None:
-            lease.exclude_others()  # it may be unable to start over when a later segment needs their memory
+        # It may be unable to start over when a later segment needs the memory of other runs.
+        is_limited = segment.pause and call.donate and lease and lease.pool.shared.allocator.limit is not None
+        if is_limited and lease and lease.exclude_others():
+            raise _Overtaken
         if (
             not steady
             and names
@@ -114,6 +120,8 @@ def _run_once(
             step = SteadyStep(names, request, segment.lengths, lease.device, call.holds_halves)
             programs.steady_steps.appendleft(step)
         return _walk(programs, lease, request, segment, should_stop, spent=spent)
+    except _Overtaken:
+        pass
     except BaseException as error:
         request.add_likely_cause(error)
         if spent and isinstance(error, Overflow):
@@ -125,6 +133,7 @@ def _run_once(
         lost = {id(request.run.values[index]) for index in request.run.overwritten}
         call.lost += [array for array in _donated(call) if id(array) in lost]
         raise
+    return _run_once(programs, lease, call, watcher, should_stop)
 
 
 def _steady_request(programs: ProgramCache, lease: Lease, call: Call, names: Names) -> Request | None:
@@ -181,6 +190,8 @@ def path_of(programs: ProgramCache, lease: Lease | None, call: Call) -> list[Seg
 
 
 def _path_once(programs: ProgramCache, lease: Lease | None, call: Call) -> list[Segment]:
+    if lease and PendingRun.any_exists:
+        _follow_queued_runs(lease, call)
     request = request_for(programs, lease, call, DonationMode.PLAN)
     try:
         with contextlib.suppress(DependsOnData):
@@ -281,6 +292,10 @@ def _compute_fallback(task: Task, values: Mapping[ir.Value, Any]) -> list[Any]:
 
 def _donated(call: Call) -> list[DeviceArray]:
     return arrays_in(map(call.feeds.get, call.donate))
+
+
+def _follow_queued_runs(lease: Lease, call: Call) -> None:
+    lease.follow(_storages(call.feeds.values()), set(_storages(map(call.feeds.get, call.donate))))
 
 
 def _storages(feeds: Iterable[Any]) -> list[ArrayStorage]:

@@ -121,7 +121,7 @@ class Executor:
 
     def synchronize(self) -> None:
         """Waits for the queued runs, and raises the first failure among them that nobody has heard of."""
-        self._lock.take(lambda _, lease: lease and lease.pool.wait_for_queued())
+        self._lock.take(lambda _, lease: lease and lease.pool.synchronize())
 
     def _check_stream(self, stream: int) -> None:
         if self.device and self.device.is_capturing(stream):

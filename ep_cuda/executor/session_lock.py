@@ -84,8 +84,8 @@ class SessionLock:
         lease = Lease(pool, ticket, backlog, queues_behind, may_plan) if pool else None
         try:
             self._threads.add(ticket.thread)
-            ticket.join(is_exclusive)
-            ticket.wait()
+            ticket.join()
+            ticket.exclude_others() if is_exclusive else ticket.wait()
             self.require_open()
             planning.current.planner = lease
             if lease is None:
@@ -122,7 +122,7 @@ class SessionLock:
     def _without_waiting(self, work: Callable[[ContextPool], object]) -> None:
         ticket = Ticket(self._line, None, ())
         try:
-            ticket.join(is_exclusive=False)
+            ticket.join()
             is_barred = any(other.is_exclusive for other in self._line.copy().values())
             if self._pool and not (is_barred or self._is_closed or self._was_forked):
                 work(self._pool)
@@ -134,16 +134,18 @@ class SessionLock:
     def close(self) -> None:
         """The calls under way finish. Those that wait for their turn are refused."""
         self._is_closed = True
-        if (pool := self._pool) is not None:
+        unread = []
+        if pool := self._pool:
             pool.refuse_waiting()
+            unread = pool.unread
+        del pool  # a traceback would keep it
         # A signal handler may close the session in the middle of its thread's call, whose end releases it.
         if all(ticket.thread != threading.get_ident() for ticket in self._line.copy().values()):
             while line := self._line.copy():
                 with next(iter(line)):
                     pass
             self._release()
-        if pool:
-            take_unread(pool.unread, lambda run: run.is_lent)
+        take_unread(unread, lambda run: run.is_lent)
 
     def _refusal(self) -> Error:
         if self._is_closed:
@@ -162,6 +164,7 @@ class SessionLock:
                 raise
             is_device_full = not isinstance(error, MemoryLimitError)
         lease.start_over()
+        _wait_for_queued_neighbours(lease.pool)
         lease.pool.shrink()
         lease.pool.evict()
         if is_device_full:
@@ -201,6 +204,13 @@ _all_locks: set[weakref.ref[SessionLock]] = set()
 
 def _live_locks() -> list[SessionLock]:
     return [lock for reference in _all_locks.copy() if (lock := reference())]
+
+
+def _wait_for_queued_neighbours(pool: ContextPool) -> None:
+    """Their runs keep the outputs of this session alive that they were fed."""
+    for lock in _live_locks():
+        if (other := lock.pool) and other.device.memory_space is pool.device.memory_space:
+            other.wait_for_queued()
 
 
 def _evict_neighbours(pool: ContextPool) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ep_cuda.core.dtypes import Array
 from ep_cuda.device.arrays import DeviceArray
+from ep_cuda.device.pending import PendingRun, clear_raised_failure
 from ep_cuda.executor.io.feeds import check_names
 from ep_cuda.ort import memory
 from ep_cuda.ort.engine import Engine
@@ -137,6 +138,9 @@ class IOBinding:
         engine, outputs = self._engine, self._outputs
         staying = [name for name, output in outputs.items() if output.is_on_device]
         shared = self._shared_buffers()
+        for name, fed in self._inputs.items() if PendingRun.any_exists else ():
+            if type(fed) is DeviceArray and (name in shared or fed._live_storage().consumers):
+                clear_raised_failure(fed._live_storage())
         feeds = self._inputs | shared if shared else self._inputs
         stream = engine.stream_to_queue_behind(options) if len(staying) == len(outputs) else None
         found = engine.run(list(outputs), feeds, options, staying, shared, stream)

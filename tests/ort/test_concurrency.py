@@ -109,3 +109,16 @@ def test_its_error_surfaces_when_the_result_is_read(cuda, is_preallocated, reade
         client.request(feeds, options)
         client.binding.synchronize_outputs()
         assert_same(client.binding.copy_outputs_to_cpu(), [expected])
+
+
+def test_memory_that_is_both_an_output_and_an_input_serves_again_after_an_error(cuda):
+    client, (feeds, expected) = Client(cuda, is_preallocated=True), lookup_case()
+    value = ep_cuda.ort.OrtValue.ortvalue_from_numpy(feeds["x"], "cuda")
+    client.addresses["x"] = value.data_ptr()
+    client.binding.bind_ortvalue_input("x", value)
+    client.binding.bind_ortvalue_output("y", value)
+    client.request(feeds | {"i": feeds["i"] + 5}, client.options)
+    with pytest.raises(RuntimeError, match="Gather"):
+        client.binding.synchronize_outputs()
+    client.request(feeds, client.options)
+    assert_same(value.numpy(), expected)

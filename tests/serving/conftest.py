@@ -1,9 +1,11 @@
+import functools
 import gc
 import sys
 
 import pytest
 
 from ep_cuda.device.gpu import device as gpu
+from ep_cuda.executor import executor
 from tests.mocks.mock_cupy import MockCuda
 
 
@@ -38,3 +40,9 @@ def frequent_switches():
     sys.setswitchinterval(1e-5)
     yield
     sys.setswitchinterval(before)
+
+
+@pytest.fixture
+def fixed_counts(monkeypatch):
+    """Each count gets a program of its own, as where an op cannot follow it."""
+    monkeypatch.setattr(executor, "Call", functools.partial(executor.Call, fixes_counts=True))

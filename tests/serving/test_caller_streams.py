@@ -1,6 +1,7 @@
 """Runs that are only queued behind a caller's stream. The mock does all work as late as CUDA allows."""
 
 import threading
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -124,10 +125,62 @@ def test_a_feed_is_not_overwritten_before_a_queued_run_has_read_it(cuda, stream,
     assert_same(y.numpy(), TABLE + TABLE)
 
 
-def test_a_foreign_feed_lives_until_its_run_is_done(cuda, stream, no_collector):
+@pytest.mark.parametrize("is_new_shape", [False, True])
+def test_a_foreign_feed_is_awaited_and_lives_until_its_run_is_done(cuda, stream, no_collector, is_new_shape):
     session = doubler()
-    (y,) = session.run(None, {"x": Foreign(cuda, TABLE)}, on_device=True, stream=stream)
+    if not is_new_shape:
+        session.run(None, {"x": session.to_device(TABLE)}, on_device=True)
+    x = Foreign(cuda, TABLE)
+    memory = weakref.ref(x.whole)  # which its capsule holds
+    (y,) = session.run(None, {"x": x}, on_device=True, stream=stream)
+    del x
+    assert memory() is not None
     assert_same(y.numpy(), TABLE + TABLE)
+    assert memory() is None
+
+
+@pytest.mark.parametrize("next_stream", ["the same", "another", None])
+def test_memory_is_not_reused_before_the_stream_that_it_was_lent_to_is_done(cuda, stream, next_stream):
+    session, other = doubler(), cuda.streamCreateWithFlags(1)
+    behind = {"the same": stream, "another": other, None: None}[next_stream]
+    first, second = ({"x": session.to_device(x)} for x in (TABLE, -TABLE))
+    (y,) = session.run(None, first, on_device=True, stream=stream)
+    session.synchronize()
+    address, values = y._address, read_on(cuda, stream, y)
+    del y
+    (z,) = session.run(None, second, on_device=True, stream=behind)
+    assert_same(z.numpy(), -2 * TABLE)
+    cuda.streamSynchronize(stream)
+    assert_same(values, 2 * TABLE)
+    assert (z._address == address) == (behind == stream)
+
+
+def test_nor_is_what_was_lent_to_a_threads_own_default_stream(cuda, stream):
+    cuda.live[dlpack.PER_THREAD_STREAM] = cuda.live[stream]
+    session = doubler()
+    (y,) = session.run(None, {"x": session.to_device(TABLE)}, on_device=True, stream=dlpack.PER_THREAD_STREAM)
+    y.__dlpack__(stream=dlpack.PER_THREAD_STREAM)
+    session.synchronize()
+    calls = calls_from_now(cuda)
+    del y
+    assert "free" in calls
+
+
+def test_a_run_that_waits_reuses_what_was_lent_to_its_stream(cuda, stream):
+    session = doubler()
+    for _ in range(3):
+        calls = calls_from_now(cuda)
+        read_on(cuda, stream, session.run(None, {"x": TABLE}, on_device=True, stream=stream)[0])
+    assert not {"malloc", "free"}.intersection(calls)
+
+
+def test_a_chain_of_sessions_stays_within_a_limit(cuda, stream):
+    encoder, head, x = doubler(memory_limit=200_000), doubler(), random((1000, 8))
+    feeds = {"x": head.to_device(x)}
+    for _ in range(20):
+        (hidden,) = encoder.run(None, feeds, on_device=True, stream=stream)
+        (y,) = head.run(None, {"x": hidden}, on_device=True, stream=stream)
+    assert_same(y.numpy(), 4 * x)
 
 
 def test_run_async_takes_a_foreign_feed_in_the_callers_thread(cuda):
@@ -179,6 +232,28 @@ def test_an_error_whose_results_another_library_has_is_raised_once(cuda, stream,
     with pytest.raises(ep_cuda.Error, match=r"queued earlier has failed.*Gather"):
         report()
     report()
+
+
+def test_nor_is_it_lost_once_a_later_run_has_been_read(cuda, stream, no_collector):
+    session, (feeds, _) = open_lookup(), lookup_case()
+    good = {name: session.to_device(fed) for name, fed in feeds.items()}
+    bad = good | {"i": session.to_device(feeds["i"] + 5)}
+    read_on(cuda, stream, session.run(None, bad, on_device=True, stream=stream)[0])
+    session.run(None, good, on_device=True, stream=stream)[0].numpy()
+    with pytest.raises(ep_cuda.Error, match="Gather"):
+        session.close()
+    del good, bad
+    cuda.streamDestroy(stream)
+    assert not cuda.held()
+
+
+def test_nor_once_another_session_has_been_fed_its_results(cuda, stream):
+    session, follower = open_lookup(), doubler()
+    follower.run(None, {"x": follower.to_device(TABLE[:3])}, on_device=True)
+    follower.run(None, {"x": queue_lookup(session, stream, is_bad=True)[0]}, on_device=True, stream=stream)
+    follower.close()
+    with pytest.raises(ep_cuda.Error, match="Gather"):
+        session.synchronize()
 
 
 def test_one_whose_results_were_dropped_concerns_only_synchronize(cuda, stream):

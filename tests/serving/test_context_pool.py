@@ -11,7 +11,9 @@ from ep_cuda.core.errors import ClosedError
 from ep_cuda.device.gpu import device as gpu
 from ep_cuda.executor.compile import program_cache
 from ep_cuda.executor.runtime import context_pool
+from ep_cuda.executor.runtime.lease import Lease
 from tests.api.custom_ops import model, own_registry, register_axpy  # noqa: F401
+from tests.device.test_dlpack import Foreign
 from tests.harness import assert_same
 from tests.models import build
 from tests.serving.subjects import (
@@ -208,6 +210,57 @@ def test_a_run_that_donates_waits_for_those_that_read(cuda, threads):
     gate.open()
     for run in runs:
         assert_same(run.result(), [TABLE + TABLE])
+
+
+def test_so_does_one_that_donates_another_librarys_array_to_run_async(cuda):
+    session, x = ep_cuda.InferenceSession(build("y = Add(x, x)", {"x": TABLE})), Foreign(cuda, TABLE)
+    gate = gate_at(cuda, "launchKernel")
+    runs = [session.run_async(None, {"x": x})]
+    gate.await_arrivals()
+    runs.append(session.run_async(None, {"x": x}, donate=["x"]))
+    assert not gate.has_another_arrival()
+    gate.open()
+    for run in runs:
+        assert_same(run.result(), [TABLE + TABLE])
+
+
+def test_two_donors_under_a_limit_take_turns(cuda, threads, monkeypatch):
+    session, (feeds, expected) = (
+        ep_cuda.InferenceSession(two_segments(), memory_limit=1 << 20),
+        two_segments_case(3),
+    )
+    feeds["x"], gate = session.to_device(feeds["x"]), gate_before(monkeypatch, Lease, "exclude_others")
+    runs = [threads.submit(session.run, None, feeds, donate=["x"]) for _ in range(2)]
+    gate.await_arrivals()
+    assert not gate.has_another_arrival()
+    gate.open()
+    done, refused = sorted(runs, key=lambda run: bool(run.exception(PATIENCE)))
+    assert_same(done.result(), [expected])
+    assert "donated to an earlier run" in str(refused.exception())
+
+
+def test_a_call_that_must_be_alone_does_not_make_known_shapes_wait_for_a_new_one(cuda, threads, monkeypatch):
+    session = open_lookup(memory_limit=10_000)
+    assert_looks_up(session)
+    session.explain(lookup_case(LARGE)[0])
+    gate = gate_before(monkeypatch, program_cache, "specialise")
+    new = threads.submit(assert_looks_up, session, 5)
+    gate.await_arrivals()
+    too_large = threads.submit(assert_looks_up, session, LARGE)
+    assert not gate.has_another_arrival() and not too_large.done()
+    threads.submit(assert_looks_up, session).result(PATIENCE / 2)
+    finish(gate, [new])
+    assert isinstance(too_large.exception(PATIENCE), ep_cuda.OutOfMemoryError)
+
+
+def test_a_run_that_plans_has_waited_for_its_feeds_before_it_gets_another_context(cuda, threads, monkeypatch):
+    session = ep_cuda.InferenceSession(build("y = Neg(x)", {"x": TABLE}, shapes={"x": ["n", 8]}))
+    x, gate = Foreign(cuda, TABLE), gate_before(monkeypatch, program_cache, "specialise")
+    run = threads.submit(session.run, None, {"x": x})
+    gate.await_arrivals()
+    assert not cuda.default_stream.queue
+    gate.open()
+    assert_same(run.result(), [-TABLE])
 
 
 def test_closing_lets_all_runs_finish_and_refuses_those_that_wait_for_a_context(cuda, threads):

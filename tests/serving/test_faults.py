@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -295,10 +296,12 @@ def interrupted(work, moment):
     moments, package = itertools.count(), os.path.dirname(ep_cuda.__file__)
 
     def profile(frame, event, _):
-        # The emulator stands for the GPU here, which no signal reaches.
         is_ours = (file := frame.f_code.co_filename).startswith(package) and "emulator" not in file
         if event in ("call", "c_return") and is_ours and next(moments) == moment:
-            raise KeyboardInterrupt
+            # The emulator stands for the GPU here, which no signal reaches.
+            files = [caller.f_code.co_filename for caller, _ in traceback.walk_stack(frame)]
+            if not any(file.startswith(os.path.join(package, "device", "emulator")) for file in files):
+                raise KeyboardInterrupt
 
     sys.setprofile(profile)
     try:

@@ -25,7 +25,9 @@ from tests.serving.subjects import (
 LARGE = 4000  # rows, whose feeds and arena take 160 and 128 kB
 
 
-def test_evicted_programs_take_their_graphs_and_constants_along(cuda, no_collector, monkeypatch):
+def test_evicted_programs_take_their_graphs_and_constants_along(
+    cuda, no_collector, fixed_counts, monkeypatch
+):
     monkeypatch.setattr(resume, "CACHE_BUDGET", 400)
     session, levels = ep_cuda.InferenceSession(two_segments()), []
     for count in range(60, 1, -1):
@@ -37,7 +39,7 @@ def test_evicted_programs_take_their_graphs_and_constants_along(cuda, no_collect
     assert 5 < levels[-1]["executable"] < 15
 
 
-def test_evicted_programs_leave_nothing_on_the_host(cuda, monkeypatch):
+def test_evicted_programs_leave_nothing_on_the_host(cuda, fixed_counts, monkeypatch):
     monkeypatch.setattr(resume, "CACHE_BUDGET", 400)
     session, alive = ep_cuda.InferenceSession(two_segments()), []
     for counts in (range(90, 60, -1), range(60, 30, -1), range(30, 1, -1)):
@@ -62,7 +64,7 @@ def test_the_arena_of_an_earlier_run_makes_room(cuda, shortage, need):
     assert_looks_up(session, LARGE)
 
 
-def test_in_mid_run_other_programs_make_room_and_the_runs_values_stay(cuda):
+def test_in_mid_run_other_programs_make_room_and_the_runs_values_stay(cuda, fixed_counts):
     session = ep_cuda.InferenceSession(two_segments(), memory_limit=50_000)
     for seed, count in enumerate(range(1000, 980, -1)):  # each has a constant of 4 kB
         feeds, expected = two_segments_case(count, seed)

@@ -72,7 +72,8 @@ def borrowed_for_any_thread(feeds: Mapping[str, Any], device: Device | None) -> 
             array = _borrowed(name, fed, device, device.borrow)
         except InputError:
             return fed  # the run reports it
-        array._live_storage().consumers.add(dlpack.LEGACY_DEFAULT_STREAM)
+        (storage := array._live_storage()).consumers.add(dlpack.LEGACY_DEFAULT_STREAM)
+        storage.origin = fed
         return array
 
     return {name: borrowed(name, fed) for name, fed in feeds.items()}

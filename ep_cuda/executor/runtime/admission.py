@@ -15,22 +15,30 @@ Line: TypeAlias = dict["threading.Lock", "Ticket"]
 class Ticket:
     """A call's place in line. Two calls conflict if one is exclusive, or donates what the other is fed."""
 
-    __slots__ = ("_donate", "_feeds", "_line", "_locks", "is_exclusive", "thread")
+    __slots__ = ("_donate", "_feeds", "_line", "_locks", "is_exclusive", "is_planning", "thread")
 
     def __init__(self, line: Line, feeds: Mapping[str, Any] | None, donate: Collection[str]) -> None:
         self._line, self._feeds, self._donate = line, feeds or {}, donate
         self._locks: list[threading.Lock] = []
-        self.is_exclusive, self.thread = False, threading.get_ident()
+        self.is_exclusive, self.is_planning, self.thread = False, False, threading.get_ident()
 
-    def join(self, is_exclusive: bool) -> None:
-        """At the end of the line, even if it has a place. So two calls may become exclusive at once."""
-        lock, line, earlier = threading.Lock(), self._line, self._locks.copy()
+    def join(self) -> None:
+        lock = threading.Lock()
         lock.acquire()
         self._locks.append(lock)
-        self.is_exclusive = is_exclusive
-        line[lock] = self
-        if earlier:
-            self._give_up(earlier)
+        self._line[lock] = self
+
+    def exclude_others(self) -> None:
+        """It goes to the end of the line, so two calls may do this at once."""
+        for lock, other in self._line.copy().items():
+            if other.is_planning:  # later calls would have to wait behind this one for all that time
+                with lock:
+                    pass
+        earlier = self._locks.copy()
+        self.is_exclusive = True
+        self.join()
+        self._give_up(earlier)
+        self.wait()
 
     def wait(self) -> None:
         if len(self._line) == 1:
@@ -63,7 +71,8 @@ def _identities(feeds: Iterable[Any]) -> set[int]:
     found = set()
     for fed in feeds:
         if type(fed) is DeviceArray:
-            found.add(id(fed._storage or fed))
+            storage = fed._storage
+            found.add(id(fed if storage is None else storage if storage.origin is None else storage.origin))
         elif isinstance(fed, list | tuple):
             found |= _identities(fed) if fed and hasattr(fed[0], "__dlpack__") else set()
         elif hasattr(fed, "__dlpack__") and not isinstance(fed, np.ndarray):

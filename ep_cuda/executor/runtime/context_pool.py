@@ -48,7 +48,7 @@ class ContextPool:
         self.compiled = weakref.WeakSet[Segment]()
         self.random_runs = itertools.count()
         self.unread: list[PendingRun] = []  # the queued runs that have failed
-        self.has_queued = False
+        self.has_queued = self.can_move_error_words = False
         self._capacity, self._leases = size, 0
         self._holders: dict[Context, Claim] = {}
         self._waiting: dict[Claim, threading.Lock] = {}  # each lock is held until its claim is answered
@@ -157,6 +157,9 @@ class ContextPool:
         for context in self.contexts.copy():
             for run in queue.runs if (queue := context.queue) else ():
                 run.wait()
+
+    def synchronize(self) -> None:
+        self.wait_for_queued()
         take_unread(self.unread, lambda run: True)
 
     def report_lent_failures(self, stream: int) -> None:

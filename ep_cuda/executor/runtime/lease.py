@@ -6,6 +6,7 @@ from typing import Any
 
 from ep_cuda.core.errors import DeviceError
 from ep_cuda.device.arrays import ArrayStorage, DeviceArray, arrays_in
+from ep_cuda.device.dlpack import PER_THREAD_STREAM
 from ep_cuda.device.interface import Stream
 from ep_cuda.device.pending import PendingRun, wait_for_contents
 from ep_cuda.executor.program.parameter_block import ParameterBlock
@@ -16,6 +17,7 @@ from ep_cuda.executor.runtime.admission import Ticket
 from ep_cuda.executor.runtime.backlog import Backlog
 from ep_cuda.executor.runtime.context import Context, can_be_queued
 from ep_cuda.executor.runtime.context_pool import Claim, ContextPool
+from ep_cuda.executor.runtime.error_words import MOVE
 
 
 class NeedsPlanning(Exception):
@@ -82,6 +84,8 @@ class Lease:
         if pool.caller_stream is not None and pool.caller_stream != claim.queues_behind:
             context.stream.wait_for(pool.caller_stream)
         if claim.queues_behind is not None:
+            if claim.queues_behind != PER_THREAD_STREAM:
+                self.arrays.caller_streams.add(claim.queues_behind)
             context.stream.wait_for(claim.queues_behind)
             for run in self._awaited:
                 run.precede(context.stream)
@@ -106,6 +110,9 @@ class Lease:
         if segment not in self.pool.compiled:
             aside(functools.partial(self._compile, segment))
         queues = self._claim.queues_behind is not None and self.only_queues(segment, run)
+        if queues and segment.error_words and not self.pool.can_move_error_words:
+            aside(functools.partial(self.device.load, [MOVE]))
+            self.pool.can_move_error_words = True
         for earlier in () if queues else self._upstream:
             earlier.wait()
             earlier.check()
@@ -135,7 +142,6 @@ class Lease:
             handle, segment, (kept, read, written), self._upstream, pool.unread
         )
         pool.has_queued = True
-        self.arrays.caller_streams.add(handle)
         pending.uses(read, written)
         pending.hold(handle)
         return pending
@@ -164,6 +170,7 @@ class Lease:
     # Giving way to other calls.
 
     def step_aside(self) -> None:
+        self._ticket.is_planning = True
         if self._has_executed:
             self.pool.park(self._claim, True)
             return
@@ -172,6 +179,7 @@ class Lease:
             raise NeedsPlanning
 
     def step_back(self) -> None:
+        self._ticket.is_planning = False
         if self._claim.is_parked:
             self.pool.park(self._claim, False)
 
@@ -181,12 +189,12 @@ class Lease:
         self._has_executed, self._drawn, self._may_plan = False, 0, True
         self.exclude_others()
 
-    def exclude_others(self) -> None:
-        """Before any segment has run."""
-        if not self._ticket.is_exclusive:
+    def exclude_others(self) -> bool:
+        """Before any segment has run. Returns whether other calls may have gone ahead meanwhile."""
+        if was_shared := not self._ticket.is_exclusive:
             self._give_back()
-            self._ticket.join(is_exclusive=True)
-            self._ticket.wait()
+            self._ticket.exclude_others()
+        return was_shared
 
     def _give_back(self, may_have_failed: bool = False) -> None:
         """The next context's stream would not wait for what this one has queued."""

@@ -37,7 +37,7 @@ class StreamQueue:
 
     @property
     def is_busy(self) -> bool:
-        return not all(run.is_done for run in self.runs[-1:])
+        return not all(run.is_done for run in reversed(self.runs))
 
     @property
     def runs(self) -> list[PendingRun]:
