@@ -25,7 +25,7 @@ DEVICE u64 mixed(u64 x) {
 // One block, before the first iteration with its number as `first`, and after each with a negative one.
 // `count`, `condition` and `outer_run` may be null.
 template <int THREADS>
-__global__ void __launch_bounds__(THREADS) test_condition(Pointer<Progress> progress, i64 first, i64 end, Pointer<i64> count,
+__global__ void __launch_bounds__(THREADS) test_condition(Pointer<Progress> progress, i64 first, Size end, Pointer<i64> count,
                                                           Pointer<bool> condition, Pointer<u64> outer_run, ErrorWords errors) {
   constexpr u64 GOLDEN_RATIO = 0x9E3779B97F4A7C15ull;
   wait_for_predecessors();
@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(THREADS) test_condition(Pointer<Progress> prog
 
   const i64 iteration = first < 0 ? progress()->iteration + 1 : first;
   const bool holds = !condition.address.word || *condition();
-  const bool has_trips_left = iteration < end && (!count.address.word || iteration < *count());
+  const bool has_trips_left = iteration < end() && (!count.address.word || iteration < *count());
   const u64 run = outer_run.address.word ? mixed(mixed(*outer_run()) + (iteration + 1) * GOLDEN_RATIO) : 0;
   *progress() = {iteration, run, holds && has_trips_left && !is_stopped, holds};
 }

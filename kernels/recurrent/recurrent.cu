@@ -114,7 +114,7 @@ __global__ void __launch_bounds__(32 * UNITS, sizeof(T) == 8 ? 1 : 2)
   const int k_end = first_unit + warp < hidden ? hidden : 0;
   wait_for_predecessors();
   const auto find_step = [&] { return first_step + (steps_per_iteration ? *iteration() * steps_per_iteration : 0); };
-  if (steps_per_iteration && find_step() >= layer.steps()) return;  // the last iteration may have launches to spare
+  if (first_step && find_step() >= layer.steps()) return;  // a plan for several lengths has launches to spare
   F sums[SUMS] = {}, zeros[GATES] = {};
   if constexpr (IS_QUANTISED) {
 #pragma unroll

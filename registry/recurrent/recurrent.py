@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ep_cuda.core.dtypes import FLOATS, INT32
+from ep_cuda.core.runtime_sizes import NeedsFixedLength, RuntimeSize, follow_counts, most
 from ep_cuda.core.sizes import Shape
 from ep_cuda.core.tensor import Tensor
 from ep_cuda.device.launch import Argument, Pointer, read, update, write
@@ -157,6 +158,11 @@ def lower_steps(step: Step, cell: str, find_products: Callable[[Step], Products]
     steps, batch, _ = _batch_second(step, step.tensor(_X)).shape
     directions, first_reversed = _directions(step)
     hidden = min(step.tensor(_R).shape[1:])  # the other axis holds as many for each gate
+    is_fixed = not any(x.has_runtime_size for x in step.inputs[_W:] if x) and not isinstance(
+        batch, RuntimeSize
+    )
+    if not is_fixed or (isinstance(steps, RuntimeSize) and not follow_counts([steps])):
+        raise NeedsFixedLength
     if not batch * hidden:
         return outputs
     unit_tiles, row_tiles = ceil_div(hidden, _UNITS), ceil_div(batch, _ROWS)
@@ -186,11 +192,12 @@ def lower_steps(step: Step, cell: str, find_products: Callable[[Step], Products]
     final = [output and _batch_second(step, output) for output in (y_h, y_c)]
 
     def take_step(time: int, before: _State, iteration: Tensor | None = None) -> _State:
-        # In a loop any launch may be past the end, and so leave its outputs as they are.
-        access, when = (update, (read(iteration), _STEPS_PER_ITERATION)) if iteration else (write, (0, 0))
-        after = alternating[time % 2] if iteration or time + 1 < steps else _NO_STATE
-        is_last = (steps - 1 - time) % _STEPS_PER_ITERATION == 0 if iteration else time + 1 >= steps
-        last = final if is_last else _NO_STATE
+        when = (read(iteration), _STEPS_PER_ITERATION) if iteration else (0, 0)
+        # Such a launch may be the last, or past the end and leave its outputs as they are.
+        is_open = iteration is not None or isinstance(steps, RuntimeSize)
+        access, is_last = update if is_open else write, not is_open and time + 1 >= steps
+        after = _NO_STATE if is_last else alternating[time % 2]
+        last = final if is_open or is_last else _NO_STATE
 
         def launch(cell: str, factor: _State, after: _State, last: _State) -> None:
             parameters = step.dtype(_X), r.dtype, cell, _UNITS, _ROWS
@@ -214,10 +221,10 @@ def lower_steps(step: Step, cell: str, find_products: Callable[[Step], Products]
 
     # With no time steps, the final states must still be written.
     state = take_step(0, [_initial_state(step, index) for index in (_INITIAL_H, _INITIAL_C)])
-    if steps > _MOST_UNROLLED_STEPS:
+    if most(steps) > _MOST_UNROLLED_STEPS:
         record_loop(step, record_body, may_be_stopped=False)
     else:
-        for time in range(1, steps):
+        for time in range(1, most(steps)):
             state = take_step(time, state)
     return outputs
 
@@ -230,6 +237,7 @@ OPS = [
         traits=Traits(bounded=name != "RNN"),
         shape=lambda call: recurrent_shapes(call, call.op_type),
         lower=lambda step: lower_steps(step, step.op_type, _float_products),
+        takes_runtime_sizes=True,  # for the time steps alone
         reads=Layout.STRIDED,
     )
     for name in _GATES

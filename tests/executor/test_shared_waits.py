@@ -46,10 +46,11 @@ def test_counts_that_follow_from_counts(provider, one_wait):
 
 
 def test_conditions(provider, one_wait):
-    pattern = """c# = Greater(top, k#) y# = If(c#) <then_branch = a () => (float[] u#) { u# = Neg(x) },
+    """Of branches whose shapes differ, which the host must choose between."""
+    pattern = """c# = Greater(top, k#) y# = If(c#) <then_branch = a () => (float u#) { u# = Neg(top) },
                                                     else_branch = b () => (float[] v#) { v# = Add(x, k#) }>"""
     results, waits = run(provider, pattern, "top = ReduceMax <keepdims = 0> (x) ")
-    assert_same(results, [-X if X.max() > bound else X + bound for bound in BOUNDS])
+    assert_same(results, [np.array(-X.max()) if X.max() > bound else X + bound for bound in BOUNDS])
     assert waits == 1
 
 

@@ -13,6 +13,7 @@ from ep_cuda.core.errors import (
     StoppedError,
     VoidCaptureError,
 )
+from ep_cuda.core.runtime_sizes import at
 from ep_cuda.core.tensor import Buffer
 from ep_cuda.device.conditionals import SET_CONDITIONALS
 from ep_cuda.device.interface import (
@@ -131,7 +132,7 @@ class Steering:
             if isinstance(part, _Stretch):
                 self._launch(part, segment, run, replays)
             elif part.trips is not None:
-                for _ in range(part.trips):
+                for _ in range(at(part.trips, run.positions)):
                     self._follow(part.then, segment, run, replays)
             elif part.repeats:
                 while self._is_set(part.flag):

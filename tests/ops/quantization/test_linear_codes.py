@@ -313,7 +313,7 @@ def test_weights_that_a_body_reads_from_outside(check, nodes):
     feeds = {"x": random((1, 256)), "go": np.array(True)}
     model = model_of(outside + "t = Transpose(w)" + nodes, feeds, constants | {"twice": np.array(2)})
     report, times = planned(model, feeds), 1 + ("Loop" in nodes)
-    assert kernels_of(report).count("matvec_packed") == times
+    assert kernels_of(report).count("matvec_packed") == 1
     assert_within_the_file(report, model)
     expected = feeds["x"] @ np.linalg.matrix_power(weights.T, times)
     check(model, feeds, [expected], rtol=1e-5, atol=1e-5)

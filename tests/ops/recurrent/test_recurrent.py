@@ -3,8 +3,9 @@ import functools
 import numpy as np
 import pytest
 
+import ep_cuda
 from ep_cuda.device.recording import RecordingDevice
-from tests.harness import check_with_the_cpu, session_on
+from tests.harness import assert_same, check_with_the_cpu, session_on
 from tests.models import FLOATS, Sample, build, dtypes, f32, random
 from tests.ops.sequence_models import (
     assert_refused,
@@ -243,3 +244,30 @@ def test_launches_do_not_grow_with_the_length_and_need_no_wait(op, attributes):
         return sum("recurrent_step" in launch["kernel"] for launch in report.to_dict()["launches"])
 
     assert work(100) == work(1000) == work(10_000) <= 66
+
+
+@pytest.mark.parametrize(
+    ("op", "layout", "longest"),
+    [
+        ("LSTM", 0, 90),
+        ("LSTM", 0, 12),
+        *(pytest.param(op, 1, n, marks=pytest.mark.full) for op in ("LSTM", "GRU") for n in (12, 90)),
+    ],
+)
+def test_lengths_that_follow_a_count_share_a_program(provider, op, layout, longest):
+    def model_of(layout):
+        nodes = f"""kept = Compress <axis = {layout}> (x, mask)
+                    y, yh = {op} <hidden_size = 5, direction = "bidirectional",
+                                  layout = {layout}> (kept, w, r, b)"""
+        return build(nodes, {"x": x.swapaxes(0, layout), "mask": np.ones(longest, bool)}, "y yh", weights)
+
+    weights = {name: x for name, x in operands(op, longest).items() if name in "xwrb"}
+    x, built = weights.pop("x"), []
+    session = ep_cuda.InferenceSession(model_of(layout), provider, precision="fp32")
+    for steps in (5, 9, longest, 2, longest - 1, longest * 3 // 8 + 1, 3):
+        feeds = {"x": x, "mask": np.arange(longest) < steps}
+        y, yh = by_onnxruntime(model_of(0), feeds)
+        expected = [y.transpose(2, 0, 1, 3), yh.swapaxes(0, 1)] if layout else [y, yh]
+        assert_same(session.run(None, feeds | {"x": x.swapaxes(0, layout).copy()}), expected, **CLOSE)
+        built.append(session.stats()["programs_built"])
+    assert built[1] == built[-1]
