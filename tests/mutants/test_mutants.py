@@ -14,7 +14,7 @@ import os, sys
 import ep_cuda.session
 from tests.mutants import __main__ as fuzzer
 
-def sabotaged(model, memory_limit):
+def sabotaged(*arguments):
     if number == 0: raise KeyError("leaked")
     if number == 1: os.abort()
     if number == 2: bytearray(2 << 30)
