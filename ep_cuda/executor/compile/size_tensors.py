@@ -1,5 +1,6 @@
 """Small tensors whose elements follow counts, and how values pass from one segment's counts to the next's."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -60,7 +61,9 @@ def settled(shape: Sequence[int]) -> tuple[int, ...]:
 def sizes_in(values: Iterable[Value]) -> list[int]:
     """All that describe the tensors, and those that they hold."""
     sizes: list[int] = []
-    for tensor in (tensor for value in values for tensor in tensors_in(value)):
+    # What a loop has settled follows no count, and may be long.
+    groups = (value.loose if isinstance(value, TensorSequence) else tensors_in(value) for value in values)
+    for tensor in itertools.chain.from_iterable(groups):
         sizes += tensor.offset, *tensor.shape, *tensor.strides
         if tensor.buffer.holds_runtime_sizes and tensor.buffer.contents is not None:
             sizes += tensor.buffer.contents.flat
