@@ -173,7 +173,7 @@ class MockCuda(MockGraphs):
 
     def held(self):
         """How many things of each kind exist, without those that last as long as the process."""
-        kinds = (kind for kind, _, _ in list(self.live.values()))
+        kinds = (kind for kind, _, _ in self.live.copy().values())
         return collections.Counter(kind for kind in kinds if kind not in ("module", "function", "cublasLt"))
 
     def bytes_in_use(self):
@@ -194,7 +194,7 @@ class MockCuda(MockGraphs):
         return self.live.pop(handle)[2]
 
     def _all(self, kind):
-        return {handle: thing for handle, (found, _, thing) in list(self.live.items()) if found == kind}
+        return {handle: thing for handle, (found, _, thing) in self.live.copy().items() if found == kind}
 
     def _refuse_in_capture(self):
         self._void(lambda capture: capture.mode == GLOBAL or capture.thread == threading.get_ident())

@@ -172,10 +172,10 @@ class EmulatedStream(Stream):
         has_failed = True
         try:
             with self._lock:
+                if self._done >= position:
+                    return
                 if self._runner is not None:
                     self._progress.wait()
-                    return
-                if self._done >= position:
                     return
                 self._runner = runner
             # A conditional node stays at the head of the queue, and does one launch at a time.
