@@ -199,12 +199,15 @@ class ProgramCache:
             yield segment
 
     def dry_run(self, request: Request, guess: int, host_bytes: int) -> Iterator[Segment]:
-        """As `predict_segments`, but for segments that will not run, and so are not kept."""
+        """As `predict_segments`, but for segments that will not run, and so are not kept.
+
+        Those for counts of 1 are followed by those for a range, whose kernels read the parameter block.
+        """
         start, inputs = request.start()
         first = self._specialise(replace(start, dry_run_bytes=host_bytes), inputs)
         fork, seen = self.fork(self._settings.device_provider), start.history.first
         yield from fork.predict_segments(first, request.run, guess)
-        if guess and seen:  # counts that change take the kernels that read the parameter block
+        if guess == 1 and seen:
             seen |= dict.fromkeys(seen)
             yield from itertools.islice(fork.predict_segments(first, request.run, _GUESSED_COUNT), 1, None)
 
