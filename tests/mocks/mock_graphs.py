@@ -113,7 +113,10 @@ class MockGraphs:
 
     def cuGraphAddNode(self, graph, awaited, data, count, node):
         given, owner = node.conditional, self._graph(graph)
-        assert node.type == driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL and data is None
+        assert node.type == driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
+        if count > len(data or ()):  # cuda.h allows null here, but cuda-bindings 12.8 does not
+            raise RuntimeError("List is too small")
+        require(not any(edge.from_port or edge.to_port or edge.type for edge in data or ()), INVALID_VALUE)
         require(self.driver_version >= {IF: 12030, WHILE: 12040}[given.type], NOT_SUPPORTED)
         assert given.size == 1, "the mock has no second bodies, which take CUDA 12.8"
         require(int(given.ctx) == self.ctxGetCurrent() and int(given.handle) in owner.unused, INVALID_VALUE)

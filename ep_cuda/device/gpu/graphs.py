@@ -124,7 +124,8 @@ class _Builder:
         node.conditional.handle = driver.CUgraphConditionalHandle(handle)
         node.conditional.size, node.conditional.ctx = 1, context
         add = getattr(driver, "cuGraphAddNode_v2", None) or driver.cuGraphAddNode
-        return checked(add(self._graph, [awaited], None, 1, node)), node.conditional.phGraph_out[0]
+        edge = driver.CUgraphEdgeData()  # an ordinary one, for which cuda-bindings 12.8 refuses None
+        return checked(add(self._graph, [awaited], [edge], 1, node)), node.conditional.phGraph_out[0]
 
     def _add_copy(self, copy: Copy, done: int, awaited: list[Any]) -> Any:
         node, kinds = self._driver.CUDA_MEMCPY3D(), self._driver.CUmemorytype
