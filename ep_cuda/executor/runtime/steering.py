@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from ep_cuda.core.errors import (
+    CompileError,
     DeviceError,
     FatalDeviceError,
     OutOfMemoryError,
@@ -93,7 +94,7 @@ class Steering:
             return capture(*self._body(self._plan, segment, setter))
         except (FatalDeviceError, OutOfMemoryError, VoidCaptureError):
             raise
-        except DeviceError:
+        except (CompileError, DeviceError):
             return None
 
     def _body(self, plan: _Plan, segment: Segment, setter: Function) -> Body:
