@@ -60,6 +60,7 @@ def test_explain_touches_no_device_and_no_elements():
     assert list(facts) == [
         "launches",
         "setup_launches",
+        "conditionals",
         "fallback_nodes",
         "inplace",
         "refused_inplace",
