@@ -29,6 +29,7 @@ from ep_cuda.executor.compile.specialise import specialise
 from ep_cuda.executor.io.feeds import check_names, named_values
 from ep_cuda.executor.io.kv_cache_growth import LEAST_SHARED_LENGTH, KVGrowth
 from ep_cuda.executor.io.loop_detection import LoopDetector
+from ep_cuda.executor.io.repeated_calls import RepeatedCalls
 from ep_cuda.executor.io.request import Request
 from ep_cuda.executor.io.steady_steps import SteadyStep
 from ep_cuda.executor.program.parameter_block import ParameterBlock
@@ -79,9 +80,15 @@ class ProgramCache:
         ] = {}
         self.declared_shapes = weakref.WeakKeyDictionary[Analysis, DeclaredShapes]()
         self._subgraphs: dict[tuple[Any, ...], Subgraph] = {}
+        self.repeated_calls = RepeatedCalls()
         self.steady_steps = collections.deque[SteadyStep](maxlen=_REMEMBERED_STEPS)  # the newest first
         # For the ranges that one program could not serve: which length to divide, and where its parts start.
         self._refusals: dict[Hashable, tuple[int, Sequence[int]]] = {}
+
+    def forget_calls(self) -> None:
+        """The next ones are bound in full."""
+        self.steady_steps.clear()
+        self.repeated_calls.clear()
 
     def fork(self, provider: DeviceProvider | None) -> "ProgramCache":
         """One that shares the analyses, and builds each program afresh with `provider`."""
@@ -254,7 +261,7 @@ class ProgramCache:
                 del self._subgraphs[stale]
             self.segments.drop(analysis)
             self._refusals.clear()
-            self.steady_steps.clear()
+            self.forget_calls()
 
 
 def _division(error: Exception, ranges: Sequence[range]) -> tuple[int, Sequence[int]]:

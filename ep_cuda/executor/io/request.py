@@ -56,12 +56,13 @@ class Request:
                 described[port] = kind, runtime.describe(port, values[port]), *elements * (None not in axes)
         self.key: Hashable = subgraph, donated, on_device, growth and growth.copied, *described
 
-    def with_feeds(self, values: list[Any], length: int) -> "Request":
-        """For other arrays that the same key describes, with KV caches of `length`."""
-        growth, other = self.growth, Request.__new__(Request)
-        assert growth is not None
-        cache = RuntimeLength(growth.cache.follows, length, growth.cache.lengths, growth.cache.axes)
-        other.growth = KVGrowth(growth.appends, growth.rows, growth.copied, cache, growth.encoder, False)
+    def with_feeds(self, values: list[Any], length: int = 0) -> "Request":
+        """For other arrays that the same key describes, with any KV caches of `length`."""
+        other = Request.__new__(Request)
+        if growth := self.growth:
+            cache = RuntimeLength(growth.cache.follows, length, growth.cache.lengths, growth.cache.axes)
+            growth = KVGrowth(growth.appends, growth.rows, growth.copied, cache, growth.encoder, False)
+        other.growth = growth
         other.subgraph, other.key, other._relaxed = self.subgraph, self.key, self._relaxed
         other._donated, other._on_device = self._donated, self._on_device
         other._values, other.run = values, Run(values.copy())
