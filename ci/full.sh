@@ -4,7 +4,7 @@
 # shellcheck disable=SC2317,SC2329 # the stages are called by name
 source "$(dirname "$0")/common.sh"
 
-STAGES=(workflows sweeps workloads classical clients server cubins nvrtc12 oldest package)
+STAGES=(workflows sweeps restored workloads classical clients server cubins nvrtc12 oldest package)
 
 stage_workflows() {
     local tools=$VENV-tools
@@ -20,6 +20,11 @@ stage_workflows() {
 stage_sweeps() {
     EP_CUDA_VENV=$VENV ci/install.sh test,triton,disassembly
     pytest_on_all_cores "$VENV" --full "$@"
+}
+
+# The usual tests of models, on analyses that were stored as the model cache does and read back.
+stage_restored() {
+    EP_CUDA_VENV=$VENV ci/test.sh --restored tests/{counts,executor,fusion,generation,loops,modelopt,ops,precision,qdq,vision} "$@"
 }
 
 stage_workloads() {

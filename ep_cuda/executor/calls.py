@@ -21,6 +21,7 @@ from ep_cuda.executor.io.device_feeds import invalidate
 from ep_cuda.executor.io.feeds import check_names
 from ep_cuda.executor.io.half_caches import convert_caches, may_hold_halves, show_as_float32
 from ep_cuda.executor.io.input_binding import DonationMode, bind_device_feeds, bind_kv_caches, convert_feeds
+from ep_cuda.executor.io.repeated_calls import signature_of
 from ep_cuda.executor.io.request import Request
 from ep_cuda.executor.io.steady_steps import Names, SteadyStep, can_recur, names_of
 from ep_cuda.executor.program.run import Watcher
@@ -101,7 +102,7 @@ def _run_once(
         _follow_queued_runs(lease, call)
     names = names_of(call.names, call.feeds, call.donate, call.on_device) if call.donate else None
     steady = _steady_request(programs, lease, call, names) if names and lease else None
-    request = steady or request_for(programs, lease, call)
+    request = steady or (request_for if call.donate else _repeated_request)(programs, lease, call)
     request.run.watcher, narrowed = watcher, request.subgraph.analysis.narrowed
     spent = SpentCaches(lease) if lease and call.donate and narrowed and narrowed.may_overflow else None
     try:
@@ -134,6 +135,17 @@ def _run_once(
         call.lost += [array for array in _donated(call) if id(array) in lost]
         raise
     return _run_once(programs, lease, call, watcher, should_stop)
+
+
+def _repeated_request(programs: ProgramCache, lease: Lease | None, call: Call) -> Request:
+    signature = lease and signature_of(call.names, call.feeds, call.on_device, lease.device)
+    if signature and (request := programs.repeated_calls.request_for(signature, call.feeds)):
+        request.run.fixes_counts = call.fixes_counts
+        return request
+    request = request_for(programs, lease, call)
+    if signature:
+        programs.repeated_calls.remember(signature, request, call.feeds)
+    return request
 
 
 def _steady_request(programs: ProgramCache, lease: Lease, call: Call, names: Names) -> Request | None:

@@ -19,7 +19,7 @@ _SIZE_BITS = 4
 
 def _give_back(pool: "weakref.ref[ArrayPool]", memory: Memory, consumers: set[int | None]) -> None:
     # Any other stream may be gone before we can wait for it. Freeing the memory waits for them all.
-    if (alive := pool()) and consumers - DEFAULT_STREAMS <= alive.caller_streams:
+    if (alive := pool()) and (not consumers or consumers - DEFAULT_STREAMS <= alive.caller_streams):
         alive.keep(memory, consumers)
 
 
@@ -41,7 +41,8 @@ class ArrayPool:
             if memory.nbytes != nbytes or (lent_to and not lent_to - DEFAULT_STREAMS <= {stream.behind}):
                 continue
             if self._idle.get(memory) is lent_to and self._idle.pop(memory, None) is not None:
-                stream.follow(lent_to)
+                if lent_to:
+                    stream.follow(lent_to)
                 break
         else:
             memory = self._allocate(nbytes)
