@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ep_cuda.core.dtypes import FLOAT16, Array
-from ep_cuda.core.errors import DeviceError, InputError, OutOfMemoryError
+from ep_cuda.core.errors import CompileError, DeviceError, InputError, OutOfMemoryError
 from ep_cuda.device.arrays import DeviceArray
 from ep_cuda.device.conditionals import SET_CONDITIONALS
 from ep_cuda.device.dlpack import CUDA
@@ -195,7 +195,7 @@ class Executor:
 
         def apply(programs: ProgramCache, lease: Lease | None) -> None:
             programs.scalars_take_arrays, programs.may_hold_halves = scalars_take_arrays, may_hold_halves
-            programs.steady_steps.clear()
+            programs.forget_calls()
             if lease:
                 lease.pool.shared.replays, lease.pool.caller_stream = replays, caller_stream
 
@@ -233,7 +233,7 @@ def _load(
 def _load_conditionals(device: Device) -> None:
     """A device that only compiles for a card cannot tell what that card's driver will have."""
     if device.has_conditional_nodes or (device.is_card and device.dlpack_device[0] != CUDA):
-        with contextlib.suppress(DeviceError):  # the host then reads the conditions
+        with contextlib.suppress(CompileError, DeviceError):  # the host then reads the conditions
             device.load([SET_CONDITIONALS])
 
 

@@ -41,6 +41,12 @@ def test_sizes_may_be_symbolic(check):
     verify(check, graph(nodes, FEEDS, shapes={"x": ("batch", "tokens", 3, 4)}), FEEDS, 1)
 
 
+@pytest.mark.parametrize("ending", ["y = Concat<axis=0>(s, k)", "u = Concat<axis=0>(s, k) y = Add(u, j)"])
+def test_only_constants_may_be_left_of_a_concat(check, ending):
+    nodes = "j = Concat<axis=0>(k, x) s = Slice(j, {0}, {2}, {0}) " + ending
+    verify(check, graph(nodes, FEEDS, constants={"k": -FEEDS["x"]}), FEEDS, tolerance=0)
+
+
 def test_what_is_no_view_stays(check):
     nodes = "t = Transpose<perm=[0,1,3,2]>(x) y = Reshape(t, {2,5,3,4}) z = Mul(x, ones) w = Div(#1, x)"
     verify(check, graph(nodes, FEEDS, "y z w", {"ones": np.ones((1,) * 5, np.float32)}), FEEDS)

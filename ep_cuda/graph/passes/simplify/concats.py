@@ -35,6 +35,8 @@ def simplify_concats(editor: Editor, task: Task) -> None:
         first += count
     if len(joined) == 1:
         editor.substitute(task.node.outputs[0], joined[0])
+    elif all(editor.array(value) is not None for value in joined):
+        return  # it would be folded, and a constant cannot take over an output
     elif joined != task.node.reads:
         editor.add("Concat", *joined, like=task, outputs=task.node.outputs, axis=axis)
 
