@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import ep_cuda
-from ep_cuda.core.errors import StoppedError
+from ep_cuda.core.errors import CompileError, DeviceError, StoppedError
 from ep_cuda.device.conditionals import SET_CONDITIONALS
 from ep_cuda.device.gpu import device as gpu
 from ep_cuda.executor.report.profile import GraphTimer, Profile
@@ -88,6 +88,18 @@ def test_a_driver_may_refuse_the_graph(cuda, call):
     assert not any(node.body for graph in cuda.instantiated for node in graph)
     session.close()
     assert not cuda.held()
+
+
+@pytest.mark.parametrize("failure", [CompileError, DeviceError])
+def test_the_kernel_that_sets_the_nodes_may_not_compile_or_load(cuda, monkeypatch, failure):
+    def load(device, kernels, real=gpu.GpuDevice.load):
+        if SET_CONDITIONALS in kernels:
+            raise failure("Unresolved extern function 'cudaGraphSetConditional'")
+        return real(device, kernels)
+
+    monkeypatch.setattr(gpu.GpuDevice, "load", load)
+    run_thrice(ep_cuda.InferenceSession(BRANCHING, "cuda"))
+    assert cuda.instantiated and not any(node.body for graph in cuda.instantiated for node in graph)
 
 
 def test_loading_compiles_the_kernel_that_sets_the_nodes(cuda):
