@@ -12,7 +12,7 @@ PLACES = {
     NodePlacement.HOST: "on the host, while planning",
     NodePlacement.FOLDED: "folded at load",
     NodePlacement.CONSTANT: "constants",
-    NodePlacement.CONTROL: "control flow, inlined",
+    NodePlacement.CONTROL: "control flow",
     NodePlacement.SKIPPED: "skipped",
     NodePlacement.CPU: "on the CPU",
 }
