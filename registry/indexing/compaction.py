@@ -46,9 +46,12 @@ def running_totals(step: Step, counts: Tensor) -> tuple[Tensor, Tensor]:
 
 def count_nonzero(step: Step, tensor: Tensor) -> list[Tensor]:
     """A measurement, for `nonzero_coordinates`."""
-    if not tensor.size or tensor.data is not None:
+    if not tensor.size:
+        return known_count(0)
+    if tensor.data is not None:
         step.recording.allowance.spend(0, step.label, tensor.size)  # a broadcast constant may be huge
-        return known_count(0 if tensor.data is None else int(np.count_nonzero(tensor.data != 0)))
+        # An unfused task may take the measurement up, and to that one the input need not be a constant.
+        return [*known_count(int(np.count_nonzero(tensor.data != 0))), tensor]
     tensor, tiles = dense(step, tensor), ceil_div(most(tensor.size), _TILE)
     marks, counts = step.new_scratch(np.dtype("uint16"), (tiles, THREADS)), step.new_scratch(INT64, (tiles,))
     significant = 2 ** (8 * tensor.dtype.itemsize - (tensor.dtype in FLOATS)) - 1
@@ -60,7 +63,7 @@ def count_nonzero(step: Step, tensor: Tensor) -> list[Tensor]:
 def nonzero_coordinates(step: Step, shape: Sequence[int]) -> Tensor:
     """[rank, count] for the tensor of this shape whose measurement leads `step.measured`."""
     out = step.new_scratch(INT64, (len(shape), measured_count(step)))
-    if shape and len(step.measured) > 1:
+    if shape and len(step.measured) > 2:
         ends, marks = step.measured[1:3]
         rank = max(max_rank(), len(shape))
         sizes = len(shape), *map(divisor, shape), *[divisor(1)] * (rank - len(shape))
@@ -70,8 +73,9 @@ def nonzero_coordinates(step: Step, shape: Sequence[int]) -> Tensor:
 
 
 def _coordinates_of_input(step: Step, index: int) -> Tensor:
-    tensor = step.tensor(index)
-    if len(step.measured) == 1 and tensor.shape and tensor.data is not None:
+    is_constant = len(step.measured) == 2
+    tensor = step.measured[1] if is_constant else step.tensor(index)
+    if is_constant and tensor.shape and tensor.data is not None:
         # NumPy holds the coordinates twice.
         working_bytes = 2 * len(tensor.shape) * measured_count(step) * INT64.itemsize
         step.recording.allowance.spend(0, step.label, working_bytes)

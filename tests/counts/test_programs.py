@@ -261,3 +261,40 @@ def test_the_tensors_that_one_mask_indexes_share_a_wait():
     sweep = Sweep(choosing(nodes, "rows y"))
     assert sweep.check(requests([4]))["segments"] == 2
     assert sweep.check(requests([9, 0, 20]))["segments"] == 4
+
+
+# Exporters write this for `if rows.numel() == 0`. The passes assume that it is false.
+UNLESS_EMPTY = """
+    is_empty = Equal(n, zero)
+    y = If(is_empty) <then_branch = a () => (p) { p = Neg(x) }, else_branch = b () => (q) { q = Neg(rows) }>
+"""
+
+
+def test_a_wait_stays_shared_after_an_assumption_has_failed(provider):
+    nodes = UNLESS_EMPTY + "again = NonZero(mask)  i = Transpose(again)  z = GatherND(x, i)"
+    sweep = Sweep(choosing(nodes, "y z"), provider)
+    assert sweep.check(requests([0]))["segments"] == 2 and sweep.segments[-1].broken
+    sweep.check(requests([4, 0, 9]))
+
+
+@pytest.mark.parametrize("counting", ["NonZero(is_large)", "Compress<axis=0>(x, is_large)"])
+def test_a_folded_mask_is_counted_before_an_assumption_fails(provider, counting):
+    """The unfused tasks that take over compute the mask on the device."""
+    nodes = f"""
+        waves = Sin(angles)  is_large = Greater(waves, half)  before = {counting}
+        found = NonZero(mask)  at = Squeeze(found, zero)  rows = Gather(x, at)  n = Shape(at)
+        {UNLESS_EMPTY}  after = {counting}
+    """
+    constants = {"angles": random((ROWS,)), "half": f32(0.5), "zero": i64([0])}
+    sweep = Sweep(build(nodes, requests()[0], "before y after", constants), provider)
+    sweep.check(requests([0]))
+    assert sweep.segments[-1].broken
+
+
+def test_masks_that_are_equal_only_by_an_assumption_are_counted_apart(provider):
+    nodes = """
+        same = Or(mask, never)  found = NonZero(same)  at = Squeeze(found, zero)  n = Shape(at)
+        is_empty = Equal(n, zero)  every = Or(mask, is_empty)  y = NonZero(every)
+    """
+    model = build(nodes, {"mask": mask_of(0)}, "y", {"never": np.array([False]), "zero": i64([0])})
+    Sweep(model, provider).check([{"mask": mask_of(n)} for n in (4, 0, 9)])

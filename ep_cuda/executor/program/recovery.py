@@ -5,6 +5,7 @@ The unfused tasks take over, from those of the model's own values that the fused
 
 import bisect
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -14,7 +15,7 @@ from ep_cuda.graph.ir.facts import Role, Task
 class Recovery:
     def __init__(self, fused: Sequence[Task], unfused: Sequence[Task], outputs: Sequence[ir.Value]) -> None:
         """Positions are among `fused`, which has each binder of `unfused`."""
-        never = len(fused)
+        never, unfused = len(fused), list(_sharing_counts(unfused, fused))
         computed = {value: position for position, task in enumerate(fused) for value in task.node.outputs}
         self._binders = [position for position, task in enumerate(fused) if task.binds]
         # A value serves after this position: it is computed, and the outlines behind it are confirmed.
@@ -44,3 +45,19 @@ class Recovery:
             count = bisect.bisect_right(self._binders, until)
             if count and self._binders[count - 1] > self._ready.get(value, -1):
                 yield value, self._binders[count - 1]
+
+
+def _sharing_counts(unfused: Sequence[Task], fused: Sequence[Task]) -> Iterator[Task]:
+    """Tasks that share a count when fused do so here too, since each further count is a wait.
+
+    They must count the very same values. Others may be equal only by the assumption that has failed.
+    """
+    shared = {task.node.outputs[0]: task.node.captured for task in fused if task.op and task.op.measure}
+    earlier: dict[ir.Value, Task] = {}
+    for task in unfused:
+        captured = shared.get(task.node.outputs[0])
+        first = earlier.get(captured[0]) if captured and captured != task.node.captured else None
+        if first and first.node.inputs == task.node.inputs:
+            task = replace(task, node=replace(task.node, captured=first.node.outputs))
+        earlier[task.node.outputs[0]] = task
+        yield task
