@@ -43,7 +43,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        stage: [workflows, sweeps, workloads, classical, clients, server, cubins, nvrtc12, oldest, package]
+        stage: [workflows, sweeps, restored, workloads, classical, clients, server, cubins, nvrtc12, oldest, package]
     steps:
       - uses: actions/checkout@v4
         with:
