@@ -307,7 +307,10 @@ def _donated(call: Call) -> list[DeviceArray]:
 
 
 def _follow_queued_runs(lease: Lease, call: Call) -> None:
-    lease.follow(_storages(call.feeds.values()), set(_storages(map(call.feeds.get, call.donate))))
+    donated = (
+        call.feeds.get(name) for name in call.donate if isinstance(name, str)
+    )  # binding names the rest
+    lease.follow(_storages(call.feeds.values()), set(_storages(donated)))
 
 
 def _storages(feeds: Iterable[Any]) -> list[ArrayStorage]:

@@ -377,6 +377,12 @@ def test_what_is_no_stream_is_named(bad):
         open_lookup("cpu").run(None, lookup_case()[0], stream=bad)
 
 
+def test_a_bad_donation_is_still_named_once_runs_have_been_queued(cuda, stream):
+    queue_lookup(session := open_lookup(), stream)
+    with pytest.raises(ep_cuda.Error, match="no input named"):
+        session.run(None, lookup_case()[0], donate=[["x"]])
+
+
 def test_a_stream_that_is_being_captured_is_refused(cuda, stream):
     session = open_lookup()
     cuda.streamBeginCapture(stream, THREAD_LOCAL)
