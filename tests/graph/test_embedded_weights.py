@@ -9,6 +9,7 @@ import pytest
 from onnx import numpy_helper
 
 import ep_cuda
+from ep_cuda.graph.load import embedded
 from ep_cuda.graph.load.embedded import _varint
 from ep_cuda.graph.load.loader import load_model
 from tests.models import build, random
@@ -33,6 +34,12 @@ def tensor(name, array):
     return numpy_helper.from_array(array, name).SerializeToString()
 
 
+def unpacked(name, array):
+    """With a field for each element, as protobuf allows."""
+    head = onnx.TensorProto(name=name, dims=array.shape, data_type=onnx.TensorProto.FLOAT).SerializeToString()
+    return head + b"".join(b"\x25" + element.tobytes() for element in array)
+
+
 SPELLINGS = {
     "plain": lambda: summing().SerializeToString(),
     "a graph in two parts": lambda: with_initializer(tensor("c", random((5000,)))),
@@ -43,6 +50,8 @@ SPELLINGS = {
     "unknown fields": lambda: with_initializer(
         tensor("c", random((5000,))) + b"\xfd\x071234\xf9\x0712345678"
     ),
+    "unpacked": lambda: with_initializer(unpacked("c", random((5000,)))),
+    "many fields after raw_data": lambda: with_initializer(tensor("c", random((5000,))) + b"\x10\x01" * 300),
     "a group": lambda: with_initializer(tensor("c", random((5000,))) + b"\xfb\x07\xfc\x07"),
 }
 
@@ -62,6 +71,13 @@ def test_protobuf_never_sees_them(monkeypatch):
     monkeypatch.setattr(onnx, "load_model_from_string", lambda data: parsed.append(len(data)) or parse(data))
     load_model(SPELLINGS["plain"]())
     assert 0 < max(parsed) < 1000
+
+
+def test_elements_are_not_walked_one_by_one(monkeypatch):
+    read, read_varint = [], embedded._read_varint
+    monkeypatch.setattr(embedded, "_read_varint", lambda *given: read.append(1) or read_varint(*given))
+    load_model(SPELLINGS["unpacked"]())
+    assert 0 < len(read) < 1000
 
 
 def test_a_file_cut_inside_them_is_refused(tmp_path):

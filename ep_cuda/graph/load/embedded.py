@@ -25,6 +25,8 @@ _PATH = (
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 _LONGEST_VARINT = 10
 _FEWEST_BYTES = 16 << 10
+# A tensor with more has one for each element, and protobuf walks those over 100 times as fast.
+_MOST_TENSOR_FIELDS = 256
 _ALIGNMENT = 64
 _READ_AT_ONCE = 8 << 20
 
@@ -118,7 +120,10 @@ def _stripped(
 ) -> bytes:
     """The message without the large fields at the end of `path`."""
     parts, kept_from = list[bytes](), start
-    for field in _fields(contents, start, end):
+    for count, field in enumerate(_fields(contents, start, end)):
+        if len(path) == 1 and count == _MOST_TENSOR_FIELDS:
+            spans[-1] = None
+            return contents.read(start, end)
         if field.number != path[0]:
             continue
         is_large = field.end - field.payload >= _FEWEST_BYTES
