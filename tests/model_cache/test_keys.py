@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import threading
 
 import numpy as np
 import pytest
@@ -120,6 +121,21 @@ def test_what_is_not_on_disk_already_stays_off_it_unless_asked_for(folder, analy
     analysed.clear()
     assert_right(pickle.loads(pickle.dumps(opened(layer().SerializeToString()))))
     assert len(analysed) == 1
+
+
+def test_nor_is_a_pipe_or_a_memfd_on_disk(folder):
+    os.mkfifo(pipe := folder.parent / "pipe")
+    writer = threading.Thread(target=pipe.write_bytes, args=[layer().SerializeToString()])
+    writer.start()
+    assert_right(opened(pipe))
+    writer.join()
+    with open(os.memfd_create("model"), "wb", buffering=0) as file:
+        file.write(layer().SerializeToString())
+        assert_right(opened(f"/proc/self/fd/{file.fileno()}"))
+    assert not entries(folder)
+    (link := folder.parent / "link.onnx").symlink_to(saved(folder))
+    opened(link)
+    assert entries(folder)
 
 
 @pytest.mark.parametrize("policy", ["files", "all"])

@@ -69,7 +69,16 @@ def read_source(model: "ModelSource | Source") -> Source:
     for tensor, start in placed:
         _place(tensor, _EMBEDDED, start)
     source = Source(proto.SerializeToString(), blobs, mapped)
-    return source.read_from_files() if isinstance(model, str | os.PathLike) else source
+    return source.read_from_files() if _is_stored_file(model) else source
+
+
+def _is_stored_file(model: object) -> bool:
+    """A pipe or a memfd has a path too, and is how a decrypted model is kept off the disk."""
+    if isinstance(model, str | os.PathLike):
+        with contextlib.suppress(OSError):
+            status = os.stat(model)
+            return stat.S_ISREG(status.st_mode) and status.st_nlink > 0
+    return False
 
 
 def _place(tensor: onnx.TensorProto, key: str, start: int) -> None:
