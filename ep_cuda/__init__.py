@@ -4,6 +4,7 @@ The names below, ep_cuda.ort, ep_cuda.ray and ep_cuda.backend are the whole publ
 submodule is private.
 """
 
+import concurrent.futures.thread  # noqa: F401  (a thread that outlives the main one could not import it)
 import importlib
 from typing import TYPE_CHECKING, Any
 

@@ -104,8 +104,7 @@ class InferenceSession:
         self._folder: str | None = vars(self).get("_folder")
         if isinstance(model, str | os.PathLike):
             self._folder = os.path.dirname(os.path.abspath(model))
-        with ModelCache(self._options) as cache:
-            reading = Reading(model, cache.begin)
+        with ModelCache(self._options) as cache, Reading(model, cache.begin) as reading:
             device = self._open_device(provider, int(device_id))
             loaded = load_model(model, memory_limit, reading)
             _check_nodes(loaded, kept)

@@ -14,11 +14,19 @@ _Result = TypeVar("_Result")
 _MOST_THREADS = 16
 
 
-def in_threads(work: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
+def in_threads(
+    work: Callable[[_Item], _Result], items: Sequence[_Item], most: int = _MOST_THREADS
+) -> list[_Result]:
+    """`work` must bear being repeated."""
     if len(items) < 2:
         return list(map(work, items))
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
-        return list(pool.map(work, items))
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, most)) as pool:
+        try:
+            results = pool.map(work, items)
+        except RuntimeError:  # no thread is to be had, or the main thread has ended, after which pools refuse
+            pool.shutdown(cancel_futures=True)
+            results = map(work, items)
+        return list(results)
 
 
 def started(work: Callable[..., None], *arguments: Any) -> threading.Thread | None:

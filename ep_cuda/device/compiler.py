@@ -10,11 +10,11 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ep_cuda.core.errors import CompileError
+from ep_cuda.core.threads import in_threads
 from ep_cuda.device import progress
 from ep_cuda.device.cache import cache_key, read_entry, write_entry
 from ep_cuda.device.kernel import (
@@ -102,10 +102,7 @@ def in_parallel(work: Callable[[_Item], _Result], items: Sequence[_Item]) -> lis
             progress.report("done")
 
     progress.report("queued", len(items))
-    if len(items) < 2:
-        return [reported(item) for item in items]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(pool.map(reported, items))
+    return in_threads(reported, items, most=len(items))
 
 
 def compile_kernels(kernels: Sequence[Kernel], architecture: int, *, cubin: bool) -> list[CompiledKernel]:

@@ -5,6 +5,7 @@ import math
 import os
 import threading
 from collections.abc import Callable
+from typing import Self
 
 import onnx
 import onnx_ir as ir
@@ -40,6 +41,13 @@ class Reading:
         self._read: Source | None = None
         if isinstance(source, str | os.PathLike) and os.path.isfile(source):
             self._thread = started(self._try)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._thread:
+            self._thread.join()
 
     def _try(self) -> None:
         with contextlib.suppress(Exception):  # `result` meets it again, in the caller's thread
