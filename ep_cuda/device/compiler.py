@@ -122,7 +122,14 @@ def _job(kernel: Kernel, architecture: int, cubin: bool) -> tuple[str, tuple[Sou
         options.append("-DEP_PARAMETER_BLOCK")
     options += [f"--pre-include={name}" for word, name in TYPE_HEADERS.items() if word in kernel.expression]
     headers = _included_headers(kernel.source)
-    return cache_key("nvrtc", repr((kernel, headers, options, nvrtc_version()))), headers, options
+    sources = map(_digest, (kernel.source, *headers))
+    return cache_key("nvrtc", *sources, repr((kernel.expression, options, nvrtc_version()))), headers, options
+
+
+@functools.cache
+def _digest(source: Source) -> str:
+    """Once for each header, which dozens of kernels include."""
+    return cache_key("text", *source)
 
 
 def is_cached(kernel: Kernel, architecture: int) -> bool:

@@ -84,7 +84,9 @@ struct ErrorWord {
 
 // What a counter-based generator needs to give fresh numbers on each replay, and the same ones for a seed.
 struct RandomStream {
-  Pointer<u64> run;  // counts the context's runs of segments that draw numbers
+  // Set in `run` where its high half counts too, as in a loop's body, whose iterations 32 bits would not tell apart.
+  static constexpr u32 IS_LONG = 1u << 31;
+  Pointer<u64> run;  // counts the session's runs of segments that draw numbers
   u64 key;
   u64 draw;  // tells the streams of one segment apart
 };

@@ -15,7 +15,7 @@ struct ErrorWords {
   i64 count;
 };
 
-// The finaliser of SplitMix64: a bijection, so that the iterations of one loop never share their numbers.
+// The finaliser of SplitMix64: it makes the numbers of a loop's iterations unrelated.
 DEVICE u64 mixed(u64 x) {
   x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9ull;
   x = (x ^ x >> 27) * 0x94D049BB133111EBull;
@@ -38,6 +38,6 @@ __global__ void __launch_bounds__(THREADS) test_condition(Pointer<Progress> prog
   const i64 iteration = first < 0 ? progress()->iteration + 1 : first;
   const bool holds = !condition.address.word || *condition();
   const bool has_trips_left = iteration < end() && (!count.address.word || iteration < *count());
-  const u64 run = outer_run.address.word ? mixed(mixed(*outer_run()) + (iteration + 1) * GOLDEN_RATIO) : 0;
+  const u64 run = outer_run.address.word ? mixed(mixed(*outer_run()) + (iteration + 1) * GOLDEN_RATIO) | RandomStream::IS_LONG : 0;
   *progress() = {iteration, run, holds && has_trips_left && !is_stopped, holds};
 }

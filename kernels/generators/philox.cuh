@@ -3,9 +3,10 @@
 #include "base/vectors.cuh"
 
 DEVICE Vector<u32, 4> philox(const RandomStream& stream, u64 position) {
-  const u64 run = *stream.run();  // in a loop's body, all of its bits tell the iterations apart
-  u32 a = position, b = position >> 32, c = run, d = stream.draw;
-  u32 key_low = stream.key, key_high = (stream.key ^ run) >> 32;
+  const u32* run = reinterpret_cast<const u32*>(stream.run());
+  u32 a = position, b = position >> 32, c = run[0], d = stream.draw;
+  u32 key_low = stream.key, key_high = stream.key >> 32;
+  if (c & RandomStream::IS_LONG) key_high ^= run[1];
 #pragma unroll
   for (int round = 0; round < 10; ++round) {
     const u64 first = u64(a) * 0xD2511F53u, second = u64(c) * 0xCD9E8D57u;

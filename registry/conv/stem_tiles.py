@@ -11,6 +11,7 @@ from ep_cuda.core.dtypes import FLOAT32, Array, DType
 from ep_cuda.device.launch import Argument
 from ep_cuda.registry.base.launching import ceil_div, divisor
 from ep_cuda.registry.base.target import Target
+from ep_cuda.registry.gemm.tiles import RESERVED_SHARED_BYTES
 
 WARPS = 4
 _STRIPS, _STRIP = 8, 16
@@ -22,7 +23,6 @@ _FILTERS_FOR_A_COPY = 32
 _MOST_SHARED_BYTES = 112 * 1024
 _BANK_BYTES = 128
 _RESIDENT = 3  # blocks on a multiprocessor, by the kernel's registers
-_RESERVED_BYTES = 1024  # of shared memory, for each block
 
 
 class Store(StrEnum):
@@ -96,7 +96,7 @@ class Stem:
 
     def resident_blocks(self, target: Target, shared_bytes: int) -> int:
         """A multiple of the groups, so that each block keeps its filters."""
-        fitting = (target.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES)
+        fitting = (target.shared_bytes + RESERVED_SHARED_BYTES) // (shared_bytes + RESERVED_SHARED_BYTES)
         return max(min(fitting, _RESIDENT) * target.multiprocessors // self.groups, 1) * self.groups
 
     def packed(self, weights: Array) -> Array:

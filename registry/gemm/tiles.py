@@ -14,7 +14,7 @@ K_TILE_BYTES = 128
 _FEWEST_STAGES = 3  # with fewer, a K tile has less than a K tile's time to arrive
 _FIRST_WITH_MMA, FIRST_WITH_CP_ASYNC = 75, 80
 # The hardware keeps this much shared memory for each block, beside what the block asks for.
-_RESERVED_SHARED_BYTES = 1024
+RESERVED_SHARED_BYTES = 1024  # for each block
 _HOPPER_SHARED_BYTES, _MOST_STAGES = 228 << 10, 9
 
 # For a multiprocessor of an H100, in cycles or for each cycle. Those of wgmma are fitted to measurements.
@@ -112,7 +112,7 @@ class WgmmaTile:
 
     @functools.cached_property
     def stages(self) -> int:
-        room = _HOPPER_SHARED_BYTES // self.resident_blocks - _RESERVED_SHARED_BYTES
+        room = _HOPPER_SHARED_BYTES // self.resident_blocks - RESERVED_SHARED_BYTES
         return min((room - self._bytes_beside_ring) // self._stage_bytes, _MOST_STAGES)
 
     @property
@@ -200,11 +200,11 @@ def mma_tiles(target: Target, works_on_fragments: bool) -> tuple[MmaTile, ...]:
 
 def _fitted(tile: MmaTile, target: Target, works_on_fragments: bool) -> MmaTile | None:
     is_async = target.architecture >= FIRST_WITH_CP_ASYNC
-    room = target.shared_bytes + _RESERVED_SHARED_BYTES
-    share = room // tile.resident_blocks - _RESERVED_SHARED_BYTES
+    room = target.shared_bytes + RESERVED_SHARED_BYTES
+    share = room // tile.resident_blocks - RESERVED_SHARED_BYTES
     most_stages = max(share * tile.stages // tile.shared_bytes, _FEWEST_STAGES)
     fitted = replace(tile, stages=min(tile.stages, most_stages) if is_async else 2)
-    resident = min(tile.resident_blocks, room // (fitted.shared_bytes + _RESERVED_SHARED_BYTES))
+    resident = min(tile.resident_blocks, room // (fitted.shared_bytes + RESERVED_SHARED_BYTES))
     # K tiles in flight, or that work, need registers that a warp tile of 64 x 64 lacks.
     needs_registers = not is_async or works_on_fragments
     if not resident or (tile.columns == 256 and needs_registers):
