@@ -119,6 +119,7 @@ def test_one_shortage_at_any_call_of_a_run_goes_unnoticed(cuda, no_collector, li
 def test_the_same_for_every_call_with_a_new_device_each_time(cuda, no_collector, life):
     def new_device():
         cuda.device = gpu.GpuDevice(0)
+        cuda.setDevice(1)  # a thread that is on the session's GPU selects none
 
     reported = sweep(cuda, life, UNKNOWN, lambda name: True, new_device)
     assert {*SELECTING, "moduleLoadData", "moduleGetFunction"} <= reported

@@ -18,6 +18,7 @@ from ep_cuda.graph.ir.model import Model, with_bodies
 # Whose records, enums and constants a row may name.
 PACKAGES = (
     "ep_cuda.core.",
+    "ep_cuda.device.interface",
     "ep_cuda.device.launch",
     "ep_cuda.registry.",
     "ep_cuda.graph.",
