@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 from ep_cuda.core.errors import Error, detached
 from ep_cuda.device.interface import Event, Stream
@@ -29,6 +29,15 @@ class Failure:
         return detached(self.error)
 
 
+class _Work(NamedTuple):
+    """What a run lets go of, all at once, when it is done."""
+
+    stream: Stream
+    event: Event
+    fault: Callable[[], Error | None]
+    kept: object
+
+
 class PendingRun:
     """Any thread may ask it. Until it is found to be done, it keeps alive all that its kernels use."""
 
@@ -50,12 +59,7 @@ class PendingRun:
         self.failure: Failure | None = None
         self.is_done = False
         self.is_lent = False  # whether another library has a result, and so would not hear of a failure
-        self._work: tuple[Stream, Event, Callable[[], Error | None], object] | None = (
-            stream,
-            event,
-            fault,
-            kept,
-        )
+        self._work: _Work | None = _Work(stream, event, fault, kept)
         self._upstream, self._unread = upstream, unread
         self._reads: Collection[Storage] = ()
         self._writes: Collection[Storage] = ()
@@ -74,20 +78,20 @@ class PendingRun:
     def hold(self, handle: int) -> None:
         """Makes later work on another library's stream wait for the run."""
         if work := self._work:
-            work[1].hold(handle)
+            work.event.hold(handle)
 
     def precede(self, stream: Stream) -> None:
-        if (work := self._work) and work[0] is not stream:
-            work[1].hold(stream.handle)
+        if (work := self._work) and work.stream is not stream:
+            work.event.hold(stream.handle)
 
     def poll(self) -> bool:
-        if (work := self._work) and work[1].is_reached():
+        if (work := self._work) and work.event.is_reached():
             self.finish()
         return self.is_done
 
     def wait(self) -> None:
         if work := self._work:
-            work[1].wait()
+            work.event.wait()
             self.finish()
 
     def check(self) -> None:
@@ -110,7 +114,7 @@ class PendingRun:
         if (work := self._work) is None:
             return None
         failure = next(filter(None, (run.failure for run in self._upstream)), None)
-        self.failure = failure or (Failure(fault) if (fault := work[2]()) else None)
+        self.failure = failure or (Failure(fault) if (fault := work.fault()) else None)
         if self.failure and self not in self._unread:
             self._unread[:] = filter(_is_unread, self._unread)
             if self.is_lent or len(self._unread) < _MOST_UNREAD:

@@ -307,9 +307,8 @@ def _donated(call: Call) -> list[DeviceArray]:
 
 
 def _follow_queued_runs(lease: Lease, call: Call) -> None:
-    donated = (
-        call.feeds.get(name) for name in call.donate if isinstance(name, str)
-    )  # binding names the rest
+    """Binding reports a donation that is no name."""
+    donated = (call.feeds.get(name) for name in call.donate if isinstance(name, str))
     lease.follow(_storages(call.feeds.values()), set(_storages(donated)))
 
 

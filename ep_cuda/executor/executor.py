@@ -167,9 +167,8 @@ class Executor:
         try:
             return tune(collector.problems, provider.autotuner, provider.device, self._lock)
         finally:
-            programs.segments = SegmentCache(
-                programs.planning
-            )  # a program that is being built goes into the old one
+            # A program that is being built goes into the old one.
+            programs.segments = SegmentCache(programs.planning)
 
     def time_on_device(self, feeds: Mapping[str, Any], repeats: int, launches: int | None) -> list[float]:
         """For benchmarks: milliseconds for each replay of the first `launches`, without host transfers."""

@@ -55,7 +55,7 @@ class SessionLock:
 
     @property
     def pool(self) -> ContextPool | None:
-        """Without the lock, only for counts."""
+        """Without the lock, only for counts and queued runs."""
         return self._pool
 
     def require_open(self) -> None:

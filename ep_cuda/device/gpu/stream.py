@@ -132,13 +132,11 @@ class GpuStream(Stream):
         """Python takes no signal inside a call of CUDA. Sleeping adds a sixteenth to the wait at most."""
         start = time.perf_counter()
         while True:
-            with self._to("finish its work"):
-                status = self._runtime.streamQuery(self.handle)  # CuPy returns it, and raises nothing
-                if status not in (0, _NOT_READY):
-                    raise self._runtime.CUDARuntimeError(status)
+            self._may_overlap = False
+            is_done = self._is_done(self._runtime.streamQuery, self.handle)
             waited = time.perf_counter() - start
-            if not status or waited >= seconds:
-                return not status
+            if is_done or waited >= seconds:
+                return is_done
             if waited < _SPINNING_SECONDS:
                 os.sched_yield()
             else:
@@ -159,7 +157,7 @@ class GpuStream(Stream):
             event = Event(
                 functools.partial(self._record, handle),
                 functools.partial(self._await, handle),
-                functools.partial(self._is_reached, handle),
+                functools.partial(self._is_done, runtime.eventQuery, handle),
                 functools.partial(self._hold, handle),
             )
             self._calls.release_with(event, runtime.eventDestroy, handle)
@@ -173,9 +171,9 @@ class GpuStream(Stream):
         with self._to("finish its work"):
             self._runtime.eventSynchronize(event)
 
-    def _is_reached(self, event: int) -> bool:
+    def _is_done(self, query: Callable[[int], int], handle: int) -> bool:
         with self._calls.to("finish its work"):
-            status = self._runtime.eventQuery(event)  # CuPy returns it, and raises nothing
+            status = query(handle)  # CuPy returns it, and raises nothing
             if status not in (0, _NOT_READY):
                 raise self._runtime.CUDARuntimeError(status)
         return not status

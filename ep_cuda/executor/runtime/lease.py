@@ -109,7 +109,7 @@ class Lease:
     def execute(self, segment: Segment, run: Run) -> list[Any]:
         if segment not in self.pool.compiled:
             aside(functools.partial(self._compile, segment))
-        queues = self._claim.queues_behind is not None and self.only_queues(segment, run)
+        queues = self.only_queues(segment, run)
         if queues and segment.error_words and not self.pool.can_move_error_words:
             aside(functools.partial(self.device.load, [MOVE]))
             self.pool.can_move_error_words = True
